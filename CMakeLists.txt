@@ -14,10 +14,10 @@ find_package(Threads REQUIRED)
 # clang-cl takes GCC-style options behind a prefix.
 set(GCC_STYLE "$<$<BOOL:${MSVC}>:/clang:>")
 
-# The blending passes must round alike, so only the multiply-adds they spell out are fused.
-set(EXACT_SOURCES cpu/blend.cpp cpu/blend_backward.cpp cpu/blend_jacobian.cpp cpu/tile_lists.cpp)
-set(OTHER_SOURCES cpu/loss.cpp cpu/module.cpp cpu/paging.cpp cpu/project_jacobian.cpp
-                  cpu/projection.cpp cpu/spans.cpp cpu/threads.cpp cpu/update.cpp)
+# Passes named blend* must round alike, so only the multiply-adds that they spell out are fused.
+file(GLOB_RECURSE OTHER_SOURCES CONFIGURE_DEPENDS cpu/*.cpp)
+file(GLOB_RECURSE EXACT_SOURCES CONFIGURE_DEPENDS cpu/blend*.cpp cpu/tile_lists.cpp)
+list(REMOVE_ITEM OTHER_SOURCES ${EXACT_SOURCES})
 set_source_files_properties(${EXACT_SOURCES} PROPERTIES COMPILE_OPTIONS ${GCC_STYLE}-ffp-contract=off)
 set_source_files_properties(${OTHER_SOURCES} PROPERTIES COMPILE_OPTIONS ${GCC_STYLE}-ffp-contract=fast)
 

@@ -4,8 +4,8 @@
 
 #include <stdexcept>
 
+#include "export.h"
 #include "kernels.h"
-#include "paging.h"
 #include "tile_lists.h"
 
 namespace nb = nanobind;
@@ -13,11 +13,15 @@ namespace nb = nanobind;
 namespace {
 
 // Python passes a struct by address, with its size as a guard against a stale build.
-template <class Arguments>
-const Arguments& struct_at(uintptr_t address, size_t size) {
-  if (size != sizeof(Arguments)) {
+void check_size(size_t given, size_t expected) {
+  if (given != expected) {
     throw std::runtime_error("splatkit's CPU kernels are older than its sources; reinstall it");
   }
+}
+
+template <class Arguments>
+const Arguments& struct_at(uintptr_t address, size_t size) {
+  check_size(size, sizeof(Arguments));
   return *reinterpret_cast<const Arguments*>(address);
 }
 
@@ -40,7 +44,21 @@ void bind(nb::class_<TileLists>& type, const char* name,
   type.def(name, call, nb::call_guard<nb::gil_scoped_release>());
 }
 
+void bind(nb::module_& module, ExportedKernel kernel) {
+  const auto call = [kernel](uintptr_t address, size_t size, int threads) {
+    check_size(size, kernel.argument_bytes);
+    use_threads(threads);
+    kernel.call(reinterpret_cast<const void*>(address));
+  };
+  module.def(kernel.name, call, nb::call_guard<nb::gil_scoped_release>());
+}
+
 }  // namespace
+
+std::vector<ExportedKernel>& exported_kernels() {
+  static std::vector<ExportedKernel> kernels;
+  return kernels;
+}
 
 #define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
 
@@ -53,9 +71,7 @@ DEFINE_MODULE(MODULE_NAME, module) {
   bind(module, "update", update);
   bind(module, "perturb", perturb);
   bind(module, "find_spans", find_spans);
-  bind(module, "unpack_blocks", unpack_blocks);
-  bind(module, "pack_blocks", pack_blocks);
-  bind(module, "bound_blocks", bound_blocks);
+  for (const ExportedKernel& kernel : exported_kernels()) bind(module, kernel);
   module.attr("tile_height") = TILE_HEIGHT;
   bind(module, "project_tangent", project_tangent);
   bind(module, "project_curvature", project_curvature);

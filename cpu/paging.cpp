@@ -4,8 +4,8 @@
 
 #include <vector>
 
+#include "export.h"
 #include "gaussian_rows.h"
-#include "paging.h"
 
 namespace {
 
@@ -168,3 +168,7 @@ void pack_blocks(const MoveArguments& args) {
 void bound_blocks(const BoundArguments& args) {
   parallel_for(args.count, [&](int index) { bound_block(args, index); });
 }
+
+EXPORT_KERNEL(unpack_blocks);
+EXPORT_KERNEL(pack_blocks);
+EXPORT_KERNEL(bound_blocks);

@@ -14,8 +14,9 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.kernels.backend import choose_device
+from splatkit.methods.drawing import draw_model
 from splatkit.raster.blend import Depth
-from splatkit.raster.render import Frame, render_view
+from splatkit.raster.render import Frame
 
 if TYPE_CHECKING:
     from splatkit.training.registry import MethodFactory
@@ -76,7 +77,7 @@ def render(
     if not isinstance(model, Gaussians) or not all(isinstance(one, Camera) for one in cameras):
         cause = f"was given a {type(model).__name__} and a {type(camera).__name__}"
         raise InputError("render", cause, "Pass a model from splatkit.load and a splatkit.Camera")
-    frames = [render_view(model, one, **options) for one in cameras]
+    frames = [draw_model(model, one, **options) for one in cameras]
     return frames[0] if isinstance(camera, Camera) else frames
 
 

@@ -128,14 +128,8 @@ class CpuBackend:
     def find_spans(self, arguments: Arguments) -> None:
         _call(self._module.find_spans, arguments)
 
-    def unpack_blocks(self, arguments: Arguments) -> None:
-        _call(self._module.unpack_blocks, arguments)
-
-    def pack_blocks(self, arguments: Arguments) -> None:
-        _call(self._module.pack_blocks, arguments)
-
-    def bound_blocks(self, arguments: Arguments) -> None:
-        _call(self._module.bound_blocks, arguments)
+    def run(self, name: str, arguments: Arguments) -> None:
+        _call(getattr(self._module, name), arguments)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work

@@ -48,7 +48,7 @@ class Slots:
         """A move of no rows makes its slot blank."""
         self._prepare(moves, history.gaps(stamps), history.epsilon)
         for arguments in self._arguments:
-            self._backend.unpack_blocks(arguments)
+            self._backend.run("unpack_blocks", arguments)
         if self._with_state:
             slots = torch.from_numpy(moves["slot"].astype(np.int64))
             missed = self.table.state[MISSED_STEPS].view(self.count, -1)
@@ -58,7 +58,7 @@ class Slots:
         stamps = np.maximum(history.steps - np.arange(_MAX_MISSED), 0)
         self._prepare(moves, history.gaps(stamps), history.epsilon)
         for arguments in self._arguments:
-            self._backend.pack_blocks(arguments)
+            self._backend.run("pack_blocks", arguments)
 
     def bounds(self, slots: np.ndarray, history: History) -> np.ndarray:
         table, device = self.table, self._moves.device
@@ -79,7 +79,7 @@ class Slots:
             mean_drift=history.most_drift["means"],
             scale_drift=history.most_drift["log_scales"],
         )
-        self._backend.bound_blocks(arguments)
+        self._backend.run("bound_blocks", arguments)
         return bounds.cpu().numpy()
 
     def _prepare(self, moves: np.ndarray, gaps: np.ndarray, epsilon: float) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
-from splatkit.raster.render import render_view
+from splatkit.methods.drawing import draw_model
 
 Depth = Literal["expected", "median", "surface"]
 BLACK: Vector = (0.0, 0.0, 0.0)
@@ -60,9 +60,9 @@ class DrawableSplats:
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Drawing:
         if depth != "surface":
-            frame = render_view(self.model, camera, background=background, depth=depth)
+            frame = draw_model(self.model, camera, background=background, depth=depth)
             return Drawing(frame.rgb, frame.alpha, frame.depth)
-        surface = render_view(self._thickened, camera, depth="median", sh_degree=0).depth
+        surface = draw_model(self._thickened, camera, depth="median", sh_degree=0).depth
         return replace(self.draw(camera, background), depth=surface)
 
     def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:

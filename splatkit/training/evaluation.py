@@ -17,8 +17,8 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.photo import Photo
+from splatkit.methods.drawing import draw_model
 from splatkit.raster.loss import photometric_loss
-from splatkit.raster.render import render_view
 from splatkit.scenes import PhotoCache, Scene, View
 from splatkit.training.perceptual import Lpips
 
@@ -34,7 +34,7 @@ def world_camera(scene: Scene, view: View) -> Camera:
 @torch.no_grad()
 def render_bytes(model: Gaussians, camera: Camera) -> Tensor:
     """[H, W, 3] uint8, as a viewer would show it."""
-    return render_view(model, camera).rgb.clamp(0, 1).mul_(255).round_().byte()
+    return draw_model(model, camera).rgb.clamp(0, 1).mul_(255).round_().byte()
 
 
 @dataclass(frozen=True, eq=False)

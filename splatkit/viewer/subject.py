@@ -13,6 +13,7 @@ from splatkit.api import render
 from splatkit.core.camera import Camera
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians
+from splatkit.methods.drawing import painter_of
 
 
 class Rendering(Protocol):
@@ -43,16 +44,21 @@ class Subject(Protocol):
 class SplatSubject:
     """`model` is asked anew for each picture, since training replaces its tensors."""
 
-    extra_views = ("Base colour", "Centres")
-
     def __init__(self, model: Callable[[], Gaussians]) -> None:
         self._model = model
+
+    @property
+    def extra_views(self) -> Sequence[str]:
+        return (*painter_of(self._model()).extra_views, "Base colour", "Centres")
 
     def framing(self, cameras: Sequence[Camera]) -> Framing:
         return frame_model(self._model(), cameras)
 
     def render(self, camera: Camera, extra_view: str | None = None) -> Rendering:
-        model = _as_dots(self._model()) if extra_view == "Centres" else self._model()
+        model = self._model()
+        if own_view := painter_of(model).extra_views.get(extra_view or ""):
+            return own_view(model, camera)
+        model = _as_dots(model) if extra_view == "Centres" else model
         return render(model, camera, sh_degree=0 if extra_view else None)
 
 

@@ -7,7 +7,8 @@ import torch
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.cuda import catalogue
 from splatkit.kernels.cuda.blender import CudaBlender
-from splatkit.kernels.cuda.driver import Driver, Kernel
+from splatkit.kernels.cuda.driver import Driver
+from splatkit.kernels.cuda.families import launchers
 from splatkit.kernels.cuda.grids import blocks_for, launch_rows
 
 
@@ -52,15 +53,8 @@ class CudaBackend:
     def find_spans(self, arguments: Arguments) -> None:
         launch_rows(self.driver, catalogue.FIND_SPANS, arguments.struct.count, arguments)
 
-    def unpack_blocks(self, arguments: Arguments) -> None:
-        self._move_blocks(catalogue.UNPACK_BLOCKS, arguments)
-
-    def pack_blocks(self, arguments: Arguments) -> None:
-        self._move_blocks(catalogue.PACK_BLOCKS, arguments)
-
-    def bound_blocks(self, arguments: Arguments) -> None:
-        if count := arguments.struct.count:
-            self.driver.launch(catalogue.BOUND_BLOCKS, count, constant("ROW_THREADS"), arguments)
+    def run(self, name: str, arguments: Arguments) -> None:
+        launchers()[name](self.driver, arguments)
 
     def photometric_loss(self, arguments: Arguments) -> None:
         struct, threads = arguments.struct, constant("LOSS_THREADS")
@@ -75,9 +69,3 @@ class CudaBackend:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.driver.capture(work)
-
-    def _move_blocks(self, kernel: Kernel, arguments: Arguments) -> None:
-        struct, threads = arguments.struct, constant("ROW_THREADS")
-        if struct.count and struct.width:
-            grid = (blocks_for(struct.block_rows * struct.width, threads), struct.count, 1)
-            self.driver.launch(kernel, grid, threads, arguments)

@@ -1,15 +1,13 @@
-"""Every CUDA kernel, and how each is specialised."""
+"""The rasterizer's CUDA kernels, and how each is specialised."""
 
 from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.kernels.cuda.driver import Kernel
+from splatkit.kernels.cuda.families import families
 from splatkit.kernels.cuda.sort import PrefixSum, RadixSort
 
 ADAM = Kernel("adam.cu", "adam")
 FIND_SPANS = Kernel("spans.cu", "find_spans")
 PERTURB = Kernel("perturb.cu", "perturb")
-UNPACK_BLOCKS = Kernel("paging.cu", "unpack_blocks")
-PACK_BLOCKS = Kernel("paging.cu", "pack_blocks")
-BOUND_BLOCKS = Kernel("paging.cu", "bound_blocks")
 MEASURE_LOSS = Kernel("loss.cu", "measure_loss")
 DIFFERENTIATE_LOSS = Kernel("loss.cu", "differentiate_loss")
 COUNT_TILES = Kernel("binning.cu", "count_tiles")
@@ -78,7 +76,7 @@ def representative_kernels() -> list[Kernel]:
         (32, True, False),
     ):
         kernels += [blend(*channels), blend_backward(*channels)]
-    return kernels
+    return kernels + [each for family in families() for each in family.representative_kernels()]
 
 
 def _channel_defines(features: int, with_depth: bool) -> tuple[tuple[str, int], ...]:

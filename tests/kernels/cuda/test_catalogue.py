@@ -13,9 +13,11 @@ from tests.emulator import run_under_address_sanitizer
 
 def test_the_catalogue_lists_every_kernel():
     definition = re.compile(r"__global__\s+void\s+__launch_bounds__\([^)]*\)\s*(\w+)")
-    sources = resource_folder("cuda").glob("*.cu")
+    folder = resource_folder("cuda")
     written = {
-        (path.name, name) for path in sources for name in definition.findall(path.read_text())
+        (path.relative_to(folder).as_posix(), name)
+        for path in folder.rglob("*.cu")
+        for name in definition.findall(path.read_text())
     }
     assert written == {(kernel.source, kernel.name) for kernel in representative_kernels()}
 
