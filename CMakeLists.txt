@@ -28,6 +28,8 @@ function(add_kernels instruction_set)
   target_include_directories(${target} PRIVATE cpu cuda)
   target_compile_definitions(${target} PRIVATE MODULE_NAME=${target})
   target_compile_options(${target} PRIVATE ${GCC_STYLE}-fno-math-errno ${GCC_STYLE}-Wall ${ARGN})
+  # GCC 12 warns of this inside its own AVX-512 headers, thousands of times.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   target_link_libraries(${target} PRIVATE Threads::Threads)
   install(TARGETS ${target} LIBRARY DESTINATION splatkit/kernels)
 endfunction()
