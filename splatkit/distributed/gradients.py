@@ -61,6 +61,7 @@ class ShardedGradients(StagedGradients):
         tensors: AdamTensors,
         state: Callable[[StepPlan], Arguments],
     ) -> None:
+        self.supplement(table, [sample], clock)
         for view, gradients in self.splat_gradients(table, [sample], clock):
             self.update(view, gradients, tensors, state(view.plan))
         self._sum_shared_gradients(table)
@@ -69,8 +70,13 @@ class ShardedGradients(StagedGradients):
         if self.is_staged:
             super().store(table, batch, clock)
         else:
+            self.supplement(table, batch, clock)
             self._store_through_autograd(table, batch, clock)
         self._sum_shared_gradients(table)
+
+    def supplement(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
+        with whole_frames(self._ranks):
+            super().supplement(table, batch, clock)
 
     def splat_gradients(
         self, table: Table, batch: Sequence[Sample], clock: Clock

@@ -10,12 +10,13 @@ from splatkit.core.table import Table
 from splatkit.kernels.arguments import Arguments
 from splatkit.methods.context import Clock, Sample
 from splatkit.raster.step import AdamTensors, FusedStep, StepPlan
-from splatkit.training.protocols import FusableMethod, Method, Outcome
+from splatkit.training.protocols import FusableMethod, Method, Outcome, SupplementedMethod
 
 
 class LocalGradients:
     def __init__(self, method: Method, device: torch.device) -> None:
         self._method, self._fused = method, FusedStep(device)
+        self._supplemented = method if isinstance(method, SupplementedMethod) else None
         self._stored_views = 0
         self.status = self._fused.status
 
@@ -28,6 +29,7 @@ class LocalGradients:
         state: Callable[[StepPlan], Arguments],
     ) -> None:
         assert isinstance(self._method, FusableMethod)
+        self.supplement(table, [sample], clock)
         plan = self._method.plan(table, sample, clock)
         self._fused.run(plan, tensors, state(plan))
 
@@ -35,6 +37,12 @@ class LocalGradients:
         for sample in batch:
             self.status.loss.add_(self._method.backward(table, sample, clock, 1 / len(batch)))
         self._stored_views += len(batch)
+
+    def supplement(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
+        """Goes before the step's own gradients, while the rows are as the last step left them."""
+        if self._supplemented:
+            for sample in batch:
+                self._supplemented.supplement(table, sample, clock, 1 / len(batch))
 
     def settle(self) -> Outcome:
         report, stored = self._fused.settle(), self._stored_views

@@ -63,6 +63,14 @@ class FusableMethod(Protocol):
     def plan(self, table: Table, sample: Sample, clock: Clock) -> StepPlan: ...
 
 
+@runtime_checkable
+class SupplementedMethod(Protocol):
+    """A method that learns more from each view than its own step does, which may stay fused."""
+
+    def supplement(self, table: Table, sample: Sample, clock: Clock, weight: float) -> None:
+        """Add `weight` times further gradients, to tensors other than the standard columns."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The views that were trained on, and this rank's share of their summed losses.

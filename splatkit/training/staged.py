@@ -55,6 +55,7 @@ class StagedGradients(LocalGradients):
         self.buffers = Buffers(device)
 
     def store(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
+        self.supplement(table, batch, clock)
         if not self.is_staged:
             super().store(table, batch, clock)
             return
