@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
 from splatkit.cli.inputs import paged_model, scene_for
+from splatkit.cli.keep import kept, parse_keep
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
@@ -23,6 +25,8 @@ class Flags:
     """The capture. A run folder knows its own."""
     downscale: float | None = None
     """Box-filter photos to round(size / F). By default a run folder's own, or 1."""
+    keep: Annotated[str | None, tyro.conf.arg(metavar="SHARE|COUNT|SIZE")] = None
+    """Use only so many Gaussians: 10%, 0.1, 50k, or as many as a PLY of 5MB holds."""
     device: str = "auto"
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
@@ -38,8 +42,11 @@ def main(arguments: Sequence[str]) -> None:
     from splatkit.training.trained_cameras import TrainedCameras
 
     paged = paged_model(flags.model, flags.device)
+    keep = parse_keep(flags.keep, is_paged=paged is not None)
     model = load(flags.model, flags.device) if paged is None else paged
     scene = scene_for(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
+    if isinstance(model, Gaussians):
+        model = kept(model, keep, scene)
     views = [view for view in scene.views if view.split == "test"]
     scores = evaluate(model if isinstance(model, Gaussians) else model.to_score(), scene, views)
     if not scores["test_images"]:

@@ -20,6 +20,7 @@ from splatkit.cli.export_products import (
     export_colmap,
     export_map,
 )
+from splatkit.cli.export_subject import subject_of
 from splatkit.cli.inputs import optional_scene_for, paged_model
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
@@ -106,7 +107,7 @@ def _export(
     flags: Flags,
     arguments: Sequence[str],
 ) -> Facts:
-    from splatkit.compress.subject import edited, is_shown_by
+    from splatkit.compress.subject import is_shown_by
 
     if not len(model):
         raise InputError(flags.model, "holds no Gaussians", "Pass another model")
@@ -115,7 +116,7 @@ def _export(
         cause = "The model does not look like its photos, as after a move or a crop"
         log.warning(f"Going on without {scene.path}. {cause}.")
         scene = None
-    subject = edited(model, flags.edits, scene)
+    subject, flags = subject_of(model, flags, scene)
     return write(replace(subject, tune_on_photos=not _learned_exposure(flags.model)), flags)
 
 

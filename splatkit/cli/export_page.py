@@ -37,8 +37,9 @@ def export_page(
             room = model_bytes_within(most - bare.stat().st_size)
             if room <= 0:
                 cause = f"is too small: the viewer alone takes {format_size(bare.stat().st_size)}"
-                raise InputError("--size", cause, "Pass a larger size")
-            flags = replace(flags, budget=replace(flags.budget, size=f"{room}B"))
+                raise InputError(flags.budget.size_flag, cause, "Pass a larger size")
+            given: dict[str, Any] = {flags.budget.size_flag.removeprefix("--"): f"{room}B"}
+            flags = replace(flags, budget=replace(flags.budget, **given))
         facts = write_model(subject, flags, model_file)
         write_page(flags.out, model_file, framing, cameras)
     size = flags.out.stat().st_size

@@ -19,7 +19,7 @@ def is_streamed(flags: Flags) -> bool:
     """Whether the file can be written a part at a time."""
     name, edits = flags.out.name.lower(), flags.edits
     is_plain = name.endswith((".ply", ".safetensors")) and not name.endswith(".compressed.ply")
-    return is_plain and not (edits.merge or edits.drop_floaters or flags.budget.size)
+    return is_plain and not (edits.merge or edits.drop_floaters or flags.budget.most_bytes())
 
 
 def export_streamed(model: PagedModel, flags: Flags) -> dict[str, Any]:
@@ -55,7 +55,9 @@ def load_selected(model: PagedModel, flags: Flags) -> tuple[Gaussians, Flags]:
         )
         remedy = "Pass --crop or --keep, or write a plain .ply or .safetensors"
         raise InputError(flags.model, cause, remedy)
-    return merge(list(selection.parts())), replace(flags, budget=replace(flags.budget, keep=None))
+    if flags.budget.count(1) is not None:
+        flags = replace(flags, budget=replace(flags.budget, keep=None))
+    return merge(list(selection.parts())), flags
 
 
 def _selection(model: PagedModel, flags: Flags) -> Selection:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
 from splatkit.cli.inputs import open_drawable, optional_scene_for, scene_for
+from splatkit.cli.keep import kept, parse_keep
 from splatkit.cli.output import printable
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
@@ -63,21 +64,27 @@ class Flags:
     """The axis of the orbit. By default it is estimated."""
     downscale: float | None = None
     """Draw the scene's cameras at round(size / F). By default a run folder's own, or 1."""
+    keep: Annotated[str | None, tyro.conf.arg(metavar="SHARE|COUNT|SIZE")] = None
+    """Use only so many Gaussians: 10%, 0.1, 50k, or as many as a PLY of 5MB holds."""
     device: str = "auto"
     capture: SceneOptions = field(default_factory=SceneOptions)
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "render", arguments)
+    from splatkit.products.drawable import DrawableSplats
     from splatkit.products.video import VIDEO_SUFFIXES
 
     is_video = flags.out.suffix.lower() in VIDEO_SUFFIXES
     _check(flags, is_video)
     model = open_drawable(flags.model, flags.device)
+    keep = parse_keep(flags.keep, is_paged=not isinstance(model, DrawableSplats))
     find_scene = scene_for if flags.path in ("photos", "cameras") else optional_scene_for
     scene = find_scene(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
     path = flags.path or ("photos" if scene and not is_video else "orbit")
     cameras, fps = _cameras(flags, path, model, scene)
+    if isinstance(model, DrawableSplats):
+        model = DrawableSplats(kept(model.model, keep, scene))
     if is_video:
         _write_video(flags, model, scene, cameras, fps)
     else:

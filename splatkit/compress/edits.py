@@ -47,4 +47,8 @@ class Edits:
 
     @property
     def moves(self) -> bool:
-        return self.scale != 1 or any(self.rotate) or any(self.move)
+        return self.reshapes or any(self.move)
+
+    @property
+    def reshapes(self) -> bool:
+        return self.scale != 1 or any(self.rotate)

@@ -9,9 +9,8 @@ from torch import Tensor
 from splatkit.compress.contribution import measure_sensitivity
 from splatkit.compress.views import evenly
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
+from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.sizes import format_size
 
 MOST_CAMERAS = 1000
 _KEPT_PER_ROUND, _MOST_ROUNDS = 0.55, 5
@@ -50,6 +49,8 @@ def prune(model: Gaussians, cameras: Sequence[Camera], count: int) -> Gaussians:
     return model[ranking(model, cameras, count)[:count].sort().values]
 
 
-def too_small(size: int, least: int) -> InputError:
-    cause = f"is {format_size(size)}, and a file of one Gaussian takes {format_size(least)}"
-    return InputError("--size", cause, "Pass a larger size")
+def say_pruned(count: int, available: int) -> None:
+    log.info(
+        f"The model had no elastic training, so it is pruned to the {count:,} most important of "
+        f"{available:,} Gaussians."
+    )

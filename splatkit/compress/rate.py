@@ -11,9 +11,10 @@ from torch import Tensor
 
 from splatkit.compress.allocation import allocate
 from splatkit.compress.contribution import Sensitivity
-from splatkit.compress.pruning import most_important, too_small
+from splatkit.compress.pruning import most_important
 from splatkit.compress.search import largest_within
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.keep import too_small
 from splatkit.formats.skz.precision import Precision
 from splatkit.formats.skz.writer import encode_skz
 
@@ -101,7 +102,7 @@ class Encoder:
         content, count = self.encode_as(model, precision), len(model)
         while size is not None and len(content) > size:
             if count == 1:
-                raise too_small(size, len(content))
+                raise too_small("--size", size, len(content))
             count = max(1, int(count * size / len(content) * 0.995))
             rows = most_important(self.sensitivity.importance, count)
             content = self[rows].encode_as(model[rows], precision[rows])

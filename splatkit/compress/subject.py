@@ -38,6 +38,7 @@ class Subject:
         use_photos: False where the photos no longer show the model, as after a crop.
         tune_on_photos: False where the model is meant to differ from them, as in exposure.
         merged: Whether the model has parts that the scene's cameras may not see.
+        is_subset: Whether it was taken from an elastic model, and is to be written as it is.
     """
 
     model: Gaussians
@@ -47,6 +48,7 @@ class Subject:
     use_photos: bool = True
     tune_on_photos: bool = True
     merged: bool = False
+    is_subset: bool = False
 
     @cached_property
     def cameras(self) -> list[Camera]:
@@ -118,8 +120,8 @@ def edited(model: Gaussians, edits: Edits, scene: Scene | None = None) -> Subjec
     if edits.crop is not None:
         model = _cropped(model, edits.crop)
     if edits.moves:
-        if model.extras or model.shared:
-            log.warning("The method's own tensors are not moved, turned or scaled with the model.")
+        if (model.extras or model.shared) and edits.reshapes:
+            log.warning("The method's own tensors are not turned or scaled with the model.")
         matrix = _similarity(edits)
         model = transforms.transform(model, matrix)
         scene = None if scene is None else _moved_scene(scene, matrix, edits.scale, model.offset)

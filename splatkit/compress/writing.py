@@ -8,14 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from splatkit.compress.budget import Budget
-from splatkit.compress.pruning import prune, ranking, too_small
+from splatkit.compress.pruning import prune, ranking, say_pruned
 from splatkit.compress.search import largest_within
 from splatkit.compress.skz import compress_skz
 from splatkit.compress.sog import write_sog_for_cameras
 from splatkit.compress.subject import Subject
+from splatkit.core import elastic
 from splatkit.core.errors import log
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.keep import too_small
 from splatkit.core.sizes import format_size
 from splatkit.formats import write_model
 
@@ -24,12 +26,16 @@ _WINDOW = 0.05
 
 def write_within(subject: Subject, path: Path, budget: Budget) -> None:
     model, size = subject.model, budget.most_bytes()
-    count = budget.count(len(model))
+    count, is_skz = budget.count(len(model)), path.suffix.lower() == ".skz"
     if count is not None:
-        log.info(f"Keeping the {count:,} most important of {len(model):,} Gaussians.")
+        say_pruned(count, len(model))
+    if is_skz and budget.size is not None:
+        # Tuning and rounding reach a size at less cost than leaving rows out does.
+        model = elastic.ordinary(model)
     # Renders of the standard columns say nothing of a method's own, so such a model is not tuned.
     is_standard = not (model.extras or model.shared)
-    if path.suffix.lower() == ".skz" and (is_standard or size or count):
+    is_final = elastic.is_elastic(model) or (subject.is_subset and size is None)
+    if is_skz and not is_final and (is_standard or size or count):
         steps = budget.steps if is_standard else 0
         views = subject.training_views
         compress_skz(model, path, views, size=size, count=count, steps=steps)
@@ -39,7 +45,7 @@ def write_within(subject: Subject, path: Path, budget: Budget) -> None:
         if size is None:
             _write(subject, model, path)
         else:
-            _write_pruned_to_size(subject, model, path, size)
+            _write_pruned_to_size(subject, model, path, size, budget.size_flag)
     if size is not None and path.stat().st_size < (1 - _WINDOW) * size:
         log.info(f"The model needs no more than {format_size(path.stat().st_size)}.")
 
@@ -51,7 +57,9 @@ def _write(subject: Subject, model: Gaussians, path: Path) -> None:
         write_model(model, path)
 
 
-def _write_pruned_to_size(subject: Subject, model: Gaussians, path: Path, size: int) -> None:
+def _write_pruned_to_size(
+    subject: Subject, model: Gaussians, path: Path, size: int, flag: str
+) -> None:
     """The other formats have fixed steps, so only the number of rows can give."""
     with atomic_path(path) as partial, TemporaryDirectory(".trials", ".", path.parent) as folder:
         remarks: dict[int, list[logging.LogRecord]] = {}
@@ -61,7 +69,10 @@ def _write_pruned_to_size(subject: Subject, model: Gaussians, path: Path, size: 
 
         @functools.cache
         def trial(count: int) -> int:
-            rows = model if count == len(model) else model[order[:count].sort().values]
+            if elastic.is_elastic(model):
+                rows = elastic.subset(model, count)
+            else:
+                rows = model if count == len(model) else model[order[:count].sort().values]
             with _held_back() as remarks[count]:
                 _write(subject, rows, trial_path(count))
             return trial_path(count).stat().st_size
@@ -69,7 +80,8 @@ def _write_pruned_to_size(subject: Subject, model: Gaussians, path: Path, size: 
         count = len(model)
         if trial(count) > size:
             guess = max(1, round(count * size / trial(count)))
-            order = ranking(model, subject.cameras, guess)
+            if not elastic.is_elastic(model):
+                order = ranking(model, subject.cameras, guess)
             found = largest_within(
                 lambda rows: trial(round(rows)),
                 size,
@@ -79,7 +91,9 @@ def _write_pruned_to_size(subject: Subject, model: Gaussians, path: Path, size: 
                 tolerance=_WINDOW,
             )
             if trial(count := round(found)) > size:
-                raise too_small(size, trial(count))
+                raise too_small(flag, size, trial(count))
+            if not elastic.is_elastic(model):
+                say_pruned(count, len(model))
         trial_path(count).replace(partial)
         for remark in remarks[count]:
             log.log(remark.levelno, remark.getMessage().replace(str(trial_path(count)), str(path)))

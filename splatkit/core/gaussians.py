@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splatkit.core import elastic
 from splatkit.core.errors import InputError
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
+from splatkit.core.keep import Keep
 
 STANDARD_COLUMNS = ("means", "log_scales", "quaternions", "opacity_logits", "sh0", "sh_rest")
 Vector = tuple[float, float, float]
@@ -109,6 +111,16 @@ class Gaussians:
         for name in STANDARD_COLUMNS:
             finite &= getattr(self, name).isfinite()[..., None].flatten(1).all(1)
         return finite
+
+    def at(self, budget: float | int | str) -> Gaussians:
+        """An ordinary model within a budget: a share such as 0.1, a count, or "10%" or "5MB".
+
+        An elastic model gives its first rows, adjusted to cover for the rest. Any other is pruned,
+        with a warning. A size is that of the result as a PLY.
+        """
+        count = Keep.parse("budget", budget).rows(len(self), self.sh_degree)
+        choose = elastic.subset if elastic.is_elastic(self) else elastic.largest_rows
+        return choose(self, count)
 
     def to(self, device: torch.device | str) -> Gaussians:
         moved = self.map_columns(lambda column: column.to(device))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from splatkit.core.elastic import with_ranks, without_ranks
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.formats.reading import damaged
@@ -18,7 +19,7 @@ _GROUPS = ("extras", "shared")
 
 
 def write_native(model: Gaussians, path: Path) -> None:
-    write_native_parts([model], len(model), path)
+    write_native_parts([without_ranks(model)], len(model), path)
 
 
 def write_native_parts(parts: Iterable[Gaussians], rows: int, path: Path) -> None:
@@ -43,7 +44,7 @@ def _tensors(model: Gaussians) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 def read_native(path: Path) -> Gaussians:
     tensors, metadata, _ = read_tensor_file(path, _KIND, _VERSION)
-    return _model(path, tensors, metadata)
+    return with_ranks(_model(path, tensors, metadata))
 
 
 def read_native_parts(path: Path, rows: int) -> Iterator[Gaussians]:

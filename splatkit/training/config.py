@@ -35,7 +35,7 @@ class Config:
     init: str = ""
     """A model to start from, in place of the scene's points."""
     method: str = "splats"
-    """What is learned: splats, or package.module:Class for a method of your own."""
+    """What is learned: splats, elastic, or package.module:Class for a method of your own."""
     optimizer: Literal["adam"] = "adam"
     batch: int = 1
     """Views in each update. --steps and all intervals count views; rates grow with its root."""

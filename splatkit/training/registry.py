@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splatkit.core.errors import InputError
 from splatkit.methods.context import Setup
+from splatkit.methods.elastic.method import ElasticMethod
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.training.adam import Adam
 from splatkit.training.config import Config
@@ -16,7 +17,7 @@ from splatkit.training.team import Team
 
 MethodFactory = Callable[[Setup], Method]
 
-_BUILT_IN: dict[str, MethodFactory] = {"splats": SplatMethod}
+_BUILT_IN: dict[str, MethodFactory] = {"splats": SplatMethod, "elastic": ElasticMethod}
 
 
 @dataclass(frozen=True, eq=False)

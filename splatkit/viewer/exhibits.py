@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
+from splatkit.core.elastic import is_elastic
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats import read_model
@@ -48,7 +49,8 @@ def open_exhibit(path: Path) -> Exhibit:
     suffix = path.suffix.lower()
     if path.is_dir():
         model, ply = read_model(path), path / "scene.ply"
-        return Exhibit(path, model, ply if _is_current(ply, path / "model.safetensors") else None)
+        fits = page_suffix(model) == ".ply" and _is_current(ply, path / "model.safetensors")
+        return Exhibit(path, model, ply if fits else None)
     with reading(path):
         if suffix == ".onnx":
             with path.open("rb") as file:
@@ -58,6 +60,11 @@ def open_exhibit(path: Path) -> Exhibit:
         if suffix in (".glb", ".gltf") and (mesh := _mesh(path)):
             return mesh
     return Exhibit(path, read_model(path), path if suffix in _PAGE_SUFFIXES else None)
+
+
+def page_suffix(model: Gaussians | None) -> str:
+    """The format in which the page gets all that it can show of a model."""
+    return ".skz" if model is not None and is_elastic(model) else ".ply"
 
 
 def models_of(exhibits: Sequence[Exhibit]) -> list[Gaussians]:

@@ -12,7 +12,7 @@ from splatkit.formats import write_model
 from splatkit.scenes import Scene
 from splatkit.training.evaluation import world_camera
 from splatkit.viewer.assets import viewer_files
-from splatkit.viewer.exhibits import Exhibit, models_of
+from splatkit.viewer.exhibits import Exhibit, models_of, page_suffix
 from splatkit.viewer.manifest import scene_manifest
 from splatkit.viewer.text import plain
 from splatkit.viewer.web_server import SERVER_VIEW_PATH, USERS_FILES
@@ -25,11 +25,11 @@ class Site:
         self._files: dict[str, Path | bytes] = {}
         urls: dict[str, str] = {}
         for number, exhibit in enumerate(exhibits, 1):
-            file = exhibit.file or scratch / f"{number}.ply"
+            file = exhibit.file or scratch / f"{number}{page_suffix(exhibit.model)}"
             if exhibit.file is None and exhibit.model is not None:
                 write_model(exhibit.model, file)
             # The page tells a file's kind by the end of its name.
-            name = plain(exhibit.name) + ("" if file == exhibit.path else ".ply")
+            name = plain(exhibit.name) + ("" if file == exhibit.path else file.suffix)
             folder = f"{USERS_FILES}{number}/"
             for relative, path in (exhibit.companions | {name: file}).items():
                 self._files[folder + relative] = path

@@ -12,10 +12,13 @@ from splatkit.core.errors import InputError
 from splatkit.formats.reading import damaged
 
 MAGIC = b"SKZ\x1a"
-VERSION = 1
-START = MAGIC + struct.pack("<I", VERSION)
+VERSIONS = (1, 2)
 _RECORD = struct.Struct("<III")
 _ZLIB_START, _LAST_BLOCK = b"\x78\x9c", b"\x03\x00"
+
+
+def start(version: int) -> bytes:
+    return MAGIC + struct.pack("<I", version)
 
 
 def record(parts: Iterable[bytes]) -> bytes:
@@ -41,9 +44,11 @@ class Records:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
         self.left = path.stat().st_size
-        (version,) = struct.unpack("<I", self._read(len(START))[len(MAGIC) :])
-        if version != VERSION:
-            cause = f"is a version {version} .skz, and this splatkit reads version {VERSION}"
+        (self.version,) = struct.unpack("<I", self._read(len(start(0)))[len(MAGIC) :])
+        if self.version not in VERSIONS:
+            cause = (
+                f"is a version {self.version} .skz, and this splatkit reads up to {VERSIONS[-1]}"
+            )
             raise InputError(path, cause, "Upgrade splatkit, or check that the file is intact")
 
     def next(self, largest: int) -> bytes:

@@ -45,15 +45,22 @@ class Header:
     anchor_steps: np.ndarray
     extras: list[TensorEntry]
     shared: list[TensorEntry]
+    leading: list[TensorEntry]
+
+    @property
+    def version(self) -> int:
+        """The lowest that has all that this file uses."""
+        return 2 if self.leading else 1
 
     def to_json(self) -> bytes:
         def plain(item: Any) -> Any:
             return item.tolist() if isinstance(item, np.ndarray) else vars(item)
 
-        return json.dumps(self, default=plain, separators=(",", ":")).encode()
+        keys = {key: value for key, value in vars(self).items() if key != "leading" or value}
+        return json.dumps(keys, default=plain, separators=(",", ":")).encode()
 
     @classmethod
-    def from_json(cls, content: bytes) -> Header:
+    def from_json(cls, content: bytes, version: int) -> Header:
         """Call it inside `parsing`."""
         found = parse_json(content)
         degree = _within(found["sh_degree"], 0, MAX_SH_DEGREE)
@@ -66,8 +73,12 @@ class Header:
         names = [*STANDARD_COLUMNS, *(entry.name for entry in extras)]
         if len(set(names)) < len(names):
             raise ValueError("two columns share a name")
+        chunks = [_within(rows, 1, CHUNK_ROWS) for rows in found["chunks"]]
+        leading = [*map(TensorEntry.parse, found["leading"])] if version > 1 else []
+        if any(len(entry.shape) != 2 or entry.shape[0] > sum(chunks) for entry in leading):
+            raise ValueError("a leading tensor does not fit the rows")
         return cls(
-            chunks=[_within(rows, 1, CHUNK_ROWS) for rows in found["chunks"]],
+            chunks=chunks,
             sh_degree=degree,
             antialiased=bool(found["antialiased"]),
             offset=_numbers(found["offset"], 3),
@@ -79,6 +90,7 @@ class Header:
             anchor_steps=_numbers(found["anchor_steps"], BASE_COMPONENTS),
             extras=extras,
             shared=shared,
+            leading=leading,
         )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splatkit.core.elastic import with_ranks
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.reading import damaged, parsing, require_plausible
 from splatkit.formats.skz.container import Cursor, Records
@@ -30,35 +31,37 @@ def read_skz(path: Path) -> Gaussians:
     with path.open("rb") as file, np.errstate(all="ignore"):
         records = Records(path, file)
         with parsing(path, "header"):
-            header = Header.from_json(records.next(_LARGEST_HEADER))
+            header = Header.from_json(records.next(_LARGEST_HEADER), records.version)
             count = sum(header.chunks)
             if count == 0:
                 raise ValueError("it lists no chunks")
             numbers = 4 + value_count(header.sh_degree) + sum(e.elements for e in header.extras)
-            shared_numbers = sum(entry.elements for entry in header.shared)
-            require_plausible(path, count, 4 * (count * numbers + shared_numbers), records.left)
+            others = sum(entry.elements for entry in (*header.shared, *header.leading))
+            require_plausible(path, count, 4 * (count * numbers + others), records.left)
+        shared = _read_shared(path, header, records) if records.version > 1 else {}
         columns: dict[str, Tensor] = {}
-        start = 0
+        leading: dict[str, list[np.ndarray]] = {entry.name: [] for entry in header.leading}
+        widest, start = numbers + sum(entry.shape[1] for entry in header.leading), 0
         for index, rows in enumerate(header.chunks):
-            largest = rows * numbers * _MOST_BYTES_PER_NUMBER + 1024
             with parsing(path, f"chunk {index}"):
-                chunk = _decode_chunk(header, rows, Cursor(records.next(largest)))
+                cursor = Cursor(records.next(rows * widest * _MOST_BYTES_PER_NUMBER + 1024))
+                chunk = _decode_chunk(header, rows, cursor)
+                for entry in header.leading:
+                    own = min(max(entry.shape[0] - start, 0), rows)
+                    leading[entry.name].append(entry.decode(cursor, entry.shape[1], own).T)
+                cursor.finish()
             for name, part in chunk.items():
                 if name not in columns:
                     columns[name] = part.new_empty(count, *part.shape[1:])
                 columns[name][start : start + rows] = part
             start += rows
-        shared = {}
-        if header.shared:
-            with parsing(path, "record of shared tensors"):
-                cursor = Cursor(records.next(shared_numbers * _MOST_BYTES_PER_NUMBER))
-                for entry in header.shared:
-                    array = entry.decode(cursor, 1, entry.elements).reshape(entry.shape)
-                    shared[entry.name] = torch.from_numpy(array)
-                cursor.finish()
+        if records.version == 1:
+            shared = _read_shared(path, header, records)
+        for name, parts in leading.items():
+            shared[name] = torch.from_numpy(np.concatenate(parts)).contiguous()
         if records.left:
             raise damaged(path, f"{records.left:,} bytes follow its last record")
-    return Gaussians.from_columns(
+    model = Gaussians.from_columns(
         columns,
         shared=shared,
         antialiased=header.antialiased,
@@ -66,6 +69,23 @@ def read_skz(path: Path) -> Gaussians:
         background=tuple(header.background.tolist()),
         method=header.method,
     )
+    return with_ranks(model)
+
+
+def _read_shared(path: Path, header: Header, records: Records) -> dict[str, Tensor]:
+    if not header.shared:
+        return {}
+    with parsing(path, "record of shared tensors"):
+        numbers = sum(entry.elements for entry in header.shared)
+        cursor = Cursor(records.next(numbers * _MOST_BYTES_PER_NUMBER))
+        shared = {
+            entry.name: torch.from_numpy(
+                entry.decode(cursor, 1, entry.elements).reshape(entry.shape)
+            )
+            for entry in header.shared
+        }
+        cursor.finish()
+    return shared
 
 
 def _decode_chunk(header: Header, rows: int, cursor: Cursor) -> dict[str, Tensor]:
@@ -77,7 +97,6 @@ def _decode_chunk(header: Header, rows: int, cursor: Cursor) -> dict[str, Tensor
     for entry in header.extras:
         column = entry.decode(cursor, entry.elements, rows).T.reshape(rows, *entry.shape)
         columns[entry.name] = torch.from_numpy(column)
-    cursor.finish()
     return columns
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from splatkit.core import elastic
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.packing import drawable_rows, tidy_rows, warn_clipped
-from splatkit.formats.skz.container import START, record, to_zigzag
+from splatkit.formats.skz.container import record, start, to_zigzag
 from splatkit.formats.skz.header import (
     ANCHOR_ROWS,
     BASE_COMPONENTS,
@@ -61,9 +62,11 @@ def write_skz(
 
     Args:
         ordered: keep the rows' order, in chunks that start small, for about two bytes a row.
+            An elastic model is always written so, by rank.
         steps: by name, a step to round an extra column or a shared tensor to. Others stay exact.
     """
-    model = with_sorted_axes(storable(model, path))
+    ordered = ordered or elastic.is_elastic(model)
+    model = with_sorted_axes(elastic.without_ranks(storable(model, path)))
     precision = plain_precision(model)
     colors = torch.cat([model.sh0, model.sh_rest.flatten(1)], 1).abs().amax(1)
     too_bright = colors > precision.steps[0, -1] * _LARGEST_COUNT / 2
@@ -106,6 +109,11 @@ def encode_skz(
         for rows, positions in _on_grids(planned, means, exponents)
     ]
     steps = steps or {}
+    leading = elastic.level_tensors(model) if ordered else []
+    tensors = {
+        name: TensorEntry.describe(name, tensor, tensor.shape, steps.get(name, 0))
+        for name, tensor in model.shared.items()
+    }
     header = Header(
         chunks=[len(chunk.rows) for chunk in chunks],
         sh_degree=model.sh_degree,
@@ -121,17 +129,15 @@ def encode_skz(
             TensorEntry.describe(name, column, column.shape[1:], steps.get(name, 0))
             for name, column in model.extras.items()
         ],
-        shared=[
-            TensorEntry.describe(name, tensor, tensor.shape, steps.get(name, 0))
-            for name, tensor in model.shared.items()
-        ],
+        shared=[entry for name, entry in tensors.items() if name not in leading],
+        leading=[tensors[name] for name in leading],
     )
-    records = [record([header.to_json()])]
-    records += [record(_chunk_parts(chunk, header, model)) for chunk in chunks]
+    records = [record(_chunk_parts(chunk, header, model)) for chunk in chunks]
     if header.shared:
-        tensors = (entry.encode(model.shared[entry.name].numpy()) for entry in header.shared)
-        records.append(record(plane for planes in tensors for plane in planes))
-    return b"".join([START, *records])
+        encoded = (entry.encode(model.shared[entry.name].numpy()) for entry in header.shared)
+        place = 0 if header.version > 1 else len(records)
+        records.insert(place, record(plane for planes in encoded for plane in planes))
+    return b"".join([start(header.version), record([header.to_json()]), *records])
 
 
 def _row_class(precision: Precision, index: int) -> RowClass:
@@ -230,4 +236,7 @@ def _chunk_parts(chunk: _Chunk, header: Header, model: Gaussians) -> Iterator[by
     for entry in header.extras:
         column = model.extras[entry.name].numpy()[chunk.rows]
         for numbers in column.reshape(len(column), entry.elements).T:
+            yield from entry.encode(numbers)
+    for entry in header.leading:
+        for numbers in model.shared[entry.name].numpy()[chunk.rows[0] : chunk.rows[-1] + 1].T:
             yield from entry.encode(numbers)

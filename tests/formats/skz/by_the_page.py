@@ -13,11 +13,21 @@ CODES |= {"int16": "h", "int32": "i", "int64": "q", "bool": "?"}
 def decode(content):
     """The header, each row as a dict of columns, and the shared tensors as flat lists."""
     file = io.BytesIO(content)
-    assert file.read(8) == b"SKZ\x1a\x01\0\0\0"
+    signature, version = struct.unpack("<4sI", file.read(8))
+    assert signature == b"SKZ\x1a"
     header = json.load(record(file))
-    rows = [row for count in header["chunks"] for row in chunk(record(file), count, header)]
-    data = record(file) if header["shared"] else None
-    shared = {e["name"]: numbers(data, math.prod(e["shape"]), e) for e in header["shared"]}
+    data = record(file) if header["shared"] and version == 2 else None
+    rows, shared = [], {entry["name"]: [] for entry in header.get("leading", ())}
+    for count in header["chunks"]:
+        content = record(file)
+        start, rows = len(rows), rows + chunk(content, count, header)
+        for entry in header.get("leading", ()):
+            own = min(max(entry["shape"][0] - start, 0), count)
+            elements = [numbers(content, own, entry) for _ in range(entry["shape"][1])]
+            shared[entry["name"]] += [element[r] for r in range(own) for element in elements]
+        assert not content.read()
+    data = record(file) if header["shared"] and version == 1 else data
+    shared |= {e["name"]: numbers(data, math.prod(e["shape"]), e) for e in header["shared"]}
     assert not file.read()
     return header, rows, shared
 
@@ -87,7 +97,6 @@ def chunk(data, count, header):
         elements = [numbers(data, count, entry) for _ in range(math.prod(entry["shape"]))]
         for r, row in enumerate(rows):
             row[entry["name"]] = [element[r] for element in elements]
-    assert not data.read()
     return rows
 
 

@@ -46,7 +46,7 @@ def records(path):
 
 
 def rewrite(path, contents):
-    path.write_bytes(container.START + b"".join(container.record([c]) for c in contents))
+    path.write_bytes(container.start(1) + b"".join(container.record([c]) for c in contents))
 
 
 def test_version_1_still_reads():
@@ -138,8 +138,8 @@ def test_every_changed_byte_is_noticed(tmp_path):
     path.write_bytes(good + b"\0")
     with pytest.raises(InputError, match="follow its last record"):
         read_model(path)
-    path.write_bytes(good[:4] + b"\2" + good[5:])
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    path.write_bytes(good[:4] + b"\3" + good[5:])
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
         read_model(path)
 
 
@@ -192,6 +192,6 @@ def test_a_false_chunk_with_a_true_checksum_raises_nothing_else(tmp_path):
 def test_a_decompression_bomb_is_not_inflated(tmp_path, declared):
     data, path = zlib.compress(bytes(50_000_000), 1), tmp_path / "a.skz"
     sizes = struct.pack("<III", len(data), declared, zlib.crc32(data))
-    path.write_bytes(container.START + sizes + data)
+    path.write_bytes(container.start(1) + sizes + data)
     with pytest.raises(InputError, match="declares"):
         read_model(path)

@@ -1,0 +1,65 @@
+"""How much of a model to keep, as people write it: a share, a count or a size."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+
+from splatkit.core.errors import InputError
+from splatkit.core.sizes import format_size, parse_size
+
+# A comma may only set off thousands, so that 1,5% is not taken for 15%.
+_AMOUNT = re.compile(r"\s*([1-9]\d{0,2}(?:,\d{3}){1,5}|\d{1,18}(?:\.\d*)?|\.\d+)\s*([%kKmM]?)\s*")
+_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
+_REMEDY = "Pass a share above 0 and up to 100%, a count such as 50000, or a size such as 5MB"
+# More than the header of a PLY with every harmonic and comment.
+_PLY_HEADER_BYTES = 2000
+
+
+@dataclass(frozen=True)
+class Keep:
+    """One of `share`, `count` and `size` is set. Errors name `subject`."""
+
+    subject: str
+    share: float = 0.0
+    count: int = 0
+    size: int = 0
+
+    @classmethod
+    def parse(cls, subject: str, given: object) -> Keep:
+        """A whole number is a count, and one with a decimal point is a share."""
+        if isinstance(given, str):
+            if match := _AMOUNT.fullmatch(given):
+                digits, unit = match[1], match[2].lower()
+                number = float(digits.replace(",", ""))
+                if unit == "%" or (unit == "" and "." in digits):
+                    if 0 < (share := number / 100 if unit else number) <= 1:
+                        return cls(subject, share=share)
+                elif number * _UNITS[unit] >= 1:
+                    return cls(subject, count=round(number * _UNITS[unit]))
+            elif given.strip().lower().endswith("b"):
+                return cls(subject, size=max(1, parse_size(subject, given)))
+        elif isinstance(given, numbers.Integral):
+            if int(given) >= 1 and not isinstance(given, bool):
+                return cls(subject, count=int(given))
+        elif isinstance(given, numbers.Real) and 0 < float(given) <= 1:
+            return cls(subject, share=float(given))
+        raise InputError(subject, f"is {given!r}", _REMEDY)
+
+    def rows(self, available: int, sh_degree: int) -> int:
+        """How many of `available` Gaussians. A size is that of their PLY, and so of memory."""
+        if self.share:
+            return min(available, max(1, round(self.share * available)))
+        if self.count:
+            return min(available, self.count)
+        row_bytes = 4 * (14 + 3 * (sh_degree + 1) ** 2)
+        if (fitting := math.floor((self.size - _PLY_HEADER_BYTES) / row_bytes)) < 1:
+            raise too_small(self.subject, self.size, _PLY_HEADER_BYTES + row_bytes)
+        return min(available, fitting)
+
+
+def too_small(subject: str, size: int, least: int) -> InputError:
+    cause = f"is {format_size(size)}, and a file of one Gaussian takes {format_size(least)}"
+    return InputError(subject, cause, "Pass a larger size")

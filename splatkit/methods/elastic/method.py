@@ -1,0 +1,186 @@
+"""The whole model trains as `splats` does. Once it has grown, each step also trains its subsets.
+
+Subsets change only the levels, so the whole model is exactly what ordinary training gives.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import random
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from splatkit.core.elastic import PREFIX, RANK, TOTAL
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.table import Table
+from splatkit.methods.context import Census, Clock, Sample, Setup
+from splatkit.methods.elastic import selector
+from splatkit.methods.elastic.levels import NAMES, SHARES, Levels
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.raster.blend import blend
+from splatkit.raster.project import project
+
+# Subsets get at least the last part of the run, so growth ends by then.
+_LATEST_START = 0.6
+# The share of their part after which each level's rows are chosen.
+_CHOSEN_AT = (0.06, 0.11, 0.16, 0.22)
+_SELECTOR_RATE, _FINAL_RATE = 0.005, 0.03
+_BETA, _FIRST_UPDATES = 0.999, 5
+# How often a level is trained at its own length, and not between that and the length before it.
+_AT_OWN_LENGTH = 0.4
+# Nearer than this to the length before it, a level hardly shows.
+_FARTHEST_BETWEEN = 0.8
+# The share of the steps that train each level. It keeps a run within twice the ordinary time.
+_TRAINED_SHARES = (0.4, 0.8, 0.7, 0.15)
+
+
+class ElasticMethod(SplatMethod):
+    name = "elastic"
+
+    def __init__(self, setup: Setup) -> None:
+        growth = setup.settings.growth
+        # A model that is trained already is only polished.
+        is_grown = setup.initial is not None or growth.strategy == "none"
+        self._start = 0.0 if is_grown else min(growth.end, _LATEST_START)
+        growth = dataclasses.replace(growth, end=self._start)
+        settings = dataclasses.replace(setup.settings, growth=growth)
+        super().__init__(dataclasses.replace(setup, settings=settings))
+        self._levels, self._is_due = Levels(setup), False
+
+    def initial_table(self) -> Table:
+        table = super().initial_table()
+        table.columns[RANK] = torch.zeros(len(table), dtype=torch.int32, device=table.device)
+        self._forget_subsets(table)
+        return table
+
+    def rates(self, clock: Clock) -> dict[str, float]:
+        is_trained = self.setup.initial is not None
+        rates = super().rates(dataclasses.replace(clock, progress=1.0) if is_trained else clock)
+        if (progress := self._own_progress(clock)) < 0:
+            return rates
+        steps = clock.step * (1 - self._start) / max(clock.progress, 1e-9)
+        for name, born, share in zip(NAMES, _CHOSEN_AT, _TRAINED_SHARES, strict=True):
+            age = max(0.0, progress - born)
+            # Adam corrects its moments' bias by the run's age, and a level is younger.
+            updates = _FIRST_UPDATES + age * steps * share
+            warmth = math.sqrt((1 - _BETA**updates) / (1 - _BETA**clock.step))
+            rates[name] = min(1.0, warmth) * (1 - (1 - _FINAL_RATE) * age / (1 - born))
+        return rates | dict.fromkeys((selector.HIDDEN, selector.OUTPUT), _SELECTOR_RATE)
+
+    def supplement(self, table: Table, sample: Sample, clock: Clock, weight: float) -> None:
+        """Add the gradients of a subset for some levels, and look for the next level's rows."""
+        self._is_due = False
+        if (progress := self._own_progress(clock)) < 0:
+            return
+        if not (total := int(table[TOTAL])):
+            self._is_due = True
+            return
+        bounds = [total, *self._levels.lengths(table)]
+        draw = random.Random(self.setup.random_seed(f"budget of {sample.index}", clock.step))
+        counts = []
+        for (upper, lower), share in zip(itertools.pairwise(bounds), _TRAINED_SHARES, strict=False):
+            between = 0.0 if draw.random() < _AT_OWN_LENGTH else draw.uniform(0, _FARTHEST_BETWEEN)
+            if (
+                count := round(lower * (upper / lower) ** between)
+            ) < upper and draw.random() < share:
+                counts.append(count)
+        gathered = self._levels.gathered(table, max(counts, default=0))
+        for count in counts:
+            self._levels.learn(
+                table, gathered, count, partial(self._loss, table, sample, clock, weight)
+            )
+        if (level := len(bounds) - 1) < len(SHARES):
+            self._look_for_rows(table, sample, clock, weight, level)
+            self._is_due = progress >= _CHOSEN_AT[level]
+
+    def refines_at(self, clock: Clock) -> bool:
+        return self._is_due or super().refines_at(clock)
+
+    def survey(self, table: Table, clock: Clock) -> Tensor:
+        """First each part's count of rows, to number them; later the candidates' scores by rank."""
+        if not self._is_due:
+            return super().survey(table, clock)
+        if not int(table[TOTAL]):
+            counts = torch.zeros(self.setup.parts, dtype=torch.float64)
+            counts[table.part] = len(table)
+            return counts
+        count, ranks, order, rows = self._candidates(table)
+        importance = table.row_state(selector.IMPORTANCE, 2)[order]
+        with torch.no_grad():
+            own = selector.scores(table, rows, importance, SHARES[len(self._levels.lengths(table))])
+        return torch.zeros(count).double().index_copy(0, ranks.cpu(), own.cpu().double())
+
+    def refine(self, table: Table, clock: Clock, census: Census) -> None:
+        if not self._is_due:
+            # A finished run that is given more steps grows again, and its ranking is then void.
+            if self._own_progress(clock) < 0:
+                self._forget_subsets(table)
+            super().refine(table, clock, census)
+        elif int(table[TOTAL]):
+            self._levels.add(table, census.survey, census.rows)
+            table.state.pop(selector.IMPORTANCE, None)
+        else:
+            first = int(census.survey[: table.part].sum())
+            table.columns[RANK] = torch.arange(first, first + len(table)).to(table[RANK])
+            table[TOTAL].fill_(census.rows)
+
+    def model(self, table: Table) -> Gaussians:
+        model = super().model(table)
+        model.shared = {n: t for n, t in model.shared.items() if not n.startswith(PREFIX)}
+        if self._levels.lengths(table):
+            model.shared |= self._levels.stored(table, int(table[TOTAL]))
+            return model
+        del model.extras[RANK]
+        return dataclasses.replace(model, method=SplatMethod.name)
+
+    def _own_progress(self, clock: Clock) -> float:
+        """0 to 1 over the part of the run that trains subsets, and negative before it."""
+        return (clock.progress - self._start) / (1 - self._start)
+
+    def _forget_subsets(self, table: Table) -> None:
+        for group in (table.state, table.shared_state):
+            for key in [key for key in group if key.startswith(PREFIX)]:
+                del group[key]
+        table.shared |= self._levels.empty()
+        table.shared |= selector.initial_weights(self.setup.generator("selector"))
+        table.shared[TOTAL] = torch.zeros(1, dtype=torch.int64, device=table.device)
+
+    def _candidates(self, table: Table) -> tuple[int, Tensor, Tensor, Gaussians]:
+        """The rows of the last level: their count in all, and this part's ranks, indices, rows."""
+        count = [int(table[TOTAL]), *self._levels.lengths(table)][-1]
+        rows = self._levels.subset(table, self._levels.gathered(table, count), count)
+        return count, *self._levels.first(table, count), rows
+
+    def _look_for_rows(
+        self, table: Table, sample: Sample, clock: Clock, weight: float, level: int
+    ) -> None:
+        count, _, order, rows = self._candidates(table)
+        camera = self._corrections.camera(_fixed(table), sample)
+        importance = table.row_state(selector.IMPORTANCE, 2)
+        # Every rank weights the frame by the same signs.
+        measured = selector.measure(rows, camera, self.setup.generator("signs", clock.step))
+        importance.index_add_(0, order, measured)
+        begun_at = _CHOSEN_AT[level - 1] if level else 0.0
+        if self._own_progress(clock) > (begun_at + 2 * _CHOSEN_AT[level]) / 3:
+            wanted = min(len(rows), round(SHARES[level] * int(table[TOTAL]) * len(rows) / count))
+            noise = self.setup.generator("selection", clock.step, table.part)
+            rows = selector.sampled(table, rows, importance[order], SHARES[level], wanted, noise)
+            self._loss(table, sample, clock, weight, rows).backward()
+
+    def _loss(
+        self, table: Table, sample: Sample, clock: Clock, weight: float, rows: Gaussians
+    ) -> Tensor:
+        table = _fixed(table)
+        camera = self._corrections.camera(table, sample)
+        splats = project(rows, camera, sh_degree=self.sh_degree(clock))
+        view = blend(splats, background=torch.tensor(self.background(clock)))
+        return weight * self._image_loss(table, sample, clock, view)
+
+
+def _fixed(table: Table) -> Table:
+    """Exposures and poses are learned from the whole model alone."""
+    return Table(table.columns, shared={name: t.detach() for name, t in table.shared.items()})
