@@ -65,12 +65,14 @@ export async function draw({
   style,
   time = 0,
   count,
+  keep,
   matrix,
 }) {
   const { renderer, canvas } = await rendererOf(name, limit);
   for (const url of urls) if (!opened.has(url)) opened.set(url, await read(url));
   const items = urls.map((url) => opened.get(url));
   if (count) items[0].count = count;
+  if (keep) items[0].keep(keep);
   if (matrix) items[0].matrix = multiply(matrix, items[0].matrix);
   const layers = items.filter((item) => item.packed);
   for (const layer of layers) await layer.update?.(view, time);

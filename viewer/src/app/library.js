@@ -31,20 +31,40 @@ export class Library {
 
   /** @param {FileRef[]} files */
   async open(files) {
-    const { stage, navigation, given } = this;
     for (const file of files) {
-      await withProgress(file.name, async (progress) => {
-        const item = await stage.scene.read(file, progress);
-        if (item.body && !stage.scene.items.some(({ body }) => body)) {
-          if (!given.view) navigation.startAt(await navigation.viewOf(item));
-          if (!given.background && "packed" in item.body)
-            stage.background = item.body.packed.background;
-          this.given = { view: false, background: false };
-        }
-        stage.scene.items.push(item);
-        stage.changed();
-      });
+      /** @type {Item | undefined} */
+      let shown;
+      const show = async (/** @type {Item} */ item) => {
+        if (shown) this.#replace(shown, item);
+        else await this.#add(item);
+        shown = item;
+        this.stage.changed();
+      };
+      await withProgress(file.name, async (progress) =>
+        show(await this.stage.scene.read(file, progress, show)),
+      );
     }
+  }
+
+  /** @param {Item} item */
+  async #add(item) {
+    const { stage, navigation, given } = this;
+    if (item.body && !stage.scene.items.some(({ body }) => body)) {
+      if (!given.view) navigation.startAt(await navigation.viewOf(item));
+      if (!given.background && "packed" in item.body)
+        stage.background = item.body.packed.background;
+      this.given = { view: false, background: false };
+    }
+    stage.scene.items.push(item);
+  }
+
+  /** More of a model takes the place of its preview. @param {Item} before @param {Item} item */
+  #replace(before, item) {
+    const { scene } = this.stage;
+    const { position, angles, orientation, size } = before;
+    Object.assign(item, { position, angles, orientation, size }).place();
+    item.content.visible = before.content.visible;
+    scene.items = scene.items.map((other) => (other === before ? item : other));
   }
 
   /** Images and buffers belong to the meta.json or the .gltf that they come with. @param {File[]} others */

@@ -17,6 +17,7 @@ import { showError } from "./notices.js";
 import { Overlay, paintCameras } from "./overlay.js";
 import { connectPanel } from "./panel.js";
 import { SelectTool } from "./select-tool.js";
+import { connectSize } from "./size-control.js";
 import { Stage } from "./stage.js";
 import { connectToolbar } from "./toolbar.js";
 
@@ -104,6 +105,8 @@ function assemble(canvas, renderer, { cameras }) {
     select: new SelectTool(stage, edits, repaint),
     crop: new CropTool(stage),
   };
+  // First, so that the panel counts the Gaussians that are then drawn.
+  connectSize(stage);
   connectToolbar(app);
   connectPanel(app);
   acceptFiles(library);

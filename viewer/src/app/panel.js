@@ -55,7 +55,8 @@ export function connectPanel(app) {
 
 /** @param {App} app @param {Layer} layer */
 function remaining({ edits }, layer) {
-  return layer.count - (layer instanceof StoredLayer ? edits.count(layer, DELETED) : 0);
+  if (!(layer instanceof StoredLayer && edits.count(layer, DELETED))) return layer.count;
+  return layer.states.subarray(0, layer.count).filter((state) => state !== DELETED).length;
 }
 
 /** @param {App} app @param {Item} item */

@@ -144,10 +144,17 @@ export class Scene {
     return passes.findLast(({ visible }) => visible);
   }
 
-  /** Reads a file into an item that can be added. @param {FileRef} file @param {Progress} progress */
-  async read(file, progress) {
-    const content = await this.#contentOf(file, progress);
-    const total = [...this.layers, content].reduce(
+  /** Reads a file into an item that can be added. @param {FileRef} file @param {Progress} progress
+   * @param {(item: Item) => Promise<void>} preview Gets what can be shown before all has arrived. */
+  async read(file, progress, preview) {
+    const early = (/** @type {StoredLayer} */ layer) => preview(this.#itemOf(file, layer));
+    return this.#itemOf(file, await this.#contentOf(file, progress, early));
+  }
+
+  /** @param {FileRef} file @param {Content} content */
+  #itemOf(file, content) {
+    const others = this.items.filter((item) => item.file !== file).map((item) => item.content);
+    const total = [...others, content].reduce(
       (sum, each) => sum + (each instanceof Layer ? each.count : 0),
       0,
     );
@@ -155,10 +162,11 @@ export class Scene {
     return new Item(file, content);
   }
 
-  /** @param {FileRef} file @param {Progress} progress @returns {Promise<Content>} */
-  async #contentOf(file, progress) {
+  /** @param {FileRef} file @param {Progress} progress
+   * @param {(layer: StoredLayer) => Promise<void>} preview @returns {Promise<Content>} */
+  async #contentOf(file, progress, preview) {
     const kind = file.name.toLowerCase().match(/\.(glb|gltf|onnx)$/)?.[1];
-    if (!kind) return loadLayer(file, progress);
+    if (!kind) return loadLayer(file, progress, preview);
     const { device } = this.renderer;
     if (!device) {
       throw new InputError(

@@ -1,7 +1,8 @@
 /** @import { Matrix, Vector } from "./algebra.js" */
 /** @import { Packed } from "./packed.js" */
 /** @import { View } from "./view.js" */
-import { column, invert, multiply, scaling, translation } from "./algebra.js";
+import { clamp, column, invert, multiply, scaling, translation } from "./algebra.js";
+import { Resizer } from "./elastic.js";
 
 /**
  * @typedef {object} Style
@@ -34,6 +35,8 @@ export class Layer {
 export class StoredLayer extends Layer {
   /** Counts the changes to `states`, so that renderers know when to upload them. */
   revision = 0;
+  /** Replaced whenever so many of the first rows of `packed` have been rewritten. */
+  rewritten = { rows: 0 };
 
   /** @param {string} name @param {Packed} packed */
   constructor(name, packed) {
@@ -43,6 +46,23 @@ export class StoredLayer extends Layer {
     this.matrix = translation(packed.offset);
     /** A byte a row, padded to whole words. */
     this.states = new Uint8Array(4 * Math.ceil(packed.count / 4));
+    this.resizer = packed.levels && new Resizer(packed, packed.levels);
+    /** The rows of the whole model, of which `packed` may be the part that has arrived. */
+    this.fullCount = packed.levels?.[0]?.upper ?? packed.count;
+    if (this.count < this.fullCount) this.#resize(this.count);
+  }
+
+  /** Draws this share of an elastic model. Other models stay whole. @param {number} share */
+  keep(share) {
+    const count = clamp(Math.round(share * this.fullCount), 1, this.packed.count);
+    if (count !== this.count) this.#resize(count);
+  }
+
+  /** @param {number} count */
+  #resize(count) {
+    if (!this.resizer) return;
+    this.count = count;
+    this.rewritten = { rows: this.resizer.adjustTo(count) };
   }
 }
 

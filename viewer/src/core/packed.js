@@ -6,6 +6,7 @@
 // Harmonics are half floats, RGB innermost, in rows padded to 16 bytes.
 
 /** @import { Vector } from "./algebra.js" */
+/** @import { Level } from "./elastic.js" */
 
 /**
  * @typedef {object} Attributes
@@ -16,13 +17,16 @@
 
 /**
  * @typedef {Attributes & {
- *   count: number, degree: number, geometry: Uint32Array<ArrayBuffer>, harmonics: Uint32Array<ArrayBuffer>
+ *   count: number, degree: number, geometry: Uint32Array<ArrayBuffer>, harmonics: Uint32Array<ArrayBuffer>,
+ *   levels?: Level[]
  * }} Packed
  */
 
 export const GEOMETRY_WORDS = 8;
 export const LOWEST_LOG_SCALE = -24;
 export const LOG_SCALE_RANGE = 40;
+
+const HALF_UNITS = new Float32Array(32).map((_, exponent) => 2 ** (exponent - 25));
 
 /** A row's state while editing. Zero is an ordinary row. */
 export const SELECTED = 1;
@@ -57,4 +61,16 @@ export function unpackRow(packed, row) {
     quaternion: [...new Int16Array(buffer, start + 24, 4)],
     opacity: opacityOf(packed, row),
   };
+}
+
+/** A float32's bits as a half float's: rounded, flushed to zero and saturated. @param {number} bits */
+export function toHalf(bits) {
+  const magnitude = (((bits & 0x7fffffff) + 0x1000) >>> 13) - (112 << 10);
+  return ((bits >>> 16) & 0x8000) | (magnitude < 0x400 ? 0 : Math.min(magnitude, 0x7bff));
+}
+
+/** @param {number} half */
+export function fromHalf(half) {
+  const magnitude = half & 0x7c00 ? (1024 + (half & 1023)) * HALF_UNITS[(half >> 10) & 31] : 0;
+  return half & 0x8000 ? -magnitude : magnitude;
 }

@@ -86,3 +86,18 @@ export function crc32(bytes) {
   for (let at = 0; at < bytes.length; at++) crc = CRC_TABLE[(crc ^ bytes[at]) & 255] ^ (crc >>> 8);
   return ~crc >>> 0;
 }
+
+/** @typedef {(size: number) => Uint8Array} Take */
+
+/** Calls `read` with a function that hands out `bytes` in turn. It must take them all.
+ * @template T @param {Uint8Array} bytes @param {(take: Take) => T} read */
+export function consume(bytes, read) {
+  let position = 0;
+  const result = read((size) => {
+    position += size;
+    if (!(size >= 0 && position <= bytes.length)) throw new Error("a record ends early");
+    return bytes.subarray(position - size, position);
+  });
+  if (position !== bytes.length) throw new Error("a record holds more than it declares");
+  return result;
+}

@@ -8,7 +8,9 @@ import {
   harmonicGroups,
   LOG_SCALE_RANGE,
   LOWEST_LOG_SCALE,
+  toHalf,
 } from "../core/packed.js";
+import { levelsOf } from "./levels.js";
 import { blocksOf, COLOR, LOGIT, ROTATION, rowLength, SCALE, sigmoid } from "./table.js";
 
 /** @param {Table} table @param {(fraction: number) => void} report @returns {Promise<Packed>} */
@@ -21,7 +23,7 @@ export async function pack(table, report) {
     packBlock(packed, block.rows, block.start, block.count);
     report((block.start + block.count) / count);
   }
-  return packed;
+  return { ...packed, levels: levelsOf(table) };
 }
 
 /** @param {Packed} packed @param {Float32Array} rows @param {number} start @param {number} count */
@@ -60,10 +62,4 @@ function isDrawable(rows, at, width) {
   for (let k = ROTATION; k < width; k++)
     sum += k === LOGIT ? Math.sign(rows[at + k]) : rows[at + k];
   return Number.isFinite(sum);
-}
-
-/** A float32's bits as a half float's: rounded, flushed to zero and saturated. @param {number} bits */
-function toHalf(bits) {
-  const magnitude = (((bits & 0x7fffffff) + 0x1000) >>> 13) - (112 << 10);
-  return ((bits >>> 16) & 0x8000) | (magnitude < 0x400 ? 0 : Math.min(magnitude, 0x7bff));
 }

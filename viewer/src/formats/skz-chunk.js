@@ -1,4 +1,6 @@
 /** @import { Vector } from "../core/algebra.js" */
+/** @import { Take } from "./bytes.js" */
+/** @import { Entry } from "./skz-tensors.js" */
 import { clamp } from "../core/algebra.js";
 import { viewOf } from "./bytes.js";
 import { COLOR, LOGIT, ROTATION, rowLength, toLogit } from "./table.js";
@@ -13,25 +15,17 @@ import { COLOR, LOGIT, ROTATION, rowLength, toLogit } from "./table.js";
  * @property {number[]} streams
  * @property {{ degree: number, centres: number[], steps: number[], streams: number[] }[]} classes
  * @property {number[]} anchor_steps
- * @property {{ dtype: string, shape: number[], step: number }[]} extras
- * @property {object[]} shared
+ * @property {Entry[]} extras
+ * @property {Entry[]} shared
+ * @property {Entry[]} [leading]
  */
-
-/** @typedef {(size: number) => Uint8Array} Take */
 
 /** Components from the opacity on lie one further along in a row, whose rotation has four parts. */
 const OPACITY_COMPONENT = 9;
 const [BY_ROOT_2, BY_ROOT_3, BY_ROOT_6] = [2, 3, 6].map((value) => value ** -0.5);
 
-/** One inflated chunk, as a table's rows. @param {Header} header @param {number} count @param {Uint8Array} bytes */
-export function decodeChunk(header, count, bytes) {
-  let position = 0;
-  /** @type {Take} */
-  const take = (size) => {
-    position += size;
-    if (!(position <= bytes.length)) throw new Error("a chunk ends early");
-    return bytes.subarray(position - size, position);
-  };
+/** A chunk's Gaussians, as a table's rows. @param {Header} header @param {number} count @param {Take} take */
+export function decodeChunk(header, count, take) {
   const gridBytes = viewOf(take(32));
   const grid = [0, 8, 16, 24].map((at) => gridBytes.getFloat64(at, true));
   /** @type {number[][]} */
@@ -71,11 +65,6 @@ export function decodeChunk(header, count, bytes) {
   }
   placeRows(rows, width, grid, take);
   for (let at = 0; at < rows.length; at += width) finishRow(rows, at, width);
-  for (const { dtype, shape, step } of header.extras) {
-    const size = step ? 4 : Number(dtype.match(/\d+/)?.[0] ?? 8) / 8;
-    take(shape.reduce((product, side) => product * side, count * size));
-  }
-  if (position !== bytes.length) throw new Error("a chunk holds more than it declares");
   return rows;
 }
 

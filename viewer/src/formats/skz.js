@@ -1,23 +1,31 @@
-// splatkit's own .skz, as docs/skz.md specifies it. A method's extra columns are skipped.
+// splatkit's own .skz, as docs/skz.md specifies it.
 
 /** @import { Header } from "./skz-chunk.js" */
 /** @import { Source, Table } from "./table.js" */
-import { bytesOf, crc32, decodeText, Inflater, viewOf } from "./bytes.js";
+import { clamp } from "../core/algebra.js";
+import { bytesOf, consume, crc32, decodeText, Inflater, viewOf } from "./bytes.js";
 import { decodeChunk } from "./skz-chunk.js";
+import { elementsOf, readNumbers } from "./skz-tensors.js";
 import { requirePlausible, rowLength, unsupported } from "./table.js";
 
 const DEFLATE_LIMIT = 1040;
+/** The tensors that the viewer draws with. */
+const KNOWN = /^(elastic|clip)\./;
 
-/** @param {Source} source @returns {Promise<Table>} */
+/** Of a partial source, it has the rows that have arrived if the model is elastic, and else none.
+ * @param {Source} source @returns {Promise<Table>} */
 export async function readSkz(source) {
-  const { name, blob } = source;
+  const { name, blob, isPartial = false } = source;
   const version = viewOf(await bytesOf(blob, 4, 4)).getUint32(0, true);
-  if (version !== 1) throw unsupported(name, `.skz version ${version}`);
-  const records = await findRecords(blob);
+  if (version !== 1 && version !== 2) throw unsupported(name, `.skz version ${version}`);
+  const [first, ...records] = await findRecords(blob, isPartial);
   /** @type {Header} */
-  const header = JSON.parse(decodeText(await records[0]()));
-  const { chunks, sh_degree: degree, antialiased, offset, background } = header;
-  if (records.length !== 1 + chunks.length + Math.sign(header.shared.length)) {
+  const header = JSON.parse(decodeText(await first()));
+  const { sh_degree: degree, antialiased, offset, background, extras, shared } = header;
+  const leading = version > 1 ? (header.leading ?? []) : [];
+  const sharedRecord = shared.length ? (version > 1 ? records.shift() : records.pop()) : null;
+  const chunks = header.chunks.slice(0, !isPartial ? Infinity : leading.length && records.length);
+  if (!isPartial && (records.length !== chunks.length || sharedRecord === undefined)) {
     throw new Error("it does not hold the records that it declares");
   }
   const isSound =
@@ -36,6 +44,34 @@ export async function readSkz(source) {
   const count = chunks.reduce((sum, rows) => sum + rows, 0);
   requirePlausible(source, count, 0);
 
+  /** @type {NonNullable<Table["tensors"]>} */
+  const tensors = {};
+  /** @type {(name: string, shape: number[]) => void} */
+  const reserve = (name, shape) => {
+    requirePlausible(source, Math.ceil(elementsOf(shape) / rowLength(0)), 0);
+    if (KNOWN.test(name)) tensors[name] = { shape, values: new Float32Array(elementsOf(shape)) };
+  };
+  for (const { name, shape } of [...shared, ...leading]) reserve(name, shape);
+  for (const { name, shape } of extras) reserve(name, [count, ...shape]);
+  if (sharedRecord) {
+    consume(await sharedRecord(), (take) => {
+      for (const entry of shared)
+        readNumbers(entry, elementsOf(entry.shape), 1, take, tensors[entry.name]?.values);
+    });
+  }
+
+  /** @type {(start: number, rows: number, bytes: Uint8Array) => Float32Array<ArrayBuffer>} */
+  const decode = (start, rows, bytes) =>
+    consume(bytes, (take) => {
+      const decoded = decodeChunk(header, rows, take);
+      for (const entry of [...extras, ...leading]) {
+        const [length, ...shape] = extras.includes(entry) ? [count, ...entry.shape] : entry.shape;
+        const [own, each] = [clamp(length - start, 0, rows), elementsOf(shape)];
+        readNumbers(entry, own, each, take, tensors[entry.name]?.values.subarray(start * each));
+      }
+      return decoded;
+    });
+
   const width = rowLength(degree);
   let [next, pending] = [0, new Float32Array(0)];
   return {
@@ -44,10 +80,13 @@ export async function readSkz(source) {
     antialiased,
     offset,
     background,
+    tensors,
+    fullCount: header.chunks.reduce((sum, rows) => sum + rows, 0),
     async fill(rows, start, length) {
       if (!start) [next, pending] = [0, new Float32Array(0)];
       for (let filled = 0; filled < length * width; ) {
-        if (!pending.length) pending = decodeChunk(header, chunks[next], await records[++next]());
+        if (!pending.length)
+          pending = decode(start + filled / width, chunks[next], await records[next++]());
         const part = pending.subarray(0, length * width - filled);
         rows.set(part, filled);
         filled += part.length;
@@ -57,12 +96,14 @@ export async function readSkz(source) {
   };
 }
 
-/** For each record, a function that checks and inflates it. @param {Blob} blob */
-async function findRecords(blob) {
+/** For each record, a function that checks and inflates it. @param {Blob} blob @param {boolean} isPartial */
+async function findRecords(blob, isPartial) {
   const records = [];
   for (let at = 8; at < blob.size || !records.length; ) {
+    if (isPartial && at + 12 > blob.size) break;
     const [stored, inflated, checksum] = new Uint32Array((await bytesOf(blob, at, 12)).buffer);
     const data = blob.slice(at + 12, at + 12 + stored);
+    if (isPartial && data.size < stored) break;
     if (data.size < stored) throw new Error("it ends early");
     if (inflated > DEFLATE_LIMIT * stored) throw new Error("a record is shorter than declared");
     records.push(async () => {

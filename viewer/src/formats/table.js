@@ -8,12 +8,15 @@ import { damaged, InputError } from "../core/errors.js";
  *   count: number,
  *   degree: number,
  *   fill: (rows: Float32Array, start: number, count: number) => void | Promise<void>,
- * }} Table
+ *   tensors?: Record<string, { shape: number[], values: Float32Array<ArrayBuffer> }>,
+ *   fullCount?: number,
+ * }} Table A method's `tensors` are whole once every row has been filled. `fullCount` includes
+ *   the rows that are yet to be downloaded.
  */
 
 /**
  * A file, and a way to the files that it names.
- * @typedef {{ name: string, blob: Blob, sibling: (name: string) => Promise<Blob> }} Source
+ * @typedef {{ name: string, blob: Blob, sibling: (name: string) => Promise<Blob>, isPartial?: boolean }} Source
  */
 
 /** Where a row keeps its centre, log-scales, quaternion (w, x, y, z), logit and harmonics. */

@@ -68,7 +68,7 @@ export class GlRenderer {
     let lines = 0;
     for (const layer of layers) {
       if (!(layer instanceof StoredLayer && layer.isDrawn)) continue;
-      placed.push({ layer, id: this.uploads.of(layer).id, firstSlot: lines * LINE_SLOTS });
+      placed.push({ layer, id: this.uploads.of(layer).update().id, firstSlot: lines * LINE_SLOTS });
       lines += Math.ceil(layer.count / LINE_SLOTS);
     }
     if (lines) {
@@ -121,7 +121,7 @@ export class GlRenderer {
       this.#projections.get(key) ?? new Program(gl, FILL_VIEWPORT, projectShader(stored, degree));
     this.#projections.set(key, program);
     const line = firstSlot / LINE_SLOTS;
-    program.use(this.uploads.of(layer).currentTables(), { run: [line, LINE_SLOTS, layer.count] });
+    program.use(this.uploads.of(layer).tables, { run: [line, LINE_SLOTS, layer.count] });
     gl.bufferData(gl.UNIFORM_BUFFER, layerUniforms(layer, view, style), gl.DYNAMIC_DRAW);
     gl.viewport(0, line, LINE_SLOTS, Math.ceil(layer.count / LINE_SLOTS));
     gl.drawArrays(gl.TRIANGLES, 0, 3);
@@ -136,6 +136,7 @@ class GlLayer {
   constructor(gl, layer) {
     this.layer = layer;
     this.revision = layer.revision;
+    this.rewritten = layer.rewritten;
     this.tables = {
       geometry: new Table(gl, 4, layer.packed.geometry),
       colors: new Table(gl, 4, layer.packed.harmonics),
@@ -143,11 +144,18 @@ class GlLayer {
     };
   }
 
-  currentTables() {
-    if (this.revision !== this.layer.revision)
-      this.tables.states.write(new Uint32Array(this.layer.states.buffer));
-    this.revision = this.layer.revision;
-    return this.tables;
+  update() {
+    const { revision, states, rewritten, packed } = this.layer;
+    if (revision !== this.revision) this.tables.states.write(new Uint32Array(states.buffer));
+    if (rewritten !== this.rewritten) {
+      const first = (/** @type {Uint32Array} */ words) =>
+        words.subarray(0, (words.length / packed.count) * rewritten.rows);
+      this.tables.geometry.write(first(packed.geometry));
+      this.tables.colors.write(first(packed.harmonics));
+      // Under a new id, the sorter is sent the centres again.
+      this.id = GlLayer.#made++;
+    }
+    return Object.assign(this, { revision, rewritten });
   }
 
   destroy() {

@@ -12,6 +12,7 @@ export class StoredSource {
   constructor(device, layer) {
     this.device = device;
     this.layer = layer;
+    this.rewritten = layer.rewritten;
     const { count, degree, geometry, harmonics } = layer.packed;
     const colorWords = 4 * harmonicGroups(degree);
     // A multiple of 4, so that each part's states begin on a word.
@@ -47,7 +48,15 @@ export class StoredSource {
   }
 
   uploadEdits() {
-    const { revision, states } = this.layer;
+    const { revision, states, rewritten, packed } = this.layer;
+    for (const { start, end, buffers } of rewritten === this.rewritten ? [] : this.parts) {
+      for (const [index, words] of [packed.geometry, packed.harmonics].entries()) {
+        const [width, last] = [words.length / packed.count, Math.min(end, rewritten.rows)];
+        const own = words.subarray(start * width, last * width);
+        this.device.queue.writeBuffer(buffers[index], 0, own);
+      }
+    }
+    this.rewritten = rewritten;
     if (revision === this.#revision) return;
     this.#revision = revision;
     for (const { start, end, buffers } of this.parts) {

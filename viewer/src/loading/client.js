@@ -33,10 +33,58 @@ export function inWorker(task, input, report) {
   return ask(worker, task, input, report).finally(() => worker.terminate());
 }
 
-/** @param {FileRef} file @param {Progress} [progress] */
-export async function loadLayer(file, progress) {
-  await download(file, progress);
+/** @param {FileRef} file @param {Progress} [progress]
+ * @param {(layer: StoredLayer) => Promise<void>} [preview] Gets an elastic model, larger each time, as it arrives. */
+export async function loadLayer(file, progress, preview) {
+  const previews = preview && /\.skz$/i.test(file.name) ? new Previews(file.name, preview) : null;
+  try {
+    await download(file, progress, (part) => previews?.add(part));
+  } finally {
+    await previews?.stop();
+  }
   const packed = await inWorker("load", { file }, (done) => progress?.("Decoding", done));
   if (!packed.count) throw new InputError(file.name, "holds no Gaussians", "Open another model");
   return new StoredLayer(file.name, packed);
+}
+
+/** Decodes what has arrived whenever that has doubled, which at most doubles the work. */
+class Previews {
+  /** @type {Uint8Array<ArrayBuffer>[]} */
+  #parts = [];
+  #size = 0;
+  #nextSize = 1;
+  /** @type {Promise<void> | null} */
+  #running = null;
+
+  /** @param {string} name @param {(layer: StoredLayer) => Promise<void>} show */
+  constructor(name, show) {
+    this.name = name;
+    this.show = show;
+  }
+
+  /** @param {Uint8Array<ArrayBuffer>} part */
+  add(part) {
+    this.#parts.push(part);
+    this.#size += part.length;
+    this.#startIfDue();
+  }
+
+  stop() {
+    this.#size = 0;
+    return this.#running;
+  }
+
+  #startIfDue() {
+    if (this.#running || this.#size < this.#nextSize) return;
+    this.#nextSize = 2 * this.#size;
+    const file = { name: this.name, blob: new Blob(this.#parts) };
+    this.#running = inWorker("load", { file, isPartial: true })
+      .then((packed) => (packed.count ? this.show(new StoredLayer(file.name, packed)) : undefined))
+      // If the file is damaged, reading all of it will say so.
+      .catch(() => {})
+      .then(() => {
+        this.#running = null;
+        this.#startIfDue();
+      });
+  }
 }

@@ -12,6 +12,7 @@ import { InputError } from "../core/errors.js";
  */
 
 /** @typedef {(stage: string, fraction: number) => void} Progress */
+/** @typedef {(part: Uint8Array<ArrayBuffer>) => void} Arrival */
 
 /** @param {string | URL | Blob} file @returns {FileRef} */
 export function refer(file) {
@@ -21,9 +22,9 @@ export function refer(file) {
 }
 
 /** The file's content, which is kept in `file` for the next use.
- * @param {FileRef} file @param {Progress} [progress] */
-export async function download(file, progress) {
-  file.blob ??= await fetchBlob(file.name, file.url ?? "", progress);
+ * @param {FileRef} file @param {Progress} [progress] @param {Arrival} [arrival] */
+export async function download(file, progress, arrival) {
+  file.blob ??= await fetchBlob(file.name, file.url ?? "", progress, arrival);
   return file.blob;
 }
 
@@ -40,8 +41,8 @@ export async function sourceOf(file) {
   return { name: file.name, blob: await download(file), sibling };
 }
 
-/** @param {string} name @param {string} url @param {Progress} [progress] */
-async function fetchBlob(name, url, progress) {
+/** @param {string} name @param {string} url @param {Progress} [progress] @param {Arrival} [arrival] */
+async function fetchBlob(name, url, progress, arrival) {
   /** @param {string} why @returns {never} */
   const fail = (why) => {
     throw new InputError(name, `could not be downloaded (${why})`, "Check that its server runs");
@@ -54,6 +55,7 @@ async function fetchBlob(name, url, progress) {
     transform(part, controller) {
       received += part.length;
       if (size) progress?.("Downloading", Math.min(received / size, 1));
+      arrival?.(part);
       controller.enqueue(part);
     },
   });

@@ -16,10 +16,12 @@ const report = (fraction) => postMessage({ fraction });
 
 /** Each returns its result, then the buffers to hand over with it. */
 export const TASKS = {
-  /** @param {{ file: FileRef }} input */
-  async load({ file }) {
-    const packed = await pack(await readTable(await sourceOf(file)), report);
-    return { result: packed, transfer: [packed.geometry.buffer, packed.harmonics.buffer] };
+  /** @param {{ file: FileRef, isPartial?: boolean }} input */
+  async load({ file, isPartial }) {
+    const packed = await pack(await readTable({ ...(await sourceOf(file)), isPartial }), report);
+    const levels = packed.levels?.map(({ changes }) => changes) ?? [];
+    const arrays = [packed.geometry, packed.harmonics, ...levels];
+    return { result: packed, transfer: arrays.map(({ buffer }) => buffer) };
   },
   /** @param {{ file: FileRef }} input */
   async mesh({ file }) {

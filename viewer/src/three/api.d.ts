@@ -13,6 +13,8 @@ export interface SplatModel extends Object3D {
   /** The world position of the model's origin, for geo-referenced files. It is not applied. */
   readonly offset: Vector3;
   opacity: number;
+  /** The share of an elastic model's Gaussians that is drawn, up to 1. */
+  keep: number;
   /** A generator's `time` input. */
   time: number;
   /** Turns and moves the model so that its subject stands upright at its parent's origin.

@@ -10,6 +10,7 @@ import { GeneratedLayer } from "../onnx/generator.js";
 export class SplatModel extends Object3D {
   opacity = 1;
   time = 0;
+  keep = 1;
   #isGenerating = false;
 
   /** @param {StoredLayer | GeneratedLayer} layer @param {() => void} release */
@@ -37,6 +38,7 @@ export class SplatModel extends Object3D {
       opacity: this.opacity,
       matrix: [...this.matrixWorld.elements],
     });
+    if (!(layer instanceof GeneratedLayer)) layer.keep(this.keep);
     if (!(layer instanceof GeneratedLayer) || this.#isGenerating) return;
     this.#isGenerating = true;
     // After a failure it stays at its last frame, and the error is told once.
