@@ -8,9 +8,10 @@ namespace {
 constexpr int row_floats(int channels) { return MOMENT_COUNT + (channels + 3) / 4 * 4; }
 
 // The field PASS_FIELD holds the light behind, and the channels hold the image's gradient.
+// Returns the blocks that have any gradient, which masked pixels and a band's margins lack.
 template <int CHANNELS>
-MATH void read_pixels(const BlendBackwardArguments& args, const Tile& tile,
-                      const Blocks<CHANNELS>& blocks) {
+MATH uint64_t read_pixels(const BlendBackwardArguments& args, const Tile& tile,
+                          const Blocks<CHANNELS>& blocks) {
   const int channels = blocks.channels();
   tile.for_each_pixel([&](size_t pixel, int index, int lane) {
     Lanes* block = blocks[index];
@@ -24,6 +25,14 @@ MATH void read_pixels(const BlendBackwardArguments& args, const Tile& tile,
     }
     block[PASS_FIELD].v[lane] = light;
   });
+  uint64_t with_gradient = 0;
+  for (int index = 0; index < TILE_BLOCKS; ++index) {
+    LaneMask nonzero = blocks[index][PASS_FIELD] != 0.f;
+    for (int c = 0; c < channels; ++c)
+      nonzero = nonzero | (blocks[index][FIRST_CHANNEL + c] != 0.f);
+    with_gradient |= uint64_t(any(nonzero)) << index;
+  }
+  return with_gradient;
 }
 
 MATH void store_sums(float* to, const Lanes* v) {
@@ -40,7 +49,8 @@ __attribute__((flatten)) void backward_tile(TileLists& lists, const BlendBackwar
   if (!count) return;
   const Tile tile(lists, forward, index);
   const Blocks<CHANNELS> blocks(tile, forward.feature_count + forward.with_depth);
-  read_pixels(args, tile, blocks);
+  const uint64_t with_gradient = read_pixels(args, tile, blocks);
+  if (!with_gradient) return;
   const int channels = blocks.channels();
   const Visit* visits = lists.visits.data() + lists.starts[index];
   float* rows = lists.pair_gradients.data();
@@ -56,7 +66,8 @@ __attribute__((flatten)) void backward_tile(TileLists& lists, const BlendBackwar
       prefetch_splat(forward, visits[rank].splat);
     }
     for (int i = 0; i < size; ++i) {
-      const Visit visit = visits[first + i];
+      Visit visit = visits[first + i];
+      if (!(visit.blocks &= with_gradient)) continue;
       const LocalFootprint<Lanes> footprint = stage.broadcast(i);
       broadcast_features(forward, visit.splat, features);
       Lanes moments[MOMENT_COUNT];

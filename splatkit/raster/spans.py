@@ -12,8 +12,8 @@ from torch import Tensor
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 
-# Costs in units of one splat over one pixel; distributed/balance.py fits them to measured times.
-SPLAT_LOAD, ROW_LOAD, PIXEL_LOAD = 150.0, 10.0, 20.0
+# Costs in units of one splat over one pixel; distributed/bands.py fits them to measured times.
+SPLAT_LOAD, ROW_LOAD, PIXEL_LOAD = 210.0, 1.0, 35.0
 
 
 @dataclass(frozen=True, eq=False)
