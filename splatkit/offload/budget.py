@@ -18,6 +18,8 @@ _CPU = torch.device("cpu")
 _BYTES_PER_PIXEL = 200
 # Python's books: a block's place in the log, its row of the directory, its entry in the cache.
 _BYTES_PER_BLOCK = 600
+# Libraries that load later, the threads' heaps, and scoring.
+_RESERVED_BYTES = 2**26
 # The rest is for what allocators keep back.
 _USABLE_SHARE = 0.85
 _DEFAULT_HOST_SHARE = 0.5
@@ -72,7 +74,7 @@ def share_out(
     slot = layout.block_rows * (layout.table_row_bytes(True) + WORKING_BYTES_PER_ROW)
     beside_rows = pixels * _BYTES_PER_PIXEL + photo_bytes
     host = (_USABLE_SHARE if limits.host else _DEFAULT_HOST_SHARE) * free_bytes(_CPU, limits.host)
-    host -= rows / layout.block_rows * _BYTES_PER_BLOCK
+    host -= _RESERVED_BYTES + rows / layout.block_rows * _BYTES_PER_BLOCK
     if device.type == "cpu":
         host -= beside_rows
         working = min(settings.bytes_of("working_set") or _WORKING_SHARE_ON_CPU * host, host)

@@ -35,7 +35,7 @@ def needed_bytes(layout: Layout, rows: int, trained_rows: float, grows: bool) ->
 
 def require_room(store: Store, needed: int, layout: Layout) -> None:
     """What the store already takes counts towards `needed`."""
-    have = store.free_bytes() + store.log.live_bytes + store.log.waste(committed=True)
+    have = store.free_bytes() + store.used_bytes()
     if needed > have:
         cause = f"has room for {format_size(have)}, and this run needs about {format_size(needed)}"
         remedy = "Use a larger disk, fewer Gaussians or a lower --splats.sh-degree"

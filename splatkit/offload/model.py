@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ import numpy as np
 import torch
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, log
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.table import Table
 from splatkit.core.transforms import merge
 from splatkit.formats.dispatch import read_model_parts
 from splatkit.offload import drawing
-from splatkit.offload.budget import share_out
+from splatkit.offload.budget import Budget, share_out
 from splatkit.offload.pager import Pager
 from splatkit.offload.saved import Saved, check_same_run, read_pointer
 from splatkit.offload.store import INDEX, Store
@@ -30,9 +31,9 @@ from splatkit.training.placement import WORKING_BYTES_PER_ROW
 from splatkit.training.run_folder import RunFolder
 
 _CPU = torch.device("cpu")
-_USUAL_PIXELS = 1920 * 1080
+_USUAL_PIXELS = 1024 * 768
 # Drawing needs a fraction of the memory per pixel that training does.
-_DRAWING_SHARE = 0.1
+_DRAWING_SHARE = 0.25
 _SAMPLED_BLOCKS, _SAMPLED_ROWS = 256, 200_000
 
 
@@ -50,18 +51,11 @@ class PagedModel:
             saved = check_same_run(run, found, store.folder)
             described, self._directory = saved.description, saved.directory
             layout, self._attributes = described.layout, described.attributes
-            budget = share_out(
-                layout,
-                described.settings,
-                described.limits,
-                device,
-                rows=len(self),
-                pixels=int(_DRAWING_SHARE * _USUAL_PIXELS),
-                photo_bytes=0,
-            )
-            self._pager = stack.enter_context(closing(Pager(store, layout, saved.history, budget)))
+            self._store, self._saved, self.device = store, saved, device
+            self._pixels, self._pagers = _USUAL_PIXELS, stack.enter_context(ExitStack())
+            self._budget = budget = self._budget_for(_USUAL_PIXELS)
             self.close: Callable[[], object] = weakref.finalize(self, stack.pop_all().close)
-        self.device, self.steps = device, saved.record.steps
+        self.steps = saved.record.steps
         self.empty = self._finish(layout.empty_table(0, device, with_state=False))
         held = budget.capacity * layout.block_rows
         working = layout.table_row_bytes(True) + WORKING_BYTES_PER_ROW
@@ -101,12 +95,13 @@ class PagedModel:
             "steps": self.steps,
             "blocks": len(blocks),
             "trained_blocks": int(blocks["trained"].sum()),
-            "stored_bytes": self._pager.store.log.live_bytes,
+            "stored_bytes": self._store.log.live_bytes,
         }
 
     def draw(
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Drawing:
+        self._make_room_for(camera)
         draw = partial(drawing.draw, self._pager, self._directory)
         view = draw(self._finish, camera, background, None if depth == "surface" else depth)
         depths = view.depth
@@ -124,6 +119,39 @@ class PagedModel:
             self.empty.background,
             self.device,
         )
+
+    @cached_property
+    def _pager(self) -> Pager:
+        """On first use, since a GPU's pins its cache."""
+        layout, history = self._saved.description.layout, self._saved.history
+        return self._pagers.enter_context(
+            closing(Pager(self._store, layout, history, self._budget))
+        )
+
+    def _budget_for(self, pixels: int) -> Budget:
+        described = self._saved.description
+        budget = share_out(
+            described.layout,
+            described.settings,
+            described.limits,
+            self.device,
+            rows=len(self),
+            pixels=int(_DRAWING_SHARE * pixels),
+            photo_bytes=0,
+        )
+        return replace(budget, cache_slots=min(budget.cache_slots, len(self._directory) + 2))
+
+    def _make_room_for(self, camera: Camera) -> None:
+        if camera.width * camera.height <= self._pixels:
+            return
+        self._pixels = camera.width * camera.height
+        self._pagers.close()
+        vars(self).pop("_pager", None)
+        try:
+            self._budget = self._budget_for(self._pixels)
+        except InputError:
+            size = f"{camera.width}x{camera.height}"
+            log.warning(f"A {size} frame takes more memory than the run's limit leaves.")
 
     def _parts(self, blocks: np.ndarray) -> Iterator[Gaussians]:
         if not len(blocks):

@@ -25,7 +25,7 @@ from splatkit.offload import disk, drawing
 from splatkit.offload.directory import Directory, Frustum
 from splatkit.offload.growth import regrown
 from splatkit.offload.pager import Pager
-from splatkit.offload.saved import Description, Saved, write_pointer
+from splatkit.offload.saved import Description, Saved, pointing
 from splatkit.offload.working_set import WorkingSet
 from splatkit.training.checkpoint import Record
 from splatkit.training.evaluation import Drawing
@@ -151,8 +151,8 @@ class Paged:
         directory = self._set.saved_directory()
         pager.flush()
         saved = Saved(self._description, directory, pager.history, self._shared, record)
-        pager.store.commit(saved.snapshot())
-        write_pointer(path, self._description.run, pager.store.folder)
+        with pointing(path, self._description.run, pager.store.folder):
+            pager.store.commit(saved.snapshot())
 
     def write_model(self, finish: Finish, folder: RunFolder) -> None:
         size = len(self) * (self.pager.layout.table_row_bytes(False) + 12)

@@ -27,7 +27,14 @@ from splatkit.offload.model import model_parts
 from splatkit.offload.pager import Pager
 from splatkit.offload.placement import Paged
 from splatkit.offload.refusals import check_method, check_settings
-from splatkit.offload.saved import Description, Saved, check_same_run, read_pointer
+from splatkit.offload.saved import (
+    Description,
+    Saved,
+    check_same_run,
+    points_to,
+    read_pointer,
+    recover_pointer,
+)
 from splatkit.offload.seeding import Seeds
 from splatkit.offload.store import INDEX, Store
 from splatkit.offload.trajectory import Trajectory
@@ -53,6 +60,7 @@ class PagedPlacer(Placer):
         self._request = request
         self._factory = request.method or find_method(request.config.method)
         self._resumed: Saved | None = None
+        recover_pointer(request.folder.checkpoint, Path(request.config.offload))
 
     def initial_model(self, path: Path) -> Gaussians:
         """Only its first rows, which say what kind of model it is."""
@@ -71,9 +79,8 @@ class PagedPlacer(Placer):
             raise InputError(folder, "is not a folder", "Pass a folder as --offload")
         if start.continues and not (folder / INDEX).exists():
             check_same_run(read_pointer(start.folder.checkpoint)[0], None, folder)
-        if (folder / INDEX).exists() and not (start.continues or request.overwrite):
-            remedy = "Pass --overwrite to replace them, or another --offload"
-            raise InputError(folder, "already holds the blocks of a run", remedy)
+        if (folder / INDEX).exists() and not start.continues:
+            _check_replaceable(folder, request)
         self._store = start.stack.enter_context(
             Store(folder, writable=True, fresh=not start.continues)
         )
@@ -119,6 +126,8 @@ class PagedPlacer(Placer):
             pixels=max(view.camera.width * view.camera.height for view in setup.scene.views),
             photo_bytes=feed.promised_bytes,
         )
+        if not resumed:
+            self._store.clear()
         next_key = int(resumed.directory.blocks["key"].max(initial=-1)) + 1 if resumed else 0
         pager = start.stack.enter_context(
             closing(Pager(self._store, layout, history, budget, next_key))
@@ -179,6 +188,16 @@ class PagedPlacer(Placer):
         trained = share * rows + grows * max(0, config.max_gaussians - rows)
         needed = disk.needed_bytes(layout, rows, trained, grows)
         disk.require_room(self._store, needed, layout)
+
+
+def _check_replaceable(store: Path, request: Request) -> None:
+    """Only --overwrite on the store's own run may empty it."""
+    if not (request.overwrite and points_to(request.folder.checkpoint, store)):
+        remedy = "Pass another --offload, or delete that folder"
+        raise InputError(store, "already holds the blocks of a run", remedy)
+    if request.config.init and Path(request.config.init).resolve() == store.resolve():
+        cause = "is the model to start from, and --overwrite would delete it before step 1"
+        raise InputError(store, cause, "Pass another --offload")
 
 
 def _continued_layout(stored: Layout, wanted: Layout, store: Path) -> Layout:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,12 @@ from splatkit.offload.budget import Limits
 from splatkit.offload.directory import Directory
 from splatkit.offload.history import History
 from splatkit.offload.layout import Layout
-from splatkit.offload.store import Snapshot
+from splatkit.offload.store import Snapshot, run_of
 from splatkit.training.checkpoint import Record
 from splatkit.training.paging import PagingSettings
 
 _POINTER_KIND, _POINTER_VERSION = "checkpoint of an --offload run", 1
+_PENDING = ".pending"
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +87,30 @@ class Saved:
         )
 
 
-def write_pointer(path: Path, run: str, store: Path) -> None:
-    write_tensor_file(path, _POINTER_KIND, _POINTER_VERSION, {}, {"run": run, "store": str(store)})
+@contextmanager
+def pointing(path: Path, run: str, store: Path) -> Iterator[None]:
+    """Around a commit. A kill just after the first one leaves a pointer for `recover_pointer`."""
+    pending = path.with_suffix(_PENDING)
+    write_tensor_file(
+        pending, _POINTER_KIND, _POINTER_VERSION, {}, {"run": run, "store": str(store)}
+    )
+    yield
+    pending.replace(path)
+
+
+def recover_pointer(path: Path, store: Path) -> None:
+    pending = path.with_suffix(_PENDING)
+    with suppress(InputError, OSError):
+        if not path.exists() and read_pointer(pending)[0] == run_of(store):
+            pending.replace(path)
+
+
+def points_to(path: Path, store: Path) -> bool:
+    """Whether the pointer at `path` is of this store's run. A damaged store goes by its place."""
+    with suppress(InputError):
+        run, named = read_pointer(path)
+        return run == held if (held := run_of(store)) else named.resolve() == store.resolve()
+    return False
 
 
 def read_pointer(path: Path) -> tuple[str, Path]:

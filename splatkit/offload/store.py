@@ -39,7 +39,7 @@ class Store:
     """
 
     def __init__(self, folder: Path, *, writable: bool, fresh: bool = False) -> None:
-        """`fresh` deletes what the store held, and nothing else in its folder."""
+        """With `fresh`, what it holds is not read, and stays until `clear`."""
         self.folder, self.sort_folder = folder, folder / _SORT_FOLDER
         self.snapshot: Snapshot | None = None
         self._lock = FileLock(folder / "store.lock", timeout=0, thread_local=False)
@@ -54,7 +54,7 @@ class Store:
             if writable:
                 raise WriteError(folder, error) from error
         try:
-            self.log = self._open(writable, fresh)
+            self.log = BlockLog(folder, {}) if fresh else self._open(writable)
         except BaseException:
             self.close()
             raise
@@ -83,11 +83,17 @@ class Store:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.folder).free
 
-    def _open(self, writable: bool, fresh: bool) -> BlockLog:
+    def used_bytes(self) -> int:
+        return sum(path.stat().st_size for path in segment_files(self.folder).values())
+
+    def clear(self) -> None:
+        """Delete what the store holds, and nothing else in its folder."""
+        for path in (self.folder / INDEX, *segment_files(self.folder).values()):
+            path.unlink(missing_ok=True)
+        self.log = self._open(writable=True)
+
+    def _open(self, writable: bool) -> BlockLog:
         index, places = self.folder / INDEX, {}
-        if fresh:
-            for path in (index, *segment_files(self.folder).values()):
-                path.unlink(missing_ok=True)
         if index.exists():
             tensors, metadata, _ = read_tensor_file(index, _KIND, _VERSION)
             places = {key: Place(*rest) for key, *rest in tensors.pop("places").tolist()}
@@ -98,3 +104,10 @@ class Store:
             remove_partial_files(self.folder)
             shutil.rmtree(self.sort_folder, ignore_errors=True)
         return log
+
+
+def run_of(folder: Path) -> str | None:
+    """The name of the run whose blocks a store holds, or None where that cannot be read."""
+    with suppress(InputError):
+        return str(read_tensor_file(folder / INDEX, _KIND, _VERSION)[1]["run"])
+    return None

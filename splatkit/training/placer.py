@@ -110,7 +110,8 @@ class Placer:
     def photo_cache(self, start: Start) -> PhotoCache:
         views = start.setup.scene.views
         limit = min(self.photo_cache_bytes(start), sum(view.nbytes for view in views))
-        on_host = int(_CACHE_SHARE * memory.free_bytes(torch.device("cpu")))
+        host_limit = start.config.bytes_of("host_memory")
+        on_host = int(_CACHE_SHARE * memory.free_bytes(torch.device("cpu"), host_limit))
         return start.stack.enter_context(PhotoCache(views, limit, start.setup.device, on_host))
 
     def feed(self, start: Start, done: int) -> Feed:

@@ -165,4 +165,8 @@ class LiveView:
             tell(client, "Saved", f"Saved step {self._progress.step:,} in {self._run.folder}")
 
     def _export(self, client: viser.ClientHandle | None) -> None:
+        if len(self._run.preview()) < self._progress.gaussians:
+            advice = "The model is too large to copy. Press Save, and use splatkit export."
+            tell(client, "Not exported", advice, failed=True)
+            return
         self._exporter.export(self._run.model, f"step-{self._progress.step}", client)

@@ -223,6 +223,9 @@ def test_a_store_is_never_taken_over_or_mistaken(copied, tiny_scene, capsys):
     index = (copied / "store" / INDEX).read_bytes()
     cases = {
         "already holds the blocks": ["--out", copied / "other"],
+        "or delete that folder": ["--out", copied / "other", "--overwrite"],
+        "the model to start from": ["--init", copied / "store", "--overwrite"],
+        "--host-memory": ["--overwrite", "--host-memory=24MB"],
         "another --paging.precision": ["--resume", "--paging.precision=half"],
         "holds no checkpoint": ["--resume", "--offload", copied / "empty"],
         "--offload run": ["--resume", "--offload="],
@@ -233,9 +236,28 @@ def test_a_store_is_never_taken_over_or_mistaken(copied, tiny_scene, capsys):
         assert train(tiny_scene, copied, "--overwrite") == 2
     assert (copied / "store" / INDEX).read_bytes() == index
 
+    shutil.copytree(copied / "run", copied / "other", dirs_exist_ok=True)
     assert train(tiny_scene, copied, "--out", copied / "other", "--overwrite", steps=1) == 0
     assert train(tiny_scene, copied, "--resume", steps=30) == 2
     assert "another run" in capsys.readouterr().err
+
+
+def test_a_kill_between_the_first_commit_and_its_pointer_loses_nothing(copied, tiny_scene):
+    (copied / "run/checkpoint.safetensors").rename(copied / "run/checkpoint.pending")
+    assert train(tiny_scene, copied, "--resume", steps=26) == 0
+    assert metrics_of(copied / "run")["offload"]["rows_in_view"]
+    assert (
+        stored_model(copied / "store")[1] == 26 and not (copied / "run/checkpoint.pending").exists()
+    )
+
+
+def test_a_large_frame_leaves_less_memory_for_blocks(finished, monkeypatch):
+    monkeypatch.setattr(budget, "free_bytes", lambda *_: 2 * (2**26 + 54_050_000))
+    with closing(PagedModel(finished / "store", CPU)) as model:
+        before = model._budget
+        assert "_pager" not in vars(model) and before.cache_slots <= model.describe()["blocks"] + 2
+        model.draw(sample_camera(1030, 1024))
+        assert model._budget.cache_slots < before.cache_slots
 
 
 def test_a_store_of_version_1_is_read(tmp_path):

@@ -188,5 +188,7 @@ def test_compaction_bounds_the_files(folder):
 def test_starting_afresh_deletes_only_the_store(folder):
     (folder / "notes.blocks").write_text("mine")
     with Store(folder, writable=True, fresh=True) as store:
+        assert store.used_bytes()
+        store.clear()
         assert store.snapshot is None
     assert {path.name for path in folder.iterdir()} - {"store.lock"} == {"notes.blocks"}
