@@ -125,6 +125,7 @@ class Ranks:
         return into
 
     def agree(self, seconds: float, stop: bool) -> tuple[float, bool]:
+        self.watchdog.expect_progress()
         seconds_and_stops = self.share([seconds, stop])
         return float(seconds_and_stops[0, 0]), bool(seconds_and_stops[:, 1].any())
 
@@ -182,7 +183,8 @@ class Ranks:
                 raise message[1]
             return message[1]
         try:
-            result = task()
+            with self.watchdog.excused():
+                result = task()
         except InputError as error:
             self._announce(("error", InputError(error.subject, error.cause, error.remedy)))
             raise
@@ -223,7 +225,8 @@ class Ranks:
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
-            yield
+            with self.watchdog.excused():
+                yield
         except RuntimeError as error:
             raise self.watchdog.explain(error) from error
 

@@ -53,7 +53,7 @@ def run_spawned(request: Request, watchers: Sequence[Watcher]) -> Result:
         def unblock() -> bool:
             for worker in workers:
                 worker.kill()
-            return ranks.transport == "gloo"
+            return ranks.device.type != "cuda"
 
         with joined(store, 0, size, seconds=request.config.rank_timeout) as ranks:
             ranks.watchdog.probe, ranks.watchdog.unblock = lambda: _ending(workers), unblock

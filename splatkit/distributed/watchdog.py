@@ -9,7 +9,8 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -18,6 +19,8 @@ from splatkit.core.errors import InputError, RankLost, log
 GRACE_SECONDS = 5.0
 _LONGEST_BEAT = 1.0
 _FAILURE = "failure"
+# A step may be slow for good reasons, so being stuck takes this many times the limit on silence.
+_STUCK_FACTOR = 5
 
 
 class Watchdog:
@@ -33,12 +36,13 @@ class Watchdog:
 
     def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
         self.seconds = seconds
+        self._busy: float | None = None
         self.probe: Callable[[], str | None] = lambda: None
         self.unblock: Callable[[], bool] = bool
         self._store, self._rank, self._next = store, rank, (rank + 1) % size
         self._failure: Exception | None = None
         self._to_publish: list[str] | None = None
-        self._unanswered = 0.0
+        self._unanswered, self._counting = 0.0, threading.Lock()
         self._failed, self._closed, self._woken = (threading.Event() for _ in range(3))
         self._threads = [
             threading.Thread(target=target, name="splatkit-watchdog", daemon=True)
@@ -46,6 +50,22 @@ class Watchdog:
         ]
         for thread in self._threads:
             thread.start()
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """Around a wait for the others, or work that may take any time."""
+        with self._counting:
+            was_training, self._busy = self._busy is not None, None
+        try:
+            yield
+        finally:
+            if was_training:
+                self.expect_progress()
+
+    def expect_progress(self) -> None:
+        """From now on, a rank that stays away from the others is stuck."""
+        with self._counting:
+            self._busy = 0.0
 
     def explain(self, error: RuntimeError) -> Exception:
         """The error to raise for a collective that failed."""
@@ -90,6 +110,8 @@ class Watchdog:
                 words = self._to_publish or ([ending] if ending else None)
                 if words is None and silent > self.seconds:
                     words = [f"Rank {self._next} has not answered for {self.seconds:g} seconds"]
+                if words is None and (self._busy or 0) > (limit := _STUCK_FACTOR * self.seconds):
+                    words = [f"Rank {self._rank} has been stuck in a step for {limit:g} seconds"]
                 if words:
                     store.compare_set(_FAILURE, "", json.dumps(words))
                 if store.check([_FAILURE]):
@@ -100,6 +122,8 @@ class Watchdog:
             self._unanswered = 0.0
             if not self._woken.wait(self._beat):
                 silent += self._beat
+                with self._counting:
+                    self._busy = None if self._busy is None else self._busy + self._beat
             self._woken.clear()
 
     def _watch(self) -> None:

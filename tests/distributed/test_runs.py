@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shutil
+import time
 
 import pytest
 import torch
@@ -189,3 +190,16 @@ def test_every_rank_learns_why_one_left(error, told):
 
     first, _, last = outcomes(3, task)
     assert told in str(first) and told in str(last)
+
+
+def test_a_rank_that_is_stuck_in_a_step_is_named_but_a_long_led_task_is_not():
+    def task(ranks):
+        ranks.agree(0.0, False)
+        ranks.watchdog.seconds = 0.4
+        ranks.lead(lambda: time.sleep(3))
+        if ranks.rank == 1:
+            ranks.watchdog._failed.wait(30)
+            raise ranks.watchdog.explain(RuntimeError())
+        ranks.total(torch.ones(1))
+
+    assert all("Rank 1 has been stuck in a step" in str(each) for each in outcomes(2, task))
