@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from splatkit import __version__
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     import torch
 
     from splatkit.kernels.backend import choose_device, describe_device
+    from splatkit.offload.checks import paging_checks
     from splatkit.training.doctor import checks
 
     names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
@@ -37,7 +39,9 @@ def main(arguments: Sequence[str]) -> int:
     failures = 0
     for device in devices:
         print(f"{device}: {describe_device(device)}")
-        failures += sum(not _passes(check) for check in checks(device))
+        failures += sum(
+            not _passes(check) for check in chain(checks(device), paging_checks(device))
+        )
     if len(names) == 1:
         print(
             f"No GPU: {'PyTorch finds none' if torch.version.cuda else 'this PyTorch has no CUDA'}."

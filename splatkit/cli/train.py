@@ -87,5 +87,6 @@ def print_result(result: "Result") -> None:
         else:
             scores += f", LPIPS {metrics['lpips']:.3f}"
         print(f"On {metrics['test_images']} held-out photos: {scores}.")
-    print(printable(f"The scene is {result.folder / 'scene.ply'}"))
+    if (ply := result.folder / "scene.ply").exists():
+        print(printable(f"The scene is {ply}"))
     print(f"To look around in it: {command_line('splatkit', 'view', result.folder)}")

@@ -21,7 +21,7 @@ from splatkit.raster.band import LOSS_MARGIN
 from splatkit.raster.step import AdamTensors, StepPlan
 from splatkit.raster.structs import SPLAT_FLOATS
 from splatkit.training.protocols import Method
-from splatkit.training.staged import Projected, StagedGradients
+from splatkit.training.staged import Portion, Projected, StagedGradients
 
 # Each view of a round keeps about 100 bytes for every row, so this many take a gigabyte.
 _MOST_ROUND_ROWS = 10_000_000
@@ -77,6 +77,10 @@ class ShardedGradients(StagedGradients):
     def supplement(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
         with whole_frames(self._ranks):
             super().supplement(table, batch, clock)
+
+    def divide(self, splats: Tensor, width: int, height: int) -> Portion:
+        partition = Partition(self._ranks, splats[None], [(width, height)], LOSS_MARGIN)
+        return (partition.own[0].band if partition.own else None), partition.route
 
     def splat_gradients(
         self, table: Table, batch: Sequence[Sample], clock: Clock

@@ -1,5 +1,7 @@
 """The distance of the paging kernels from plain torch."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,12 +13,20 @@ from splatkit.offload.layout import MOMENTS, Layout
 from splatkit.offload.slots import MOVE, Slots
 from splatkit.raster.checks import relative_error, sample_model
 from splatkit.training.adam import BETAS
+from splatkit.training.doctor import Check
 
 _ROWS, _STEPS_AWAY, _RATE = 48, 3, 0.1
 _REACH_IN_SIGMAS = 3.37
 
 
-def paging_errors(half: bool, device: torch.device) -> dict[str, float]:
+def paging_checks(device: torch.device) -> list[Check]:
+    return [
+        Check("paging blocks", partial(_paging_errors, False, device)),
+        Check("paging blocks in half precision", partial(_paging_errors, True, device), 1e-2),
+    ]
+
+
+def _paging_errors(half: bool, device: torch.device) -> dict[str, float]:
     """Of a block that is packed, and unpacked into another slot some steps later."""
     model, random = sample_model(_ROWS), torch.Generator().manual_seed(0)
     layout = Layout.of(Table(model.columns()), _ROWS, half)

@@ -73,6 +73,10 @@ class Band:
         """Among those that it draws."""
         return slice(self.top - self.first, self.bottom - self.first)
 
+    def clear_margins(self, plane: Tensor) -> None:
+        plane[: self.own_rows.start].zero_()
+        plane[self.own_rows.stop :].zero_()
+
 
 class BandPass:
     """Blend, loss and their backward pass without autograd. Losses add up in `status`."""
@@ -118,8 +122,7 @@ class BandPass:
             add_loss(blend, band.shared_from - band.first, overlap, -per_row, False)
         for plane in (d_image, d_alpha):
             if plane is not None:
-                plane[: band.own_rows.start].zero_()
-                plane[band.own_rows.stop :].zero_()
+                band.clear_margins(plane)
 
         arguments = Arguments(
             "BlendBackwardArguments",
@@ -141,10 +144,15 @@ class BandPass:
             d_image = self._buffers("image gradients", *image.shape)
             partials = self._buffers("partials", structs.SSIM_PARTIALS, *image.shape)
         arguments = structs.loss_arguments(
-            image, plan.photo, background, plan.ssim_weight, self.status, d_image, partials
+            image,
+            plan.photo,
+            background,
+            plan.ssim_weight,
+            self.status,
+            d_image,
+            partials,
+            scale=per_row * len(image),
         )
-        arguments.struct.l1_weight *= per_row * len(image)
-        arguments.struct.ssim_weight *= per_row * len(image)
         self._backend.photometric_loss(arguments)
         return d_image, None
 

@@ -9,10 +9,8 @@ same method is called again with the same buffers.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
@@ -20,29 +18,11 @@ from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import Blender, Status, backend_for
 from splatkit.raster import structs
 from splatkit.raster.blend import blend_whole
+from splatkit.raster.buffers import Buffers
 from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
 
 TANGENT_FLOATS = constant("TANGENT_FLOATS")
 CURVATURE_FLOATS = constant("CURVATURE_FLOATS")
-
-
-class Buffers:
-    """Named float tensors that keep their memory from use to use."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._held: dict[str, Tensor] = {}
-
-    def __call__(self, name: str, *shape: int) -> Tensor:
-        count = math.prod(shape)
-        if name not in self._held or len(self._held[name]) < count:
-            self._held.pop(name, None)
-            self._held[name] = torch.empty(count, device=self.device)
-        return self._held[name][:count].view(shape)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._held.values())
 
 
 class ProjectionJacobian:
@@ -61,6 +41,10 @@ class ProjectionJacobian:
         state = structs.camera_state(camera).to(splats.device, non_blocking=True)
         self._forward = structs.project_arguments(columns, camera, state, settings, splats, colors)
         self._backend.project(self._forward)
+
+    @property
+    def visible(self) -> Tensor:
+        return self.splats[:, constant("SPLAT_OPACITY")] > 0
 
     def tangents(self, direction: Sequence[Tensor], scratch: Buffers) -> Tensor:
         """[N, TANGENT_FLOATS]: how each visible splat changes along `direction`."""
@@ -115,6 +99,15 @@ class BlendJacobian:
         self._blender, self._count = blender, len(splats)
         self._forward = structs.blend_arguments(splats, colors, background, image, alpha)
         blend_whole(blender, self._forward, Status(image.device))
+
+    @staticmethod
+    def no_gradients(scratch: Buffers) -> tuple[Tensor, Tensor]:
+        """What `gradients` gives where there is no splat."""
+        return scratch("splat gradients", 0, SPLAT_FLOATS), scratch("color gradients", 0, 3)
+
+    @staticmethod
+    def no_curvatures(scratch: Buffers) -> Tensor:
+        return scratch("curvatures", 0, CURVATURE_FLOATS)
 
     def image_tangents(self, tangents: Tensor, weights: Tensor | None, scratch: Buffers) -> Tensor:
         """J v, times `weights` [H, W, 3] where they are given."""

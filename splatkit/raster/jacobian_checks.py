@@ -11,8 +11,9 @@ from splatkit.core.camera import Camera
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.kernels.backend import backend_for
 from splatkit.raster import reference
+from splatkit.raster.buffers import Buffers
 from splatkit.raster.checks import relative_error
-from splatkit.raster.jacobian import BlendJacobian, Buffers, ProjectionJacobian
+from splatkit.raster.jacobian import BlendJacobian, ProjectionJacobian
 from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
 
 

@@ -39,6 +39,8 @@ class StepPlan:
         image_loss: a loss on the rendered view, in place of L1 + SSIM. It and the camera's pose go
             through autograd, and may depend on anything but the Gaussians' columns.
         with_depth: whether `image_loss` gets the expected depth.
+        as_recorded: of RGB and alpha, what `image_loss` compares with the photo, where that is not
+            the RGB itself. Each value may depend only on its own.
     """
 
     camera: Camera
@@ -53,6 +55,7 @@ class StepPlan:
     penalize_unseen: bool = True
     image_loss: Callable[[Blended], Tensor] | None = None
     with_depth: bool = False
+    as_recorded: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -138,6 +138,7 @@ def loss_arguments(
     *,
     curvatures: Tensor | None = None,
     error_floor: float = 1.0,
+    scale: float = 1.0,
 ) -> Arguments:
     """`partials` is scratch, SSIM_PARTIALS times the image's size, and goes with `gradients`."""
     return Arguments(
@@ -153,7 +154,7 @@ def loss_arguments(
         status=status.tensor,
         width=image.shape[1],
         height=image.shape[0],
-        l1_weight=1 - ssim_weight,
-        ssim_weight=ssim_weight,
+        l1_weight=scale * (1 - ssim_weight),
+        ssim_weight=scale * ssim_weight,
         error_floor=error_floor,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from splatkit.kernels.backend import backend_for
 from splatkit.methods.context import Clock, Sample
 from splatkit.raster.step import AdamTensors, StepPlan
 from splatkit.training.gradients import LocalGradients
-from splatkit.training.protocols import FusableMethod, Gradients, Method, Outcome
+from splatkit.training.protocols import FusableMethod, Gradients, Method, Outcome, Stride
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-15
@@ -51,8 +52,8 @@ class Adam:
         power = np.arange(_MAX_MISSED)[:, None] - np.arange(_MAX_MISSED)
         self._drift_weights = np.where(power > 0, (BETAS[0] / math.sqrt(BETAS[1])) ** abs(power), 0)
 
-    def batch_size(self, clock: Clock) -> int:
-        return self._batch
+    def stride(self, clock: Clock) -> Stride:
+        return Stride(self._batch, self._batch)
 
     def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
         root, views = math.sqrt(1 - BETAS[1] ** clock.step), len(batch)
@@ -94,6 +95,13 @@ class Adam:
         change = second.sqrt().add_(EPSILON).reciprocal_().mul_(first).mul_(drift)
         columns = table.columns | {"sh_rest": change.neg_().add_(table["sh_rest"])}
         return dataclasses.replace(table, columns=columns)
+
+    def retire(self, table: Table, steps: int) -> None:
+        """Bring the Gaussians up to date, and free their moments."""
+        self.release()
+        self._catch_up(table, steps)
+        for name, kind in itertools.product(STANDARD_COLUMNS, ("first", "second")):
+            table.state.pop(f"{name}.{kind}", None)
 
     def state(self) -> dict[str, Any]:
         return {"recent_rates": self._recent_rates.tolist()}

@@ -9,6 +9,7 @@ from splatkit.core.limits import check_fields
 from splatkit.core.sizes import parse_size
 from splatkit.methods.splats.settings import SplatSettings
 from splatkit.scenes.options import SceneOptions
+from splatkit.training.lm.settings import LmSettings
 from splatkit.training.paging import PagingSettings
 
 
@@ -36,7 +37,8 @@ class Config:
     """A model to start from, in place of the scene's points."""
     method: str = "splats"
     """What is learned: splats, elastic, or package.module:Class for a method of your own."""
-    optimizer: Literal["adam"] = "adam"
+    optimizer: Literal["adam", "lm"] = "adam"
+    """lm grows the scene with Adam and ends with Levenberg-Marquardt; with --init it polishes."""
     batch: int = 1
     """Views in each update. --steps and all intervals count views; rates grow with its root."""
     ranks: int = 1
@@ -58,6 +60,7 @@ class Config:
     """The same, for a GPU's memory."""
     capture: SceneOptions = field(default_factory=SceneOptions)
     splats: SplatSettings = field(default_factory=SplatSettings)
+    lm: LmSettings = field(default_factory=LmSettings)
     paging: PagingSettings = field(default_factory=PagingSettings)
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -72,8 +73,10 @@ class Trainer:
         schedule = self.schedule
         deadline = schedule.now + _SETTLE_SECONDS
         while True:
-            clock = schedule.next_clock(self.optimizer.batch_size(schedule.next_clock()))
-            batch = self.feed.batch(clock.step, clock.batch)
+            stride = self.optimizer.stride(schedule.next_clock())
+            clock = schedule.next_clock(stride.steps)
+            views = math.ceil(stride.views * clock.batch / stride.steps)
+            batch = self.feed.batch(max(clock.step, views), views)
             with self.placement.resident(batch) as table:
                 self.optimizer.step(table, batch, clock)
             schedule.done = clock.step

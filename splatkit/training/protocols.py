@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -105,11 +105,18 @@ class Gradients(Protocol):
     def release(self) -> None: ...
 
 
+class Stride(NamedTuple):
+    """An update stands for `steps` of the schedule, and looks at `views` views."""
+
+    steps: int
+    views: int
+
+
 class Optimizer(Protocol):
     """Turns a batch of views into an update."""
 
-    def batch_size(self, clock: Clock) -> int:
-        """How many views the update that begins at `clock` should have."""
+    def stride(self, clock: Clock) -> Stride:
+        """The size of the update that begins at `clock`."""
 
     def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
         """May only queue the step."""

@@ -12,7 +12,10 @@ from splatkit.methods.elastic.method import ElasticMethod
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.training.adam import Adam
 from splatkit.training.config import Config
-from splatkit.training.protocols import Gradients, Method, Optimizer
+from splatkit.training.lm.optimizer import LevenbergMarquardt
+from splatkit.training.lm.refusals import check_lm
+from splatkit.training.protocols import FusableMethod, Gradients, Method, Optimizer
+from splatkit.training.staged import StagedGradients
 from splatkit.training.team import Team
 
 MethodFactory = Callable[[Setup], Method]
@@ -35,9 +38,16 @@ def _adam(given: OptimizerSetup) -> Adam:
     return Adam(given.method, given.setup.device, given.gradients, given.config.batch)
 
 
+def _levenberg_marquardt(given: OptimizerSetup) -> LevenbergMarquardt:
+    method, gradients, photos = given.method, given.gradients, len(given.setup.scene.views)
+    check_lm(method, given.setup)
+    assert isinstance(method, FusableMethod) and isinstance(gradients, StagedGradients)
+    return LevenbergMarquardt(given.config, method, _adam(given), gradients, given.team, photos)
+
+
 def find_optimizer(name: str) -> Callable[[OptimizerSetup], Optimizer]:
     """`name` is one that Config accepts."""
-    return {"adam": _adam}[name]
+    return _levenberg_marquardt if name == "lm" else _adam
 
 
 def is_built_in(name: str) -> bool:

@@ -59,6 +59,8 @@ def resolve(
     if settings.offload:
         # It could never move the rows that are not in memory.
         settings = with_changes(settings, {"splats": {"penalize_unseen": False}})
+    if settings.init and settings.optimizer == "lm":
+        settings = with_changes(settings, {"splats": {"growth": {"strategy": "none"}}})
 
     # Importing runs code, and a config file may have come from anyone.
     if not is_built_in(settings.method) and ":" in settings.method and "method" not in overrides:

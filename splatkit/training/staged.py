@@ -25,9 +25,13 @@ from splatkit.raster.step import AdamTensors, StepPlan
 from splatkit.raster.structs import SPLAT_FLOATS
 from splatkit.training.gradients import LocalGradients
 from splatkit.training.protocols import FusableMethod, Method
+from splatkit.training.team import Route
 
 # Projecting needs no photo, and a rank that draws none of a view must not have to decode it.
-_NO_PHOTO = Photo(torch.zeros(0, 0, 3, dtype=torch.uint8))
+NO_PHOTO = Photo(torch.zeros(0, 0, 3, dtype=torch.uint8))
+
+# The band that this rank draws, if any, and how its splats get here unless they all stay.
+Portion = tuple[Band | None, Route | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +90,10 @@ class StagedGradients(LocalGradients):
         super().release()
         self.buffers.clear()
 
+    def divide(self, splats: Tensor, width: int, height: int) -> Portion:
+        """Share out one view, given this rank's splats [N, 8]."""
+        return Band.whole(height), None
+
     def splat_gradients(
         self, table: Table, batch: Sequence[Sample], clock: Clock
     ) -> Iterator[tuple[Projected, list[Tensor]]]:
@@ -102,7 +110,7 @@ class StagedGradients(LocalGradients):
         self, table: Table, sample: Sample, clock: Clock, splats: list[Tensor]
     ) -> Projected:
         """Fill `splats`: rows [N, 8] and colours [N, 3]."""
-        plan = self._plan(table, sample, clock, _NO_PHOTO)
+        plan = self._plan(table, sample, clock, NO_PHOTO)
         state = structs.camera_state(plan.camera).to(table.device, non_blocking=True)
         columns = [table[name] for name in STANDARD_COLUMNS]
         arguments = structs.project_arguments(columns, plan.camera, state, plan.projection, *splats)

@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.table import Table
+from splatkit.offload.checks import paging_checks
 from splatkit.offload.cutting import cut, cut_gaussians
 from splatkit.offload.directory import Directory, Frustum
 from splatkit.offload.external_sort import sorted_regions
@@ -49,6 +50,11 @@ def test_a_block_comes_back_bit_for_bit(stack, tmp_path, device, sh_degree):
     back = through_the_disk(stack, tmp_path, template, table, device, half=False)[1].flattened()
     for name, tensor in table.flattened().items():
         assert torch.equal(back[name].view(torch.int32), tensor.view(torch.int32)), name
+
+
+def test_the_paging_checks_of_doctor_pass(device):
+    for check in paging_checks(device):
+        assert max(check.errors().values()) < check.tolerance, check.name
 
 
 def test_half_precision_rounds_without_bias_and_only_once(stack, tmp_path, device):

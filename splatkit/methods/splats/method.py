@@ -123,6 +123,7 @@ class SplatMethod:
             penalize_unseen=settings.penalize_unseen,
             image_loss=None if is_plain else partial(self._image_loss, table, sample, clock),
             with_depth=with_depth,
+            as_recorded=partial(self._exposed, table, sample, clock) if settings.exposure else None,
         )
 
     def after_update(self, table: Table, clock: Clock, status: Status) -> None:
@@ -186,13 +187,19 @@ class SplatMethod:
 
     def _image_loss(self, table: Table, sample: Sample, clock: Clock, view: Blended) -> Tensor:
         settings, background = self.settings, torch.tensor(self.background(clock))
-        rgb = self._corrections.exposed(table, sample, view.image, view.alpha, background)
+        rgb = self._exposed(table, sample, clock, view.image, view.alpha)
         loss = photometric_loss(
             rgb, sample.photo, ssim_weight=settings.ssim_weight, background=background
         )
         if settings.depth_weight and view.depth is not None:
             loss = loss + settings.depth_weight * depth_loss(view.depth, sample)
         return loss
+
+    def _exposed(
+        self, table: Table, sample: Sample, clock: Clock, rgb: Tensor, alpha: Tensor
+    ) -> Tensor:
+        background = torch.tensor(self.background(clock))
+        return self._corrections.exposed(table, sample, rgb, alpha, background)
 
     def _annealing(self, clock: Clock) -> float:
         """1 for the first half of the run, then falling evenly to the rates' `final_share`."""

@@ -1,0 +1,171 @@
+"""Adam while the model grows, and Levenberg-Marquardt from then on."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from splatkit.core.photo import Photo
+from splatkit.core.table import Table
+from splatkit.methods.context import Clock, Sample
+from splatkit.raster.step import StepPlan
+from splatkit.training import memory
+from splatkit.training.adam import Adam
+from splatkit.training.config import Config
+from splatkit.training.lm.iteration import Iteration, Verdict
+from splatkit.training.lm.system import System
+from splatkit.training.lm.vectors import Space
+from splatkit.training.lm.view import Problem
+from splatkit.training.protocols import FusableMethod, Outcome, Stride
+from splatkit.training.staged import StagedGradients
+from splatkit.training.team import Team
+
+_MOST_DAMPING = 1e4
+_CACHE_SHARE_OF_PEAK, _CACHE_SHARE_OF_FREE = 1 / 6, 1 / 4
+# What one view costs in steps of Adam, apart from the solver's steps, which cost about one each.
+_STEPS_TO_PREPARE = 2.5
+_TIME_SHARE = 0.4
+
+
+@dataclasses.dataclass
+class _Stage:
+    """What a checkpoint holds. The last iteration began at `progress`, on `views` views."""
+
+    damping: float
+    iterations: int = 0
+    progress: float = 0.0
+    views: int = 0
+
+
+class LevenbergMarquardt:
+    def __init__(
+        self,
+        config: Config,
+        method: FusableMethod,
+        adam: Adam,
+        gradients: StagedGradients,
+        team: Team,
+        photos: int,
+    ) -> None:
+        self._config, self._settings, self._method = config, config.lm, method
+        self._adam, self._gradients, self._team = adam, gradients, team
+        self._views = min(config.lm.views, photos) * config.lm.subsets
+        self._steps_per_view = _STEPS_TO_PREPARE + config.lm.solver_steps
+        growth = config.splats.growth
+        self._start = max(config.lm.start, growth.end * (growth.strategy != "none"))
+        self._stage = _Stage(config.lm.damping)
+        self._workspace: tuple[Space, System] | None = None
+        self._queued, self._steps, self._loss, self._is_void = 0, 0, 0.0, False
+
+    def stride(self, clock: Clock) -> Stride:
+        if clock.progress < self._start:
+            return self._adam.stride(clock)
+        views = self._views_in_time(clock) if self._config.time_limit else self._views
+        if not self._config.steps:
+            return Stride(views, views)
+        # By the steps that are left, so that a resumed run may have another length.
+        left = self._config.steps - clock.step + 1
+        wanted = _TIME_SHARE * left / (self._views * self._steps_per_view)
+        if self._settings.iterations:
+            wanted = self._settings.iterations * left / (self._config.steps * (1 - self._start))
+        return Stride(math.ceil(left / max(1, round(wanted))), views)
+
+    def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
+        if clock.progress < self._start:
+            self._adam.step(table, batch, clock)
+            self._queued += clock.batch
+            return
+        if self._queued:
+            self._collect()
+        if self._is_void:
+            return
+        space, system = self._workspace = self._workspace or self._begin(table, clock)
+        stage, settings = self._stage, self._settings
+        count = min(settings.subsets, len(batch))
+        problems = [
+            Problem(
+                sample,
+                partial(self._plan, table, sample, clock, number),
+                1 / len(batch[number % count :: count]),
+            )
+            for number, sample in enumerate(batch)
+        ]
+        iteration = Iteration(
+            space, system, table, stage.damping, settings.solver_steps, settings.momentum
+        )
+        with torch.no_grad():
+            verdict = iteration.run([problems[first::count] for first in range(count)])
+        damping = min(max(stage.damping * _factor(verdict), settings.damping), _MOST_DAMPING)
+        self._stage = _Stage(damping, stage.iterations + 1, clock.progress, len(batch))
+        self._steps += clock.batch
+        self._loss += verdict.loss * clock.batch / self._team.size
+
+    def settle(self) -> Outcome:
+        self._collect()
+        outcome = Outcome(self._steps, self._loss)
+        self._steps, self._loss, self._is_void = 0, 0.0, False
+        return outcome
+
+    def release(self) -> None:
+        self._adam.release()
+        self._workspace = None
+
+    def up_to_date(self, table: Table, steps: int) -> Table:
+        return self._adam.up_to_date(table, steps)
+
+    def state(self) -> dict[str, Any]:
+        return self._adam.state() | {"lm": dataclasses.asdict(self._stage)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._adam.restore(state)
+        if state.get("lm", {}).get("iterations"):
+            self._stage = _Stage(**state["lm"])
+
+    def _collect(self) -> None:
+        """If some of Adam's steps did nothing, they are repeated, and so is all that follows."""
+        outcome = self._adam.settle()
+        self._is_void |= outcome.steps < self._queued
+        self._queued = 0
+        self._steps += outcome.steps
+        self._loss += outcome.loss
+
+    def _begin(self, table: Table, clock: Clock) -> tuple[Space, System]:
+        """The solver's vectors take the place of Adam's moments."""
+        self._adam.retire(table, clock.step - clock.batch)
+        device, cache = table.device, self._settings.cache_bytes()
+        if cache is None:
+            limit = self._config.bytes_of("gpu_memory" if device.type == "cuda" else "host_memory")
+            by_peak = _CACHE_SHARE_OF_PEAK * memory.peak_bytes(device)
+            cache = int(min(by_peak, _CACHE_SHARE_OF_FREE * memory.free_bytes(device, limit)))
+        space = Space(table, self._team)
+        return space, System(space, self._gradients.divide, device, cache)
+
+    def _plan(
+        self, table: Table, sample: Sample, clock: Clock, number: int, photo: Photo
+    ) -> StepPlan:
+        """Each view is planned as a step of its own, so that it gets its own random background."""
+        own_clock = Clock(clock.step + number, 1.0)
+        return self._method.plan(table, dataclasses.replace(sample, photo=photo), own_clock)
+
+    def _views_in_time(self, clock: Clock) -> int:
+        stage = self._stage
+        if stage.views:
+            share_per_view = (clock.progress - stage.progress) / stage.views
+        else:
+            share_per_view = (
+                self._steps_per_view * clock.progress / clock.step if clock.step > 1 else 0.0
+            )
+        fitting = (1 - clock.progress) / max(share_per_view, 1e-9)
+        return max(1, min(self._views, math.ceil(fitting)))
+
+
+def _factor(verdict: Verdict) -> float:
+    """Of the damping: Nielsen's rule for a whole step, and more for one shortened or undone."""
+    if verdict.length == 1:
+        return max(1 / 3, 1 - (2 * min(verdict.agreement, 1) - 1) ** 3)
+    return 1 / verdict.length if verdict.length else 8

@@ -1,0 +1,45 @@
+"""Preconditioned conjugate gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from splatkit.training.lm.vectors import Space
+
+# Of the preconditioned residual's norm.
+_TOLERANCE = 0.05
+
+
+def solve(
+    space: Space,
+    multiply: Callable[[Tensor, Tensor], None],
+    right_side: Tensor,
+    diagonal: Tensor,
+    steps: int,
+) -> tuple[Tensor, float]:
+    """Solve A x = b, given `multiply(p, out)` and a positive stand-in for A's diagonal.
+
+    Returns x and b·x, which equals x·Ax after every step. `right_side` becomes the residual.
+    """
+    residual, solution = right_side, space.zeros("solution")
+    direction, product = space.zeros("direction"), space.zeros("product")
+    first = size = space.dot(residual, torch.div(residual, diagonal, out=direction))
+    gain = 0.0
+    for step in range(steps):
+        if not size > _TOLERANCE**2 * first:
+            break
+        multiply(direction, product)
+        if not (curvature := space.dot(direction, product)) > 0:
+            break
+        length = size / curvature
+        solution.add_(direction, alpha=length)
+        gain += length * size
+        if step + 1 < steps:
+            residual.sub_(product, alpha=length)
+            preconditioned = torch.div(residual, diagonal, out=product)
+            before, size = size, space.dot(residual, preconditioned)
+            torch.add(preconditioned, direction, alpha=size / before, out=direction)
+    return solution, gain
