@@ -1,6 +1,7 @@
 """3D Gaussian splatting on its own CUDA and CPU rasterizers.
 
-The names here, in `splatkit.compat` and in `splatkit.extend` are public; the rest may change.
+The names here, in `splatkit.compat`, `splatkit.tcnn` and `splatkit.extend` are public; the rest
+may change.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -12,10 +13,23 @@ if TYPE_CHECKING:
     from splatkit.api import load, render, save, train
     from splatkit.core.camera import Camera
     from splatkit.core.gaussians import Gaussians
+    from splatkit.fields.fitted import FittedField
+    from splatkit.fields.radiance import RadianceField
     from splatkit.raster.render import Frame
 
 __version__ = "0.1.0"
-__all__ = ["Camera", "Frame", "Gaussians", "InputError", "load", "render", "save", "train"]
+__all__ = [
+    "Camera",
+    "FittedField",
+    "Frame",
+    "Gaussians",
+    "InputError",
+    "RadianceField",
+    "load",
+    "render",
+    "save",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

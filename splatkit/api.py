@@ -13,6 +13,9 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
+from splatkit.fields.fitted import FittedField
+from splatkit.fields.radiance import RadianceField
+from splatkit.fields.render import FieldFrame, render_field
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import draw_model
 from splatkit.raster.blend import Depth
@@ -22,18 +25,19 @@ if TYPE_CHECKING:
     from splatkit.training.registry import MethodFactory
 
 PathLike = str | os.PathLike[str]
+Model = Gaussians | RadianceField | FittedField
 Color = Tensor | Sequence[float]
 
 
-def load(path: PathLike, device: str | torch.device = "cpu") -> Gaussians:
+def load(path: PathLike, device: str | torch.device = "cpu") -> Model:
     """Read a run folder or a model file. `device` may also be `auto`: a GPU where there is one."""
-    from splatkit.formats import read_model
+    from splatkit.formats import read_any
 
     chosen = choose_device(device)
-    return read_model(Path(path)).to(chosen)
+    return read_any(Path(path)).to(chosen)
 
 
-def save(model: Gaussians, path: PathLike) -> None:
+def save(model: Model, path: PathLike) -> None:
     """Write a model, atomically, in the format that the suffix names."""
     from splatkit.formats import write_model
 
@@ -60,9 +64,25 @@ def render(
     features: Tensor | None = None,
     sh_degree: int | None = None,
 ) -> list[Frame]: ...
+@overload
 def render(
-    model: Gaussians, camera: Camera | Sequence[Camera], **options: Any
-) -> Frame | list[Frame]:
+    model: RadianceField,
+    camera: Camera,
+    *,
+    background: Color | None = None,
+    depth: Depth = "expected",
+) -> FieldFrame: ...
+@overload
+def render(
+    model: RadianceField,
+    camera: Sequence[Camera],
+    *,
+    background: Color | None = None,
+    depth: Depth = "expected",
+) -> list[FieldFrame]: ...
+def render(
+    model: Gaussians | RadianceField, camera: Camera | Sequence[Camera], **options: Any
+) -> Any:
     """Render one camera to a Frame, or a list of them, of any sizes, to a list.
 
     Gradients reach the model's columns, the camera's pose, the background and the features.
@@ -74,10 +94,17 @@ def render(
         sh_degree: leaves out the harmonics above it.
     """
     cameras = list(camera) if isinstance(camera, Sequence) else [camera]
-    if not isinstance(model, Gaussians) or not all(isinstance(one, Camera) for one in cameras):
+    if not isinstance(model, Gaussians | RadianceField) or not all(
+        isinstance(one, Camera) for one in cameras
+    ):
         cause = f"was given a {type(model).__name__} and a {type(camera).__name__}"
         raise InputError("render", cause, "Pass a model from splatkit.load and a splatkit.Camera")
-    frames = [draw_model(model, one, **options) for one in cameras]
+    if isinstance(model, RadianceField) and (
+        extra := sorted(options.keys() - {"background", "depth"})
+    ):
+        raise InputError(extra[0], "is for Gaussians, and this is a radiance field", "Leave it out")
+    draw: Any = draw_model if isinstance(model, Gaussians) else render_field
+    frames = [draw(model, one, **options) for one in cameras]
     return frames[0] if isinstance(camera, Camera) else frames
 
 
@@ -90,7 +117,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     **settings: Any,
-) -> Gaussians:
+) -> Gaussians | RadianceField:
     """Train as `splatkit train` does, write the run folder, and return the model.
 
     A model that was sharded is read back from the folder, onto the CPU. Under torchrun that is on

@@ -11,6 +11,7 @@ from splatkit.distributed.cluster import find_seat
 from splatkit.distributed.spawn import run_spawned
 from splatkit.distributed.start import run_launched
 from splatkit.offload.placer import PagedPlacer
+from splatkit.training.field_run import FieldRun
 from splatkit.training.placer import Placer
 from splatkit.training.registry import MethodFactory
 from splatkit.training.request import Configs, resolve
@@ -35,6 +36,8 @@ def start_run(
     if (seat := find_seat(os.environ)) and seat.size > 1:
         return run_launched(seat, asked, overrides, method, watchers)
     request = asked()
+    if request.config.method == "nerf":
+        return FieldRun(request).execute(watchers)
     if request.config.offload:
         return Run(request, PagedPlacer(request)).execute(watchers)
     if request.config.ranks > 1:

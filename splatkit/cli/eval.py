@@ -7,7 +7,7 @@ from typing import Annotated
 
 import tyro
 
-from splatkit.cli.inputs import paged_model, scene_for
+from splatkit.cli.inputs import load_viewable, paged_model, scene_for
 from splatkit.cli.keep import kept, parse_keep
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
@@ -35,20 +35,22 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "eval", arguments)
-    from splatkit.api import load
     from splatkit.core.gaussians import Gaussians
+    from splatkit.fields.radiance import RadianceField
     from splatkit.training.evaluation import evaluate
     from splatkit.training.run_folder import RunFolder
     from splatkit.training.trained_cameras import TrainedCameras
 
     paged = paged_model(flags.model, flags.device)
-    keep = parse_keep(flags.keep, is_paged=paged is not None)
-    model = load(flags.model, flags.device) if paged is None else paged
+    model = load_viewable(flags.model, flags.device) if paged is None else paged
+    keep = parse_keep(flags.keep, is_paged=not isinstance(model, Gaussians))
     scene = scene_for(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
     if isinstance(model, Gaussians):
         model = kept(model, keep, scene)
     views = [view for view in scene.views if view.split == "test"]
-    scores = evaluate(model if isinstance(model, Gaussians) else model.to_score(), scene, views)
+    scores = evaluate(
+        model if isinstance(model, Gaussians | RadianceField) else model.to_score(), scene, views
+    )
     if not scores["test_images"]:
         remedy = "Pass --capture.test-every 8, or a scene with test photos"
         raise InputError(scene.path, "has no readable photo to test on", remedy)
@@ -56,4 +58,6 @@ def main(arguments: Sequence[str]) -> None:
     if seen := sum(view.name in trained for view in views):
         log.warning(f"The run trained on {seen} of these photos. Train with --eval to spare them.")
         scores["trained_on"] = seen
-    print_facts(scores | {"gaussians": len(model)}, flags.json)
+    print_facts(
+        scores | {"gaussians": None if isinstance(model, RadianceField) else len(model)}, flags.json
+    )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
+from splatkit.cli.export_field import export_field
 from splatkit.cli.export_page import export_page
 from splatkit.cli.export_paged import export_streamed, is_streamed, load_selected
 from splatkit.cli.export_products import (
@@ -48,7 +49,7 @@ class Flags:
     out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="OUT")]
     """Its suffix names the format: .skz (smallest), .sog, .spz, .ply, .splat, .glb and others;
     .html for a page to share; .tif for an orthophoto or a height map; .colmap for a folder of the
-    cameras and photos."""
+    cameras and photos. A fitted field is decoded: to .tif, to a mesh, or to .npy."""
     scene: Path | None = None
     """The capture, to fit the file to and to score it on. A run folder knows its own."""
     downscale: float | None = None
@@ -82,14 +83,18 @@ _UNSIZED = (*MAP_SUFFIXES, COLMAP_SUFFIX)
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "export", arguments)
     started = time.perf_counter()
-    from splatkit.api import load
-    from splatkit.formats import is_model
+    from splatkit.formats import is_model, read_field, read_model
+    from splatkit.kernels.backend import choose_device
 
+    if (field := read_field(flags.model)) is not None:
+        return print_facts(export_field(field, flags), flags.json)
     write, paged = _writer(flags), paged_model(flags.model, flags.device)
     if paged is None and write is export_colmap and not is_model(flags.model):
         facts = export_capture(flags)
     elif paged is None:
-        facts = _export(load(flags.model, flags.device), write, flags, arguments)
+        facts = _export(
+            read_model(flags.model).to(choose_device(flags.device)), write, flags, arguments
+        )
     elif is_streamed(flags):
         with closing(paged):
             facts = export_streamed(paged, flags)

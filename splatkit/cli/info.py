@@ -43,9 +43,12 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _describe_model(path: Path) -> dict[str, Any]:
-    from splatkit.formats import read_model
+    from splatkit.formats import read_any
+    from splatkit.formats.field_file import Field, describe_field
 
-    model = read_model(path)
+    model = read_any(path)
+    if isinstance(model, Field):
+        return {"path": str(path)} | describe_field(model)
     finite = model.finite_rows()
     means, broken = model.means[finite], len(model) - int(finite.sum())
     return {
@@ -69,11 +72,11 @@ def _describe_checkpoint(path: Path) -> dict[str, Any]:
     from splatkit.training.run_folder import RunFolder
 
     saved = Checkpoint.read(RunFolder(path).checkpoint, torch.device("cpu"))
+    rows = {"gaussians": len(saved.table), "sh_degree": saved.identity["SH degree"]}
     return {
         "path": str(path),
         "method": saved.identity["method"],
-        "gaussians": len(saved.table),
-        "sh_degree": saved.identity["SH degree"],
+        **(rows if saved.table.columns else {}),
         "steps": saved.steps,
         "warnings": ["The run has not finished; splatkit train --resume continues it."],
     }

@@ -11,6 +11,8 @@ from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
 
 if TYPE_CHECKING:
+    from splatkit.core.gaussians import Gaussians
+    from splatkit.fields.radiance import RadianceField
     from splatkit.offload.model import PagedModel
     from splatkit.products.drawable import Drawable
     from splatkit.scenes import Scene
@@ -18,11 +20,26 @@ if TYPE_CHECKING:
 
 def open_drawable(model: Path, device: str) -> Drawable:
     """Any kind of model, for the commands that only draw it."""
-    from splatkit.api import load
+    from splatkit.core.gaussians import Gaussians
     from splatkit.products.drawable import DrawableSplats
+    from splatkit.products.drawable_field import DrawableField
 
-    paged = paged_model(model, device)
-    return DrawableSplats(load(model, device)) if paged is None else paged
+    if (paged := paged_model(model, device)) is not None:
+        return paged
+    loaded = load_viewable(model, device)
+    return DrawableSplats(loaded) if isinstance(loaded, Gaussians) else DrawableField(loaded)
+
+
+def load_viewable(model: Path, device: str) -> Gaussians | RadianceField:
+    """A model that a camera can look at."""
+    from splatkit.api import load
+    from splatkit.fields.fitted import FittedField
+
+    loaded = load(model, device)
+    if isinstance(loaded, FittedField):
+        cause = f"is a fitted {loaded.method}, not a scene that cameras took"
+        raise InputError(model, cause, "Look at its preview.png, or decode it with splatkit export")
+    return loaded
 
 
 def paged_model(model: Path, device: str) -> PagedModel | None:

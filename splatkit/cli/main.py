@@ -19,6 +19,7 @@ COMMANDS = {
     "export": "write a model in another format, as small as you like",
     "info": "describe and check a scene or a model",
     "synth": "generate a scene with known ground truth",
+    "fit": "fit a neural field to an image, a mesh or a volume",
     "fetch": "download the runtime that the viewer needs for ONNX models",
     "doctor": "run every kernel here against its reference",
 }

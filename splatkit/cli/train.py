@@ -79,7 +79,8 @@ def _watchers(flags: Flags) -> Iterator[list["Watcher"]]:
 def print_result(result: "Result") -> None:
     metrics = result.metrics
     count, steps, seconds = (metrics[name] for name in ("gaussians", "steps", "train_seconds"))
-    print(f"Trained {count:,} Gaussians in {steps:,} steps and {seconds:.0f} s.")
+    learned = "a radiance field" if count is None else f"{count:,} Gaussians"
+    print(f"Trained {learned} in {steps:,} steps and {seconds:.0f} s.")
     if metrics["psnr"] is not None:
         scores = f"PSNR {metrics['psnr']:.2f} dB, SSIM {metrics['ssim']:.3f}"
         if metrics["lpips"] is None:

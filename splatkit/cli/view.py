@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
-from splatkit.cli.inputs import paged_model, scene_for
+from splatkit.cli.inputs import open_drawable, paged_model, scene_for
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
@@ -17,7 +17,7 @@ from splatkit.viewer.access import LOOPBACK
 from splatkit.viewer.ports import DEFAULT_PORT, announce, is_remote, listen, open_browser
 
 if TYPE_CHECKING:
-    from splatkit.offload.model import PagedModel
+    from splatkit.products.drawable import Drawable
     from splatkit.scenes import Scene
 
 
@@ -45,11 +45,11 @@ class Flags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "view", arguments)
     with listen(flags.host, flags.port) as listener:
-        from splatkit.kernels.backend import choose_device
+        from splatkit.kernels.backend import choose_device, describe_device
         from splatkit.training.signals import stop_requests
+        from splatkit.viewer.drawn import show_drawable
         from splatkit.viewer.exhibits import open_exhibit
         from splatkit.viewer.modes import choose_mode
-        from splatkit.viewer.paged import show_paged
         from splatkit.viewer.still import show
 
         def on_ready() -> None:
@@ -59,15 +59,16 @@ def main(arguments: Sequence[str]) -> None:
                 open_browser(listener)
 
         device = choose_device(flags.device)
-        if (paged := _paged(flags)) is not None:
-            log.info("Drawing on the server, since the model is paged from its store.")
+        if (found := _server_only(flags)) is not None:
+            model, facts = found
             scene = _scene(flags, arguments)
             with stop_requests() as should_stop:
-                show_paged(
+                show_drawable(
                     listener,
                     flags.host,
                     flags.models[0],
-                    paged,
+                    model,
+                    facts=facts | {"Drawn by": describe_device(device)},
                     scene=scene,
                     on_ready=on_ready,
                     should_stop=should_stop,
@@ -91,15 +92,26 @@ def main(arguments: Sequence[str]) -> None:
             )
 
 
-def _paged(flags: Flags) -> PagedModel | None:
+def _server_only(flags: Flags) -> tuple[Drawable, dict[str, str]] | None:
+    """A model that the browser's page cannot draw, and what to say of it."""
+    from splatkit.formats.dispatch import is_field
+
+    is_alone = flags.mode != "browser" and len(flags.models) == 1
     for path in flags.models:
-        if (paged := paged_model(path, flags.device)) is None:
-            continue
-        if flags.mode == "browser" or len(flags.models) > 1:
-            paged.close()
-            cause = "is paged from a disk, so only the server can draw it, and only alone"
-            raise InputError(path, cause, "View it so, or export a part with --crop or --keep")
-        return paged
+        if is_field(path):
+            if not is_alone:
+                cause = "is a neural field, so only the server can draw it, and only alone"
+                raise InputError(path, cause, "View it so, or train splats with it as --init")
+            model = open_drawable(path, flags.device)
+            log.info("Drawing on the server, since the model is a radiance field.")
+            return model, {}
+        if (paged := paged_model(path, flags.device)) is not None:
+            if not is_alone:
+                paged.close()
+                cause = "is paged from a disk, so only the server can draw it, and only alone"
+                raise InputError(path, cause, "View it so, or export a part with --crop or --keep")
+            log.info("Drawing on the server, since the model is paged from its store.")
+            return paged, {"Gaussians": f"{len(paged):,}"}
     return None
 
 

@@ -8,6 +8,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply, write_compressed_ply
 from splatkit.formats.csv_table import looks_like_csv, read_csv
+from splatkit.formats.field_file import Field, holds_field, read_field_file, write_field
 from splatkit.formats.gltf import read_gltf, write_gltf
 from splatkit.formats.gltf_file import GLB_MAGIC
 from splatkit.formats.native import read_native, read_native_parts, write_native
@@ -46,6 +47,21 @@ def read_model(path: Path) -> Gaussians:
         return _reader(path)(path)
 
 
+def is_field(path: Path) -> bool:
+    """Whether a file or a run folder holds a neural field. Reads no more than a header."""
+    return holds_field(path / "model.safetensors") or holds_field(path)
+
+
+def read_field(path: Path) -> Field | None:
+    """The neural field in a file or a run folder, on the CPU; None where it holds anything else."""
+    with reading(path):
+        return read_field_file(_model_file(path)) if is_field(path) else None
+
+
+def read_any(path: Path) -> Gaussians | Field:
+    return read_field(path) or read_model(path)
+
+
 def read_model_parts(path: Path) -> Iterator[Gaussians]:
     """`read_model`, in one or more small parts.
 
@@ -64,8 +80,14 @@ def read_model_parts(path: Path) -> Iterator[Gaussians]:
                 yield model[start : start + BLOCK_ROWS]
 
 
-def write_model(model: Gaussians, path: Path) -> None:
+def write_model(model: Gaussians | Field, path: Path) -> None:
     """Write `model` atomically, in the format that `path`'s suffix names."""
+    if isinstance(model, Field):
+        if path.suffix.lower() != ".safetensors":
+            cause = "is not a format that can hold a neural field"
+            remedy = "End the name with .safetensors. To get splats, train them with it as --init"
+            raise InputError(path, cause, remedy)
+        return write_field(model, path)
     for suffix, write in _WRITERS.items():
         if path.name.lower().endswith(suffix):
             return write(model, path)
@@ -124,7 +146,7 @@ def _reader(path: Path) -> Callable[[Path], Gaussians]:
     if start.startswith(ZIP_MAGIC):
         return read_sog
     if start[4:10] == b'\0\0\0\0{"' and (suffix != ".splat" or b"__metadata__" in start):
-        return read_native
+        return _refuse_field if holds_field(path) else read_native
     if reader := _json_reader(start):
         return reader
     if looks_like_csv(start):
@@ -138,6 +160,12 @@ def _reader(path: Path) -> Callable[[Path], Gaussians]:
         raise damaged(path, f"it does not begin as a splat model's {suffix} file does")
     remedy = f"Pass a run folder or one of {', '.join(SUFFIXES)}"
     raise InputError(path, "is not in a splat format that splatkit reads", remedy)
+
+
+def _refuse_field(path: Path) -> Gaussians:
+    cause = "holds a neural field, where Gaussians are needed"
+    remedy = "To get splats, train them from it with --init, and no --ranks or --offload"
+    raise InputError(path, cause, remedy)
 
 
 def _start(path: Path) -> bytes:

@@ -7,6 +7,7 @@ from typing import Literal
 from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
 from splatkit.core.sizes import parse_size
+from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.splats.settings import SplatSettings
 from splatkit.scenes.options import SceneOptions
 from splatkit.training.lm.settings import LmSettings
@@ -36,7 +37,7 @@ class Config:
     init: str = ""
     """A model to start from, in place of the scene's points."""
     method: str = "splats"
-    """What is learned: splats, elastic, or package.module:Class for a method of your own."""
+    """What is learned: splats, elastic, nerf, or package.module:Class for a method of your own."""
     optimizer: Literal["adam", "lm"] = "adam"
     """lm grows the scene with Adam and ends with Levenberg-Marquardt; with --init it polishes."""
     batch: int = 1
@@ -61,6 +62,7 @@ class Config:
     capture: SceneOptions = field(default_factory=SceneOptions)
     splats: SplatSettings = field(default_factory=SplatSettings)
     lm: LmSettings = field(default_factory=LmSettings)
+    nerf: NerfSettings = field(default_factory=NerfSettings)
     paging: PagingSettings = field(default_factory=PagingSettings)
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from splatkit.core.camera import LENSES
+from splatkit.fields.checks import field_checks
 from splatkit.raster.checks import (
     loss_errors,
     rasterizer_errors,
@@ -42,4 +43,5 @@ def checks(device: torch.device) -> Iterator[Check]:
     yield Check("L1 + SSIM loss", partial(loss_errors, photo, 0.2, device))
     yield Check("Adam on stored gradients", partial(step_errors, False, device), 1e-2)
     yield Check("fused training step", partial(step_errors, True, device), 1e-2)
+    yield from (Check(*each) for each in field_checks(device))
     yield Check("MCMC noise", partial(noise_errors, device), 3e-2)

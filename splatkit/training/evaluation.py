@@ -17,6 +17,8 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.photo import Photo
+from splatkit.fields.radiance import RadianceField
+from splatkit.fields.render import render_field
 from splatkit.methods.drawing import draw_model
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import PhotoCache, Scene, View
@@ -32,9 +34,12 @@ def world_camera(scene: Scene, view: View) -> Camera:
 
 
 @torch.no_grad()
-def render_bytes(model: Gaussians, camera: Camera) -> Tensor:
+def render_bytes(model: Gaussians | RadianceField, camera: Camera) -> Tensor:
     """[H, W, 3] uint8, as a viewer would show it."""
-    return draw_model(model, camera).rgb.clamp(0, 1).mul_(255).round_().byte()
+    frame = (
+        draw_model(model, camera) if isinstance(model, Gaussians) else render_field(model, camera)
+    )
+    return frame.rgb.clamp(0, 1).mul_(255).round_().byte()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,16 +51,20 @@ class Drawing:
     device: torch.device
 
     @classmethod
-    def of(cls, model: Gaussians) -> Drawing:
+    def of(cls, model: Gaussians | RadianceField) -> Drawing:
         return cls(partial(render_bytes, model), model.background, model.device)
 
 
 @torch.no_grad()
 def evaluate(
-    model: Gaussians | Drawing, scene: Scene, views: Sequence[View], *, perceptual: bool = True
+    model: Gaussians | RadianceField | Drawing,
+    scene: Scene,
+    views: Sequence[View],
+    *,
+    perceptual: bool = True,
 ) -> dict[str, Any]:
     """The mean of each metric, or None where it was not measured, and the count of photos."""
-    model = Drawing.of(model) if isinstance(model, Gaussians) else model
+    model = model if isinstance(model, Drawing) else Drawing.of(model)
     lpips = Lpips(model.device) if views and perceptual else None
     scores = []
     with PhotoCache(views, _CACHE_BYTES, model.device) as cache:

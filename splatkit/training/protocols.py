@@ -46,8 +46,11 @@ class Method(Protocol):
     def refine(self, table: Table, clock: Clock, census: Census) -> None:
         """Grow and prune these rows, which may be a part of all."""
 
-    def model(self, table: Table) -> Gaussians:
-        """The model that is scored and saved, of these rows, which may be a part of all."""
+    def model(self, table: Table) -> Any:
+        """The Gaussians that are scored and saved, of these rows, which may be a part of all.
+
+        Where the table has no columns, it is a neural field instead.
+        """
 
     def attachments(self, table: Table) -> dict[str, Any]:
         """Further results from the shared tensors, as JSON by file name."""

@@ -58,7 +58,7 @@ def find_method(name: str) -> MethodFactory:
     """A built-in method, or `package.module:Class`, looked for in the current folder last."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
-    remedy = f"Use {', '.join(_BUILT_IN)}, or package.module:Class for a method of your own"
+    remedy = f"Use {', '.join(_BUILT_IN)}, nerf, or package.module:Class for a method of your own"
     if ":" not in name:
         raise InputError(f"--method {name}", "is not a method", remedy)
     sys.path.append(str(Path.cwd()))

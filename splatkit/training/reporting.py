@@ -87,7 +87,7 @@ class _Describer:
             self._fraction = self._KEPT * self._fraction + now.fraction - self._last.fraction
         self._last = now
         text = f"{now.fraction:4.0%}  step {now.step:,}  loss {self._loss / self._weight:.4f}"
-        text += f"  {now.gaussians:,} Gaussians"
+        text += f"  {now.gaussians:,} Gaussians" if now.gaussians else ""
         if self._fraction <= 0:
             return text
         left = min((1 - now.fraction) * self._seconds / self._fraction, 1e9)

@@ -17,7 +17,9 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import write_png
-from splatkit.formats import read_model
+from splatkit.fields.radiance import RadianceField
+from splatkit.fields.surface import surface_splats
+from splatkit.formats import read_field, read_model
 from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.methods.context import Setup
@@ -30,6 +32,7 @@ from splatkit.training.evaluation import Drawing, evaluate, world_camera
 from splatkit.training.loop import Progress, Trainer
 from splatkit.training.placement import InMemory
 from splatkit.training.placer import Placer, Start
+from splatkit.training.protocols import Method
 from splatkit.training.registry import find_method
 from splatkit.training.request import Request
 from splatkit.training.saver import Saver
@@ -39,6 +42,7 @@ from splatkit.training.trained_cameras import TrainedCameras
 from splatkit.training.watching import LiveRun, Watcher
 
 METRICS_VERSION = 1
+_SEEDING_PIXELS = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +51,11 @@ class Result:
 
     metrics: dict[str, Any]
     folder: Path
-    held: Gaussians | None = None
+    held: Gaussians | RadianceField | None = None
     rank: int = 0
 
     @property
-    def model(self) -> Gaussians:
+    def model(self) -> Gaussians | RadianceField:
         return read_model(self.folder) if self.held is None else self.held
 
 
@@ -65,14 +69,14 @@ class Run:
         self._launched = time.perf_counter()
         self._request, self._placer, self._team = request, placer, placer.team
         self._folder, config = request.folder, request.config
-        method = request.method or find_method(config.method)
+        self._check_method(config)
         continues = self._team.lead(self._check_folder)
         if config.tensorboard:
             reporting.tensorboard_writer_type()
         self._device = placer.device(config)
-        initial = placer.initial_model(Path(config.init)) if config.init and not continues else None
-        if initial is not None:
-            config = _adopting(config, initial)
+        initial = None
+        if config.init and not continues:
+            config, initial = self._start_from(config)
 
         scene = load_scene(Path(config.scene), config.capture)
         self._config = config = sized(config, scene, self._device)
@@ -95,9 +99,8 @@ class Run:
             self._team.rank,
             self._team.size,
         )
-        self._method = method(self._setup)
+        self._method, self._identity = self._build_method()
         placer.check(config, self._method)
-        self._identity = run_identity(self._scene, self._method.name, config.splats)
 
     def execute(self, watchers: Sequence[Watcher] = ()) -> Result:
         team, folder = self._team, self._folder
@@ -121,6 +124,29 @@ class Run:
             facts = self._facts(trainer, seconds) | placement.metrics()
             metrics = team.lead(lambda: self._score(drawing, facts, schedule.earlier_seconds))
             return Result(metrics, folder.path, held, team.rank)
+
+    def _check_method(self, config: Config) -> None:
+        if config.method == RadianceField.method:
+            cause = "cannot be shared over several ranks"
+            raise InputError("--method nerf", cause, "Start it as one process, without a launcher")
+        self._factory = self._request.method or find_method(config.method)
+
+    def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:
+        """The settings that --init leads to, and the Gaussians that it gives."""
+        path = Path(config.init)
+        # The other placers read a model a part at a time, and refuse a field by name.
+        if type(self._placer) is Placer and isinstance(field := read_field(path), RadianceField):
+            seeds = surface_splats(field.to(self._device), _SEEDING_PIXELS)
+            if not len(seeds):
+                raise InputError(path, "shows no surface", "Train it longer, or start without it")
+            return config, seeds
+        initial = self._placer.initial_model(path)
+        return _adopting(config, initial), initial
+
+    def _build_method(self) -> tuple[Method, dict[str, Any]]:
+        """The method, and what must not change when its run goes on."""
+        method = self._factory(self._setup)
+        return method, run_identity(self._scene, method.name, self._config.splats)
 
     def _check_folder(self) -> bool:
         """Whether there is a checkpoint to go on from."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from splatkit.core.gaussians import Gaussians
 from splatkit.scenes import Scene, View
 from splatkit.training.loop import Progress
 
@@ -20,15 +20,16 @@ class LiveRun:
         scene: with the training views only.
         preview: the model as it stands, with no copy. Deferred updates are not in it. Of a
             model that is sharded or paged, it is as many rows as may be held at once.
-        model: the model as it would be saved. It too may share tensors with training.
+        model: Gaussians or a radiance field, as it would be saved.
+            It too may share tensors with training.
         save: writes the checkpoint and the model files.
     """
 
     scene: Scene
     test_views: Sequence[View]
     folder: Path
-    preview: Callable[[], Gaussians]
-    model: Callable[[], Gaussians]
+    preview: Callable[[], Any]
+    model: Callable[[], Any]
     save: Callable[[], None]
     should_stop: Callable[[], bool]
 

@@ -12,24 +12,28 @@ import viser
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
+from splatkit.fields.radiance import RadianceField
 from splatkit.formats import SUFFIXES, write_model
 from splatkit.viewer.text import brief, plain
 
+Model = Gaussians | RadianceField
 _LARGEST_DOWNLOAD = 512 * 2**20  # The page holds all of it in memory.
 
 
 class Exporter:
     """Only the copy is made where the model may be touched. Another thread writes it."""
 
-    def __init__(self, gui: viser.GuiApi, folder: Path) -> None:
+    def __init__(self, gui: viser.GuiApi, folder: Path, is_field: bool = False) -> None:
         self._folder = folder
         self._writer: threading.Thread | None = None
         with gui.add_folder("Export", order=4, expand_by_default=False):
-            self._suffix = gui.add_dropdown("Format", SUFFIXES, initial_value=".ply")
+            suffixes = (".safetensors",) if is_field else SUFFIXES
+            first = suffixes[0] if is_field else ".ply"
+            self._suffix = gui.add_dropdown("Format", suffixes, initial_value=first)
             self.button = gui.add_button("Export model", icon=viser.Icon.DOWNLOAD)
 
     def export(
-        self, model: Callable[[], Gaussians], stem: str, client: viser.ClientHandle | None
+        self, model: Callable[[], Model], stem: str, client: viser.ClientHandle | None
     ) -> None:
         if self.button.disabled:
             return
@@ -47,7 +51,7 @@ class Exporter:
         if self._writer is not None:
             self._writer.join()
 
-    def _write(self, model: Gaussians, path: Path, client: viser.ClientHandle | None) -> None:
+    def _write(self, model: Model, path: Path, client: viser.ClientHandle | None) -> None:
         try:
             write_model(model, path)
             tell(client, "Exported", f"Wrote {path}")
@@ -61,7 +65,9 @@ class Exporter:
             self.button.disabled = False
 
 
-def _on_host(model: Gaussians) -> Gaussians:
+def _on_host(model: Model) -> Model:
+    if isinstance(model, RadianceField):
+        return model.to("cpu")  # A run hands out its field as a copy.
     copy = model.map_columns(lambda column: column.detach().to("cpu", copy=True))
     copy.shared = {name: each.detach().to("cpu", copy=True) for name, each in model.shared.items()}
     return copy

@@ -12,9 +12,12 @@ import viser
 
 from splatkit.cli.output import command_line
 from splatkit.core.errors import InputError
+from splatkit.fields.radiance import RadianceField
+from splatkit.products.drawable_field import DrawableField
 from splatkit.training.loop import Progress
 from splatkit.training.watching import LiveRun
 from splatkit.viewer.curves import Curve, PsnrProbe
+from splatkit.viewer.drawn import DrawableSubject
 from splatkit.viewer.exporting import Exporter, tell
 from splatkit.viewer.pacing import Budget
 from splatkit.viewer.ports import announce
@@ -35,8 +38,11 @@ def watch(
     listener: socket.socket, bound_host: str, run: LiveRun
 ) -> Iterator[Callable[[Progress], None]]:
     """With its first two arguments bound, a `Watcher`."""
+    is_field = isinstance(run.preview(), RadianceField)
     view = ServerView(
-        SplatSubject(run.preview),
+        DrawableSubject(lambda: DrawableField(run.preview()))
+        if is_field
+        else SplatSubject(run.preview),
         name=run.folder.resolve().name,
         folder=run.folder,
         source=run.folder,
@@ -54,11 +60,12 @@ def watch(
 class LiveView:
     def __init__(self, view: ServerView, run: LiveRun) -> None:
         self._view, self._run = view, run
-        self._progress = Progress(0, 0.0, 0.0, len(run.preview()), 0.0)
+        self._is_field = isinstance(model := run.preview(), RadianceField)
+        self._progress = Progress(0, 0.0, 0.0, 0 if self._is_field else len(model), 0.0)
         self._is_paused, self._watched_tabs, self._scored_step = False, 0, 0
         self._left_at = time.perf_counter()
         self._in_use = Budget(_IN_USE_SHARE)
-        refresh_seconds = _REFRESH_SECONDS[run.preview().device.type]
+        refresh_seconds = _REFRESH_SECONDS[model.device.type]
         self._refresh = Budget(_REFRESH_SHARE, refresh_seconds)
         self._scoring = Budget(_PSNR_SHARE, _SCORING_SECONDS)
         self._panel = Budget(1.0, refresh_seconds + 2)
@@ -68,11 +75,11 @@ class LiveView:
         with gui.add_folder("Training", order=0):
             self._bar = gui.add_progress_bar(0)
             self._pause = gui.add_button("Pause", icon=viser.Icon.PLAYER_PAUSE)
-            hint = "Write the checkpoint, model.safetensors and scene.ply now"
+            hint = "Write the checkpoint and the model files now"
             save = gui.add_button("Save", icon=viser.Icon.DEVICE_FLOPPY, hint=hint)
             self._loss = Curve(gui, "Loss", "#ff8c3c")
             self._psnr = Curve(gui, self._probe.title, "#4dabf7")
-        self._exporter = Exporter(gui, run.folder)
+        self._exporter = Exporter(gui, run.folder, self._is_field)
         view.on_click(self._pause, self._toggle_pause)
         view.on_click(save, self._save)
         view.on_click(self._exporter.button, self._export)
@@ -141,8 +148,9 @@ class LiveView:
             "State": state or ("Paused" if self._is_paused else "Training"),
             "Step": f"{progress.step:,} ({progress.fraction:.0%})",
             "Time": timedelta(seconds=round(progress.seconds)),
-            "Gaussians": f"{progress.gaussians:,}",
         }
+        if not self._is_field:
+            facts["Gaussians"] = f"{progress.gaussians:,}"
         with self._panel.spending(), self._view.server.atomic():
             self._view.show_facts(facts)
             self._bar.value = 100 * progress.fraction  # type: ignore[misc]
@@ -165,7 +173,7 @@ class LiveView:
             tell(client, "Saved", f"Saved step {self._progress.step:,} in {self._run.folder}")
 
     def _export(self, client: viser.ClientHandle | None) -> None:
-        if len(self._run.preview()) < self._progress.gaussians:
+        if not self._is_field and len(self._run.preview()) < self._progress.gaussians:
             advice = "The model is too large to copy. Press Save, and use splatkit export."
             tell(client, "Not exported", advice, failed=True)
             return

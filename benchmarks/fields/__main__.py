@@ -1,0 +1,96 @@
+"""Every figure of neural fields: python -m benchmarks.fields --data DATA --work DIR
+
+DATA holds the captures lego, bonsai, caliterra, fern, fox and sceaux_photos. Results are added to
+DIR/fields.json, so figures can be measured one at a time.
+"""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import tyro
+
+import splatkit
+from benchmarks.fields import probes, speed, subjects
+from benchmarks.fields.clock import best_seconds
+from splatkit.kernels.backend import choose_device, describe_device
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    work: Path
+    device: torch.device
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def run(self, name: str, *words: object) -> dict:
+        """In a process of its own, so that the peak memory is that command's."""
+        flags = [*words, "--out", self.work / name, "--overwrite", "--device", self.device]
+        subprocess.run([sys.executable, "-m", "splatkit", *map(str, flags)], check=True)
+        return json.loads((self.work / name / "metrics.json").read_text())
+
+    def nerf(self, name: str, on_cpu: str, on_gpu: str) -> dict:
+        flags = (on_gpu if self.on_gpu else on_cpu).split()
+        return self.run(
+            name, "train", "--scene", self.data / name, "--method", "nerf", "--eval", *flags
+        )
+
+    def fit(self, name: str, kind: str, file: str, write) -> dict:
+        if not (self.work / file).exists():
+            write(self.work / file)
+        return self.run(name, "fit", kind, self.work / file)
+
+
+def frames(bench: Bench) -> dict:
+    """Of the model that `lego` left, with the subject as tall in the picture as in its photos."""
+    field, results = splatkit.load(bench.work / "lego", bench.device), {}
+    for width, height in ((1920, 1080), (3840, 2160)) if bench.on_gpu else ((960, 540),):
+        camera = field.viewpoints[0].resized(height, height)
+        camera = camera.replace(
+            width=width, K=camera.K + torch.eye(3)[2] * torch.eye(3, 1) * (width - height) / 2
+        )
+        (seconds,) = best_seconds(
+            bench.device, lambda camera=camera: splatkit.render(field, camera), rounds=2
+        )
+        results[f"{width}x{height}"] = {"fps": 1 / seconds}
+    return results
+
+
+FIGURES = {
+    "lego": lambda bench: bench.nerf("lego", "--downscale 2 --time-limit 60", "--time-limit 30"),
+    "bonsai": lambda bench: bench.nerf("bonsai", "--downscale 4 --steps 3000", "--time-limit 120"),
+    "gigapixel": lambda bench: bench.fit(
+        "gigapixel", "image", "mosaic.tif", lambda path: subjects.write_mosaic(bench.data, path)
+    ),
+    "sdf": lambda bench: bench.fit("sdf", "sdf", "lattice.ply", subjects.write_lattice),
+    "volume": lambda bench: bench.fit("volume", "volume", "cloud.npy", subjects.write_cloud),
+    "probes_image": probes.image,
+    "probes_lego": probes.lego,
+    "kernels": speed.kernels,
+    "fusion": speed.fusion,
+    "frames": frames,
+}
+
+
+def main(data: Path, work: Path, only: tuple[str, ...] = (), device: str = "auto") -> None:
+    if unknown := set(only) - FIGURES.keys():
+        sys.exit(f"{', '.join(unknown)}: no such figure. Use {', '.join(FIGURES)}.")
+    work.mkdir(parents=True, exist_ok=True)
+    bench, file = Bench(data, work, choose_device(device)), work / "fields.json"
+    for name in only or FIGURES:
+        found = {name: FIGURES[name](bench), f"{name}_hardware": describe_device(bench.device)}
+        print(json.dumps(found), flush=True)
+        results = (json.loads(file.read_text()) if file.exists() else {}) | found
+        file.write_text(json.dumps(results, indent=2) + "\n")
+        if name.startswith("probes"):
+            probes.plot(results, work / "probes.svg")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,121 @@
+// Arguments of the kernels of neural fields: feature grids, small networks, and their optimiser.
+#pragma once
+
+#include "arguments/update.h"
+
+constexpr int FIELD_THREADS = 128;
+// The columns of a network's layers are multiples of the first, up to the second.
+constexpr int NETWORK_COLUMN_STEP = 16;
+constexpr int NETWORK_MOST_COLUMNS = 128;
+constexpr int NETWORK_MOST_HIDDEN_LAYERS = 8;
+
+constexpr int ACTIVATION_NONE = 0;
+constexpr int ACTIVATION_RELU = 1;
+constexpr int ACTIVATION_LEAKYRELU = 2;
+constexpr int ACTIVATION_EXPONENTIAL = 3;
+constexpr int ACTIVATION_SIGMOID = 4;
+constexpr int ACTIVATION_TANH = 5;
+constexpr int ACTIVATION_SOFTPLUS = 6;
+constexpr int ACTIVATION_SQUAREPLUS = 7;
+
+// A count that is hashed into is a power of two.
+struct GridLevel {
+  float scale;
+  unsigned resolution;
+  unsigned first_row;
+  unsigned rows;
+  int hashes_rows;
+  unsigned first_slot;
+  unsigned slots;  // of learned probes; 0 where the level has none
+  int hashes_slots;
+};
+
+struct FieldGrid {
+  const GridLevel* levels;
+  const float* table;            // [rows, features]
+  const unsigned char* offsets;  // [slots]: the probe that each slot has chosen
+  int dimensions;
+  int level_count;
+  int features;
+  int probes;
+  int is_smooth;
+};
+
+struct EncodeArguments {
+  FieldGrid grid;
+  const float* points;  // [N, dimensions], in the unit cube
+  float* encoded;       // [N, columns]; columns beyond the levels' are left as they are
+  int count;
+  int columns;
+};
+
+// Gradients are added to. Those of the table, or of the points, may be null.
+struct EncodeBackwardArguments {
+  EncodeArguments forward;
+  const float* shares;  // [slots, probes]: the softmax of the probes' logits
+  const float* encoded_gradients;
+  float* table_gradients;
+  float* share_gradients;
+  float* point_gradients;
+};
+
+struct FieldNetwork {
+  const float* weights;  // each layer's [outputs, inputs] in turn; there are no biases
+  float* packed;         // as many floats of scratch, for the weights in the back end's own order
+  int inputs;
+  int width;
+  int hidden_layers;
+  int outputs;
+  int activation;
+  int output_activation;
+};
+
+// Row n's inputs are `inputs[n]` followed by `ray_inputs[rays[n]]`.
+struct NetworkArguments {
+  FieldNetwork network;
+  const float* inputs;      // [N, input_columns]
+  const float* ray_inputs;  // [R, network.inputs - input_columns]
+  const int* rays;          // [N]
+  float* outputs;           // [N, output_columns]
+  int count;
+  int input_columns;
+  int output_columns;
+};
+
+// The forward pass is repeated, so no activation is ever stored.
+struct NetworkBackwardArguments {
+  NetworkArguments forward;
+  const float* output_gradients;
+  float* weight_gradients;     // added to
+  float* input_gradients;      // may be null
+  float* ray_input_gradients;  // one row for each of N, not of R; may be null
+};
+
+// A grid and its network in one, for inference.
+struct QueryArguments {
+  FieldGrid grid;
+  FieldNetwork network;
+  const float* points;
+  float* outputs;
+  int count;
+  int output_columns;
+};
+
+// Adam on the values whose gradient is finite and not zero. It clears the gradients.
+struct SparseAdamArguments {
+  float* values;
+  float* gradients;
+  float* first_moments;
+  float* second_moments;
+  long long count;
+  AdamSettings settings;
+  float rate;
+};
+
+// The same for the logits of learned probes, from the gradients of their shares.
+struct ProbeArguments {
+  SparseAdamArguments logits;  // its count is of slots
+  float* shares;
+  unsigned char* offsets;
+  int probes;
+};

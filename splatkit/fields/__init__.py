@@ -1,0 +1,1 @@
+"""Neural fields: feature grids, small networks, and volume rendering."""

@@ -1,0 +1,18 @@
+"""Handing tensors to the kernels of neural fields."""
+
+from torch import Tensor
+
+from splatkit.kernels.arguments import Arguments
+from splatkit.kernels.backend import backend_for
+
+_ALIGNMENT = 16
+
+
+def operand(tensor: Tensor) -> Tensor:
+    """As contiguous float32 that may be read four at a time; a copy only where it is not so."""
+    tensor = tensor.detach().float().contiguous()
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+
+def run(name: str, arguments: Arguments, beside: Tensor) -> None:
+    backend_for(beside.device).run(name, arguments)

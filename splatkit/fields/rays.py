@@ -1,0 +1,57 @@
+"""Rays in a field's own coordinates: rows of origin, unit direction, near and far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splatkit.core.camera import Camera
+from splatkit.core.gaussians import Vector
+
+FARTHEST = 1000.0
+
+
+@dataclass(frozen=True)
+class Space:
+    """The cube of the world that becomes the cube from -1 to 1.
+
+    Attributes:
+        radius: half of its side.
+        near: in radii. Nothing is drawn closer to a camera.
+    """
+
+    centre: Vector
+    radius: float
+    near: float = 0.0
+
+    def to_own(self, points: Tensor) -> Tensor:
+        centre = torch.tensor(self.centre, dtype=torch.float64, device=points.device)
+        return ((points.double() - centre) / self.radius).float()
+
+    def rays(self, camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Rays [R, 8] through the centres of pixels, which are numbered row by row.
+
+        Also the camera z that each gains over a distance of 1, in the world's units.
+        """
+        (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
+        x = (pixels % camera.width + (0.5 - cx)) / fx
+        y = (pixels // camera.width + (0.5 - cy)) / fy
+        pose = torch.linalg.inv(camera.world_to_camera.double())
+        axes, origins = pose[:3, :3].T.to(x), self.to_own(pose[:3, 3]).to(x).expand(len(x), 3)
+        local = torch.stack([x, y, torch.ones_like(x)], 1)
+        if camera.lens == "orthographic":
+            origins = origins + local[:, :2] @ axes[:2] / self.radius
+            local = local * local.new_tensor([0, 0, 1])
+        elif camera.lens == "fisheye":
+            angle = torch.hypot(x, y)
+            shrink = torch.sinc(angle / torch.pi)
+            local = torch.stack([x * shrink, y * shrink, angle.cos()], 1)
+        directions = local @ axes
+        lengths = directions.norm(dim=1, keepdim=True)
+        gains = local[:, 2:] * self.radius / lengths
+        ahead = gains.detach().clamp_min(1e-12 * self.radius)
+        near = (camera.near / ahead).clamp(0 if camera.lens == "orthographic" else self.near, 1e9)
+        far = (camera.far / ahead).clamp_max(1e9)
+        return torch.cat([origins, directions / lengths, near, far], 1), gains[:, 0]

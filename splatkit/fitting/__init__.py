@@ -1,0 +1,1 @@
+"""Fitting a neural field to an image, a mesh or a volume."""

@@ -1,0 +1,142 @@
+"""An image as a field. Neither the image nor its decoding has to fit in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatkit.core.errors import InputError
+from splatkit.core.files import atomic_path
+from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fitting.pixels import PixelRows
+from splatkit.fitting.target import Advice, integers, psnr
+
+_RESIDENT_BYTES = 320 * 2**20
+# Pixels that are read from the scratch file for each one that is trained on.
+_TURNOVER = 8
+_TILE, _PREVIEW_SIDE = 256, 2048
+_PIXELS_PER_ROW = 24
+_LARGEST_PLAIN_TIFF = 2**31
+
+
+class ImageTarget:
+    """Batches are drawn from some rows that are in memory. Where that is not all, they change."""
+
+    decoded_name = "decoded.tif"
+
+    def __init__(self, path: Path, device: torch.device, scratch: Path) -> None:
+        self._pixels = pixels = PixelRows(path, scratch)
+        height, width, self.channels = pixels.shape
+        self._white = int(np.iinfo(pixels.dtype).max)
+        self.domain = Domain((0, 0), max(height, width), (height, width), span=self._white)
+        count = min(height, max(1, _RESIDENT_BYTES // pixels.row_bytes))
+        self._numbers = torch.arange(count, device=device) * height // count
+        self._rows = self._read(0).new_empty(count, width, self.channels, device=device)
+        for place, number in enumerate(self._numbers.tolist()):
+            self._rows[place] = self._read(number)
+
+    def advice(self, on_gpu: bool) -> Advice:
+        pixels = math.prod(self.domain.shape)
+        log2_rows = min(max(round(math.log2(pixels / _PIXELS_PER_ROW)), 12), 24)
+        samples = max(2**29, 8 * pixels) if on_gpu else max(min(32 * pixels, 2**25), 2 * pixels)
+        return Advice(
+            max(int(self.domain.side) // 2, min(int(self.domain.side), 256)), log2_rows, samples
+        )
+
+    def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        (height, width), held = self.domain.shape, len(self._rows)
+        if held < height:
+            fresh = min(held, math.ceil(_TURNOVER * count / width))
+            targets, numbers = (integers(n, fresh, generator).tolist() for n in (held, height))
+            for place, number in zip(targets, numbers, strict=True):
+                self._rows[place], self._numbers[place] = self._read(number), number
+        places, columns = integers(held, count, generator), integers(width, count, generator)
+        values = self._rows.flatten(0, 1).index_select(0, places * width + columns)
+        points = torch.stack([columns, self._numbers.index_select(0, places)], 1)
+        return (points + 0.5) / self.domain.side, (values.int() & self._white) / self._white
+
+    def loss(self, found: Tensor, wanted: Tensor) -> Tensor:
+        return torch.nn.functional.mse_loss(found, wanted)
+
+    def assess(self, model: FittedField, decoded: Path) -> tuple[dict[str, Any], Tensor]:
+        from PIL import Image
+
+        self._rows = self._rows[:0].clone()
+        errors, shrunk = [], []
+        shrink = min(_TILE, 2 ** max(0, math.ceil(math.log2(self.domain.side / _PREVIEW_SIDE))))
+
+        def look(top: int, band: np.ndarray) -> None:
+            for found, wanted in zip(band, self._pixels.read(top, len(band)), strict=True):
+                errors.append(np.square((found.astype(np.float32) - wanted) / self._white).mean())
+            shown = (band >> 8 if band.itemsize > 1 else band).astype(np.uint8)
+            shown = shown.repeat(3, 2) if self.channels == 1 else shown
+            shrunk.append(np.asarray(Image.fromarray(shown).reduce(shrink)))
+
+        write_image(model, decoded, look)
+        facts = {"psnr": psnr(float(np.mean(errors, dtype=np.float64)))}
+        raw_bytes = self._pixels.row_bytes * len(errors)
+        return facts | {"raw_bytes": raw_bytes}, torch.from_numpy(np.concatenate(shrunk))
+
+    def close(self) -> None:
+        self._pixels.close()
+
+    def _read(self, number: int) -> Tensor:
+        """Torch can do little with unsigned 16-bit numbers, so they travel as signed ones."""
+        row = self._pixels.read(number, 1)[0]
+        return torch.from_numpy(row.view(np.int16) if row.itemsize > 1 else row)
+
+
+def write_image(
+    model: FittedField, path: Path, look: Callable[[int, np.ndarray], None] | None = None
+) -> None:
+    """A tiled TIFF, decoded as it is written. `look` sees each band of rows, and its top."""
+    import tifffile
+
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        raise InputError(
+            path, "is not a format that a fitted image is decoded to", "End it in .tif"
+        )
+    (height, width), channels = model.domain.shape, model.field.network.spec.outputs
+    dtype = np.dtype(np.uint8 if model.domain.span == 255 else np.uint16)
+
+    def tiles() -> Iterator[np.ndarray]:
+        for top in range(0, height, _TILE):
+            row = [_tile(model, top, left).astype(dtype) for left in range(0, width, _TILE)]
+            if look:
+                look(top, np.concatenate(row, 1))
+            yield from row
+
+    with atomic_path(path) as partial:
+        tifffile.imwrite(
+            partial,
+            tiles(),
+            shape=(height, width, channels) if channels > 1 else (height, width),
+            dtype=dtype,
+            tile=(_TILE, _TILE),
+            photometric="minisblack" if channels == 1 else "rgb",
+            extrasamples=["unassalpha"] if channels == 4 else None,
+            compression="zlib",
+            compressionargs={"level": 1},
+            predictor=True,
+            maxworkers=1,
+            bigtiff=height * width * channels * dtype.itemsize > _LARGEST_PLAIN_TIFF,
+        )
+
+
+@torch.no_grad()
+def _tile(model: FittedField, top: int, left: int) -> np.ndarray:
+    y, x = (
+        (torch.arange(first, min(first + _TILE, size), device=model.device) + 0.5)
+        / model.domain.side
+        for first, size in zip((top, left), model.domain.shape, strict=True)
+    )
+    values = model.field(torch.stack(torch.meshgrid(x, y, indexing="xy"), 2).flatten(0, 1))
+    return (
+        values.clamp_(0, 1).mul_(model.domain.span).round_().view(len(y), len(x), -1).cpu().numpy()
+    )

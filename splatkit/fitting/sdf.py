@@ -1,0 +1,124 @@
+"""A mesh as a field of signed distances, which is sphere-traced and meshed again."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splatkit.core.errors import InputError, log
+from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fitting.pictures import lattice, traced_surface
+from splatkit.fitting.solid import Solid
+from splatkit.fitting.target import Advice, integers
+from splatkit.products.mesh import Mesh, open3d
+from splatkit.products.mesh_files import mesh_writer
+
+_POOL = {"cpu": 2**20, "cuda": 2**23}
+_POOL_BATCHES = 64
+_OCTAVES_AWAY = (-10, -5)  # of the samples near the surface
+_TEST_POINTS = 2**20
+_MOST_MESH_CELLS, _COARSENING = 512, 4
+_GREY = 0.8
+
+
+class SdfTarget:
+    """Distances are exact but slow to find, so those near and far from the surface are pooled."""
+
+    decoded_name, channels = "mesh.ply", 1
+
+    def __init__(self, path: Path, device: torch.device, scratch: Path) -> None:
+        self._solid, self._device = Solid(path), device
+        self.domain = Domain(
+            tuple(self._solid.origin.tolist()), self._solid.side, span=self._solid.side
+        )
+        self._pool: Tensor | None = None
+
+    def advice(self, on_gpu: bool) -> Advice:
+        return Advice(1024, 19, 2**30, 0.003) if on_gpu else Advice(256, 16, 2**25, 0.003)
+
+    def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        if self._pool is None:
+            size = min(_POOL[self._device.type], _POOL_BATCHES * count)
+            self._pool = self._samples(size, np.random.default_rng(generator.initial_seed()))
+        drawn = self._pool.index_select(0, integers(len(self._pool), count, generator))
+        return drawn[:, :3], drawn[:, 3:]
+
+    def loss(self, found: Tensor, wanted: Tensor) -> Tensor:
+        return ((found - wanted).abs() / (wanted.abs() + 0.01)).mean()
+
+    @torch.no_grad()
+    def assess(self, model: FittedField, decoded: Path) -> tuple[dict[str, Any], Tensor]:
+        """Intersection over union is counted on fresh points of the mesh's bounding box."""
+        rng = np.random.default_rng([0, 1])
+        points = rng.uniform(*self._solid.bounds, (_TEST_POINTS, 3)).astype(np.float32)
+        on_surface = self._solid.surface_points(_TEST_POINTS // 8, rng)
+        found, missed = (
+            model.field(torch.from_numpy(each).to(model.device)).cpu().numpy()[:, 0]
+            for each in (points, on_surface)
+        )
+        inside = self._solid.holds(points)
+        facts: dict[str, Any] = {
+            "iou": int((inside & (found < 0)).sum()) / max(1, int((inside | (found < 0)).sum())),
+            "surface_error": float(np.abs(missed).mean()) * self.domain.side,
+        }
+        mesh = surface_mesh(model)
+        if len(mesh.triangles):
+            mesh_writer(decoded)(mesh, decoded)
+        else:
+            log.warning("The field has no surface yet, so there is no mesh. Pass more --steps.")
+        return facts | {"triangles": len(mesh.triangles)}, traced_surface(model.field, model.device)
+
+    def close(self) -> None:
+        self._pool = None
+
+    def _samples(self, count: int, rng: np.random.Generator) -> Tensor:
+        """Points and distances: a quarter on the surface, an eighth anywhere, the rest near."""
+        on, anywhere = count // 4, count // 8
+        points = self._solid.surface_points(count, rng)
+        spreads = np.exp2(rng.uniform(*_OCTAVES_AWAY, (count - on, 1)))
+        points[on:] += spreads * rng.standard_normal((count - on, 3))
+        points[count - anywhere :] = rng.random((anywhere, 3))
+        points = points.clip(0, 1)
+        distances = np.pad(self._solid.distances(points[on:]), (on, 0))
+        return torch.from_numpy(np.column_stack([points, distances])).to(self._device)
+
+
+def write_surface(model: FittedField, path: Path) -> None:
+    write, mesh = mesh_writer(path), surface_mesh(model)
+    if not len(mesh.triangles):
+        raise InputError(
+            path, "would be empty, since the field has no surface", "Fit it for longer"
+        )
+    write(mesh, path)
+
+
+@torch.no_grad()
+def surface_mesh(model: FittedField) -> Mesh:
+    """The field is asked on all of a coarse lattice, and on a fine one only near its surface."""
+    o3d, cells = (
+        open3d(),
+        min(max(model.field.grid.spec.layout[-1].resolution, 64), _MOST_MESH_CELLS),
+    )
+    coarse = cells // _COARSENING
+    cells = coarse * _COARSENING
+    rough = model.field(lattice(coarse, model.device)).view(1, 1, coarse, coarse, coarse)
+    distances = functional.interpolate(rough, scale_factor=_COARSENING, mode="trilinear")[0, 0]
+    for z, plane in enumerate(distances):
+        y, x = (plane.abs() < 2 / coarse).nonzero().unbind(1)
+        plane[y, x] = model.field((torch.stack([x, y, torch.full_like(x, z)], 1) + 0.5) / cells)[
+            :, 0
+        ]
+    if not distances.min() < 0:
+        return Mesh.empty()
+    # A border that is outside closes the mesh. Open3D's triangles face the lower values.
+    inward = o3d.core.Tensor(-functional.pad(distances, [1] * 6, value=1 / cells).cpu().numpy())
+    surface = o3d.t.geometry.TriangleMesh.create_isosurfaces(inward)
+    unit = (surface.vertex.positions.numpy().astype(np.float64) - 0.5) / cells
+    vertices = np.array(model.domain.origin) + model.domain.side * unit
+    triangles = surface.triangle.indices.numpy().astype(np.int32)
+    return Mesh(vertices, triangles, np.full(vertices.shape, _GREY, np.float32))

@@ -1,0 +1,53 @@
+"""All that fitting asks of the thing to be fitted."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from splatkit.fields.fitted import Domain, FittedField
+
+_SMALLEST_ERROR = 1e-10  # so that a perfect fit scores 100 dB, which JSON can hold
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What suits a target, where the user has not chosen. `samples` are those of the whole run."""
+
+    resolution: int
+    log2_rows: int
+    samples: int
+    rate: float = 0.01
+
+
+class Target(Protocol):
+    """`decoded_name` is the file in which `assess` leaves the field in the input's own form."""
+
+    domain: Domain
+    channels: int
+    decoded_name: str
+
+    def advice(self, on_gpu: bool) -> Advice: ...
+
+    def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Points in the unit cube, and what the field should give there."""
+
+    def loss(self, found: Tensor, wanted: Tensor) -> Tensor: ...
+
+    def assess(self, model: FittedField, decoded: Path) -> tuple[dict[str, Any], Tensor]:
+        """The errors by name, and a picture."""
+
+    def close(self) -> None: ...
+
+
+def psnr(mean_squared_error: float) -> float:
+    return -10 * math.log10(max(mean_squared_error, _SMALLEST_ERROR))
+
+
+def integers(below: int, count: int, generator: torch.Generator) -> Tensor:
+    return torch.randint(below, (count,), generator=generator, device=generator.device)

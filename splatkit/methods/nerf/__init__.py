@@ -1,0 +1,1 @@
+"""The method `nerf`: a radiance field on a feature grid."""

@@ -1,0 +1,119 @@
+"""Reading tiny-cuda-nn's configs. Whatever we lack is refused by its name, never ignored."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from splatkit.core.errors import InputError
+from splatkit.fields.specs import Activation, GridSpec, NetworkSpec, check_choice
+from splatkit.scenes.text import read_text
+
+_STRING_OR_EXTRA = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])')
+
+
+def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A JSON file, which may have comments and trailing commas as tiny-cuda-nn's own do."""
+    text = read_text(Path(path))
+    for pattern in (_STRING_OR_EXTRA, _STRING_OR_LAST_COMMA):
+        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(path, f"is not valid JSON: {error}", "Correct it") from error
+    if not isinstance(config, dict):
+        raise InputError(path, "holds no JSON object", 'Pass a file with "encoding" and "network"')
+    return config
+
+
+class Options:
+    """One component's config. Each option is taken once, and `finish` refuses those left."""
+
+    def __init__(self, subject: str, config: Any) -> None:
+        if not isinstance(config, Mapping):
+            raise InputError(subject, f"is a {type(config).__name__}", "Pass a dict of options")
+        self._subject, self._left = subject, dict(config)
+
+    def take(self, name: str, default: Any = None) -> Any:
+        return self._left.pop(name, default)
+
+    def choice(self, name: str, choices: Sequence[str], default: str | None = None) -> str:
+        """In lower case. Without a default, it is the first choice."""
+        value = self.take(name, default or choices[0])
+        if str(value).lower() not in map(str.lower, choices):
+            raise self.refusal(name, value, f"Use {', '.join(choices)}")
+        return str(value).lower()
+
+    def number(self, name: str, default: float) -> float:
+        value = self.take(name, default)
+        try:
+            if math.isfinite(number := float(value)):
+                return number
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise self.refusal(name, value, "Give a finite number")
+
+    def whole(self, name: str, default: int, low: int = 1, high: int = 2**24) -> int:
+        value = self.number(name, default)
+        if not (value.is_integer() and low <= value <= high):
+            raise self.refusal(name, f"{value:g}", f"Give a whole number from {low} to {high}")
+        return int(value)
+
+    def among(self, name: str, default: int, choices: tuple[int, ...]) -> int:
+        check_choice(f"{self._subject} {name}", value := self.whole(name, default), choices)
+        return value
+
+    def refusal(self, name: str, value: Any, remedy: str) -> InputError:
+        return InputError(f"{self._subject} {name}", f"is {value}, which is not supported", remedy)
+
+    def finish(self) -> None:
+        for name, value in self._left.items():
+            raise self.refusal(name, value, "Leave that option out")
+
+
+def network_spec(config: Any, inputs: int, outputs: int) -> NetworkSpec:
+    options = Options("network option", config)
+    options.choice("otype", ("FullyFusedMLP", "CutlassMLP", "MLP", "MegakernelMLP"))
+    options.choice("feedback_alignment", ("False",))
+    activations: Any = (
+        options.choice(name, get_args(Activation), default)
+        for name, default in (("activation", "relu"), ("output_activation", "none"))
+    )
+    width = options.among("n_neurons", 128, (16, 32, 64, 128))
+    spec = NetworkSpec(
+        inputs, outputs, width, options.whole("n_hidden_layers", 5, 1, 8), *activations
+    )
+    options.finish()
+    return spec
+
+
+def grid_spec(options: Options, otype: str, dimensions: int) -> GridSpec:
+    """`n_probes` and `log2_probe_slots` are our own additions."""
+    if dimensions not in (2, 3):
+        raise options.refusal("n_dims_to_encode", dimensions, "A grid takes 2 or 3 dimensions")
+    is_dense = (
+        options.choice("type", ("Hash", "Dense"), "Dense" if otype == "densegrid" else None)
+        == "dense"
+    )
+    options.choice("hash", ("CoherentPrime",))
+    options.choice("stochastic_interpolation", ("False",))
+    features = options.among("n_features_per_level", 2, (1, 2, 4, 8))
+    in_all = options.whole("n_features", options.whole("n_grid_features", 16 * features))
+    log2_rows = options.whole("log2_hashmap_size", 19, 3, 30)
+    return GridSpec(
+        dimensions,
+        options.whole("n_levels", in_all // features, 1, 128),
+        features,
+        options.whole("base_resolution", 16),
+        options.number("per_level_scale", 2.0),
+        0 if is_dense else log2_rows,
+        options.among("n_probes", 1, (1, 2, 4, 8, 16)),
+        options.whole("log2_probe_slots", min(log2_rows + 4, 22), 3, 26),
+        options.choice("interpolation", ("Linear", "Smoothstep")) == "smoothstep",
+    )

@@ -1,0 +1,34 @@
+"""Adam for neural fields, whose large tables a step touches only in part."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from splatkit.core.table import Table
+from splatkit.fields.optimise import choose_probes, sparse_adam
+from splatkit.methods.context import Clock, Sample
+from splatkit.training.adam import Adam
+
+
+class FieldAdam(Adam):
+    """Gradients keep their memory from step to step, and the update leaves them zero."""
+
+    def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
+        rates = self._method.rates(clock)
+        # Logits are learned through their softmax.
+        learned = {name: table[name.replace(".logits", ".shares")] for name in rates}
+        for tensor in learned.values():
+            if tensor.grad is None:
+                tensor.requires_grad_().grad = torch.zeros_like(tensor)
+        self._gradients.store(table, batch, clock)
+        for name, tensor in learned.items():
+            moments = [table.state_of(name, kind) for kind in ("first", "second")]
+            if name.endswith(".logits"):
+                offsets = table[name.replace(".logits", ".offsets")]
+                choose_probes(table[name], tensor, offsets, moments, rates[name])
+            else:
+                assert tensor.grad is not None
+                sparse_adam(tensor, tensor.grad, moments, rates[name])
+        self._method.after_update(table, clock, self._gradients.status)

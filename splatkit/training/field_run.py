@@ -1,0 +1,109 @@
+"""A run of `--method nerf`: the same loop and run folder, on a table that has no rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from splatkit.core.errors import InputError
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.sizes import format_size
+from splatkit.fields.field import FieldSpec
+from splatkit.fields.radiance import RadianceField
+from splatkit.fields.samplers import OccupancySampler
+from splatkit.fields.settings import GridSettings
+from splatkit.formats import read_any, write_model
+from splatkit.methods.nerf.method import NerfMethod
+from splatkit.methods.nerf.settings import NerfSettings
+from splatkit.training import memory
+from splatkit.training.checkpoint import run_identity
+from splatkit.training.config import Config
+from splatkit.training.feed import Feed
+from splatkit.training.field_adam import FieldAdam
+from splatkit.training.loop import Trainer
+from splatkit.training.placement import InMemory
+from splatkit.training.placer import Placer, Start
+from splatkit.training.protocols import Finish, Method, Optimizer, Placement
+from splatkit.training.request import Request
+from splatkit.training.run import Run
+from splatkit.training.run_folder import RunFolder
+
+# Settings of Config that only Gaussians have a use for.
+_REFUSED = ("ranks", "offload", "optimizer", "batch", "max_gaussians")
+
+
+class FieldInMemory(InMemory):
+    def write_model(self, finish: Finish, folder: RunFolder) -> None:
+        write_model(finish(self.table), folder.model)
+
+
+class FieldPlacer(Placer):
+    def place(self, start: Start, feed: Feed) -> Placement:
+        return FieldInMemory(self._saved.table if start.continues else start.method.initial_table())
+
+    def optimizer(self, start: Start, placement: Placement) -> Optimizer:
+        return FieldAdam(start.method, start.setup.device)
+
+
+class FieldRun(Run):
+    def __init__(self, request: Request) -> None:
+        self._initial: RadianceField | None = None
+        super().__init__(request, FieldPlacer())
+
+    def _check_method(self, config: Config) -> None:
+        for name in _REFUSED:
+            if (value := getattr(config, name)) != getattr(Config(), name):
+                flag = f"--{name.replace('_', '-')}"
+                remedy = "Leave it out" + "; --nerf.batch sets the samples in a step" * (
+                    name == "batch"
+                )
+                raise InputError(f"{flag} {value}", "cannot go with --method nerf", remedy)
+
+    def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:
+        initial = read_any(Path(config.init))
+        if not isinstance(initial, RadianceField):
+            cause = "holds no radiance field, so --method nerf cannot start from it"
+            raise InputError(config.init, cause, "Pass a run of --method nerf, or no --init")
+        self._initial = initial
+        return dataclasses.replace(config, nerf=_shaped_like(config.nerf, initial)), None
+
+    def _build_method(self) -> tuple[Method, dict[str, Any]]:
+        settings, initial = self._config.nerf, self._initial
+        method = NerfMethod(self._setup, settings, initial)
+        if initial is not None and not method.can_adopt(initial):
+            cause = "has networks of other shapes than --method nerf makes"
+            raise InputError(self._config.init, cause, "Train without --init")
+        require_room(method.specs.values(), self._device, "--nerf.grid")
+        identity = run_identity(self._scene, method.name, Config().splats)
+        shapes = ("space", "cube", "appearance", "steps_across", "grid")
+        return method, identity | {
+            f"setting of nerf.{n}": str(getattr(settings, n)) for n in shapes
+        }
+
+    def _facts(self, trainer: Trainer, train_seconds: float) -> dict[str, Any]:
+        size = self._team.lead(lambda: self._folder.model.stat().st_size)
+        return super()._facts(trainer, train_seconds) | {"gaussians": None, "model_bytes": size}
+
+
+def require_room(specs: Iterable[FieldSpec], device: torch.device, flags: str) -> None:
+    needed, free = sum(spec.training_bytes for spec in specs), memory.free_bytes(device)
+    if needed > free:
+        cause = f"needs {format_size(needed)} to train, where {format_size(free)} is free"
+        raise InputError("The grid", cause, f"Lower {flags}.log2-rows or {flags}.resolution")
+
+
+def _shaped_like(settings: NerfSettings, field: RadianceField) -> NerfSettings:
+    settings = dataclasses.replace(
+        settings,
+        space="unbounded" if field.is_contracted else "bounded",
+        cube=(*field.space.centre, field.space.radius),
+        appearance=len(field.code) > 0,
+        grid=GridSettings.of(field.geometry.grid.spec),
+    )
+    if isinstance(field.sampler, OccupancySampler) and not settings.steps_across:
+        return dataclasses.replace(settings, steps_across=round(2 / field.sampler.step))
+    return settings

@@ -1,0 +1,169 @@
+"""splatkit fit"""
+
+import json
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+import splatkit
+from splatkit.cli.main import main
+from splatkit.fitting.pixels import PixelRows
+
+SMALL = ["--steps", "120", "--batch", "1024", "--width", "32", "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def small_pictures(monkeypatch):
+    for name in ("_SURFACE_SIDE", "_VOLUME_SIDE"):
+        monkeypatch.setattr(f"splatkit.fitting.pictures.{name}", 32)
+    monkeypatch.setattr("splatkit.fitting.sdf._TEST_POINTS", 20_000)
+
+
+def fit(kind, source, *flags):
+    out = source.with_name("fitted")
+    assert main(["fit", kind, str(source), "--out", str(out), *SMALL, *flags]) == 0
+    return out, json.loads((out / "metrics.json").read_text())
+
+
+def refusal(capsys, *words):
+    assert main([*map(str, words)]) == 2
+    return capsys.readouterr().err
+
+
+def waves(channels, dtype=np.uint8, shape=(40, 300)):
+    y, x, c = np.indices((*shape, channels))
+    return ((0.5 + 0.4 * np.sin(x / 19 + c) * np.cos(y / 9)) * np.iinfo(dtype).max).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "dtype"),
+    [
+        ("hash", 3, np.uint8),
+        ("probes", 4, np.uint8),
+        ("dense", 1, np.uint16),
+        ("coarse", 3, np.uint16),
+    ],
+)
+def test_an_image_is_fitted_and_decoded(tmp_path, monkeypatch, kind, channels, dtype):
+    # Only some rows are in memory at a time.
+    monkeypatch.setattr("splatkit.fitting.image._RESIDENT_BYTES", 18_000)
+    image = waves(channels, dtype).squeeze()
+    tifffile.imwrite(
+        source := tmp_path / "in.tif", image, photometric="rgb" if channels > 1 else None
+    )
+    out, metrics = fit("image", source, "--grid.kind", kind, "--grid.resolution", "64")
+    decoded, white = tifffile.imread(out / "decoded.tif"), np.iinfo(dtype).max
+    error = np.square((decoded.astype(float) - image) / white).mean()
+    assert decoded.dtype == dtype and metrics["psnr"] == pytest.approx(
+        -10 * np.log10(error), abs=0.01
+    )
+    assert (
+        metrics["psnr"] > 30
+        and metrics["model_bytes"] == (out / "model.safetensors").stat().st_size
+    )
+    assert Image.open(out / "preview.png").size == (300, 40)
+    assert splatkit.load(out)(torch.tensor([270.5, 9.5])).numpy() == pytest.approx(
+        decoded[9, 270], abs=0.6
+    )
+    assert main(["export", str(out), str(tmp_path / "again.tif")]) == 0
+    assert (tmp_path / "again.tif").read_bytes() == (out / "decoded.tif").read_bytes()
+
+
+def save_turned(image, path):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(np.rot90(image)).save(path, "PNG", exif=exif)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda image, path: tifffile.imwrite(path, image, tile=(32, 48), compression="zlib"),
+        lambda image, path: tifffile.imwrite(
+            path, image, rowsperstrip=7, compression="zlib", bigtiff=True
+        ),
+        lambda image, path: tifffile.imwrite(path, image, byteorder=">"),
+        lambda image, path: tifffile.imwrite(
+            path, image.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"
+        ),
+        lambda image, path: Image.fromarray(image).save(path, "TIFF", compression="tiff_lzw"),
+        lambda image, path: Image.fromarray(image).save(path, "WEBP", lossless=True),
+        save_turned,
+    ],
+)
+def test_every_way_of_saving_gives_the_same_pixels(tmp_path, save):
+    save(image := waves(3, shape=(300, 70)), tmp_path / "picture")
+    pixels = PixelRows(tmp_path / "picture", tmp_path)
+    assert np.array_equal(pixels.read(0, 999), image)
+    pixels.close()
+
+
+def test_a_volume_is_fitted_and_decoded(tmp_path):
+    z, y, x = np.indices((12, 20, 26))
+    np.save(
+        source := tmp_path / "in.npy", volume := 900 + 50 * np.sin(x / 4 + z / 3) * np.cos(y / 5)
+    )
+    out, metrics = fit("volume", source)
+    error = np.square((np.load(out / "decoded.npy") - volume) / np.ptp(volume)).mean()
+    assert 35 < metrics["psnr"] == pytest.approx(-10 * np.log10(error), abs=0.01)
+    assert np.asarray(Image.open(out / "preview.png")).std((0, 1)).min() > 10
+
+
+def test_a_ring_comes_back_with_its_hole(tmp_path, capsys):
+    pytest.importorskip("open3d")
+    trimesh = pytest.importorskip("trimesh")
+    ring = trimesh.creation.torus(10, 3).apply_translation([500, 0, -40])
+    ring.export(source := tmp_path / "ring.stl")
+    out, metrics = fit("sdf", source, "--grid.resolution", "32", "--steps", "250")
+    mesh = trimesh.load(out / "mesh.ply")
+    assert metrics["iou"] > 0.97 and mesh.is_watertight and mesh.euler_number == 0
+    assert mesh.volume == pytest.approx(ring.volume, rel=0.03)
+    assert mesh.bounds == pytest.approx(ring.bounds, abs=0.3)
+    distances = splatkit.load(out)(torch.tensor([[510, 0, -37.5], [510, 0, -36.5]]))
+    assert distances[:, 0].tolist() == pytest.approx([-0.5, 0.5], abs=0.2)
+
+    assert "is a fitted sdf" in refusal(capsys, "render", out, "--out", tmp_path / "pictures")
+    assert "already holds" in refusal(capsys, "fit", "sdf", source, "--out", out)
+    assert "replaced by" in refusal(
+        capsys, "fit", "sdf", out / "mesh.ply", "--out", out, "--overwrite"
+    )
+    ring.faces = ring.faces[1:]
+    ring.export(source)
+    message = refusal(capsys, "fit", "sdf", source, "--out", out, "--overwrite")
+    assert "is not closed" in message and "3 edges" in message and (out / "mesh.ply").exists()
+    source.write_bytes(b"not a mesh")
+    assert "no triangles" in refusal(capsys, "fit", "sdf", source, "--out", out, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "write", "cause"),
+    [
+        ("image", "a.png", None, "does not exist"),
+        ("image", "a.png", lambda path: path.write_bytes(b""), "cannot be decoded"),
+        (
+            "image",
+            "a.tif",
+            lambda path: path.write_bytes(b"II*\0\x08\0\0\0junk"),
+            "cannot be decoded",
+        ),
+        (
+            "image",
+            "a.tif",
+            lambda path: tifffile.imwrite(path, np.zeros((4, 4), "f4")),
+            "floating-point",
+        ),
+        ("sdf", "a.txt", lambda path: path.write_text("v 0 0 0"), "no mesh format"),
+        ("volume", "a.npy", lambda path: path.write_text("1 2 3"), "is damaged"),
+        ("volume", "a.npy", lambda path: np.save(path, np.zeros((4, 4))), "holds float64 (4, 4)"),
+        ("volume", "a.npy", lambda path: np.save(path, np.full((2, 2, 2), np.nan)), "NaN"),
+        ("volume", "a.tif", lambda path: tifffile.imwrite(path, waves(3)), "no grid"),
+    ],
+)
+def test_bad_input_gets_one_clear_message(tmp_path, capsys, kind, name, write, cause):
+    if write:
+        write(tmp_path / name)
+    message = refusal(capsys, "fit", kind, tmp_path / name, "--out", tmp_path / "out")
+    assert name in message and cause in message and len(message.splitlines()) == 1

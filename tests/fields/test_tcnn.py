@@ -1,0 +1,137 @@
+"""The mirror of tiny-cuda-nn."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+import splatkit.tcnn as tcnn
+from splatkit import InputError
+
+HASH = {
+    "otype": "HashGrid",
+    "n_levels": 6,
+    "n_features_per_level": 2,
+    "log2_hashmap_size": 10,
+    "base_resolution": 4,
+    "per_level_scale": 1.5,
+}
+MLP = {
+    "otype": "FullyFusedMLP",
+    "activation": "ReLU",
+    "output_activation": "None",
+    "n_neurons": 32,
+    "n_hidden_layers": 2,
+}
+ENCODINGS = {
+    "hash": HASH,
+    "dense": HASH | {"otype": "DenseGrid", "interpolation": "Smoothstep"},
+    "identity": {"otype": "Identity", "scale": 2, "offset": -1},
+    "frequency": {"otype": "Frequency", "n_frequencies": 3},
+    "triangle": {"otype": "TriangleWave", "n_frequencies": 4},
+    "blob": {"otype": "OneBlob", "n_bins": 8},
+    "harmonics": {"otype": "SphericalHarmonics", "degree": 3},
+    "composite": {
+        "otype": "Composite",
+        "nested": [{"otype": "Identity", "n_dims_to_encode": 1}, HASH],
+    },
+}
+
+
+def points(count=64, dimensions=3):
+    return torch.rand(count, dimensions, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_the_same_params_give_what_tinycudann_gives(name):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU and tinycudann")
+    theirs = pytest.importorskip("tinycudann").NetworkWithInputEncoding(3, 4, ENCODINGS[name], MLP)
+    ours = tcnn.NetworkWithInputEncoding(3, 4, ENCODINGS[name], MLP)
+    theirs.params.data.uniform_(-0.3, 0.3)
+    ours.load_state_dict(theirs.state_dict())
+    results = []
+    for module in (ours, theirs):
+        y = module(x := points(512).cuda().requires_grad_()).float()
+        results.append([y, *torch.autograd.grad(y.square().sum(), (x, module.params))])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def test_params_have_tiny_cuda_nns_count_and_order():
+    nerfacc = HASH | {"n_levels": 16, "log2_hashmap_size": 19, "base_resolution": 16}
+    nerfacc["per_level_scale"] = math.exp(math.log(4096 / 16) / 15)
+    assert tcnn.Encoding(3, nerfacc).params.numel() == 12_599_920
+
+    network, x = tcnn.Network(3, 2, MLP).cpu(), points()
+    first, second, last = network.params.split([32 * 16, 32 * 32, 16 * 32])
+    hidden = (torch.cat([x, torch.ones(64, 13)], 1) @ first.view(32, 16).T).relu()
+    expected = (hidden @ second.view(32, 32).T).relu() @ last.view(16, 32).T
+    torch.testing.assert_close(network(x), expected[:, :2])
+
+
+@pytest.mark.parametrize(
+    ("config", "x", "expected"),
+    [
+        ({"otype": "Frequency", "n_frequencies": 2}, [0.25], [0.5**0.5, 0.5**0.5, 1, 0]),
+        ({"otype": "TriangleWave", "n_frequencies": 2}, [0.25], [0.5, -1]),
+        ({"otype": "OneBlob", "n_bins": 4}, [0.0], [0.5, 0, 0, 0.5]),
+        ({"otype": "SphericalHarmonics", "degree": 2}, [0.5, 0.5, 1], [0.2821, 0, 0.4886, 0]),
+    ],
+)
+def test_encodings_without_parameters(config, x, expected):
+    assert tcnn.Encoding(len(x), config)(torch.tensor([x]))[0].tolist() == pytest.approx(
+        expected, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "encoding", [HASH, HASH | {"log2_hashmap_size": 5, "n_probes": 4}, ENCODINGS["composite"]]
+)
+def test_a_module_learns_and_survives_pickling(encoding):
+    module, x = tcnn.NetworkWithInputEncoding(3, 1, encoding, MLP).cpu(), points(256)
+    wanted, optimizer = (
+        (9 * x).sin().prod(1, keepdim=True),
+        torch.optim.Adam(module.parameters(), 0.01),
+    )
+    for _ in range(60):
+        optimizer.zero_grad()
+        (loss := (module(x) - wanted).square().mean()).backward()
+        optimizer.step()
+    assert loss < 0.05 * wanted.var()
+    with torch.no_grad():
+        fused = pickle.loads(pickle.dumps(copy.deepcopy(module)))(x)
+    torch.testing.assert_close(fused, module(x))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "network", "named"),
+    [
+        ({"otype": "Permuto"}, {}, "otype: is Permuto"),
+        ({"type": "Tiled"}, {}, "type: is Tiled"),
+        ({"interpolation": "Nearest"}, {}, "interpolation: is Nearest"),
+        ({"stochastic_interpolation": True}, {}, "stochastic_interpolation"),
+        ({"n_level": 3}, {}, "n_level: is 3"),
+        ({"n_levels": "many"}, {}, "n_levels: is many"),
+        ({"per_level_scale": 100}, {}, "too large"),
+        ({}, {"activation": "Sine"}, "activation: is Sine"),
+        ({}, {"n_neurons": 256}, "n_neurons: is 256"),
+        ({}, {"n_hidden_layers": 0}, "n_hidden_layers: is 0"),
+        ({}, {"otype": "CutlassResNet"}, "otype: is CutlassResNet"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(encoding, network, named):
+    with pytest.raises(InputError, match=named):
+        tcnn.NetworkWithInputEncoding(3, 1, HASH | encoding, MLP | network)
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_may_have_comments(tmp_path, codec):
+    text = '{ // a grid\r\n "encoding": {"otype": "a//b,}", /* none */ "n_levels": 4, },\r\n}'
+    (path := tmp_path / "config.json").write_bytes(text.encode(codec))
+    assert tcnn.load_config(path) == {"encoding": {"otype": "a//b,}", "n_levels": 4}}
+    path.write_text('{"encoding": ')
+    with pytest.raises(InputError, match="is not valid JSON"):
+        tcnn.load_config(path)
