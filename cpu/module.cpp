@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 
+#include "blend_surfels.h"
 #include "export.h"
 #include "kernels.h"
 #include "tile_lists.h"
@@ -82,4 +83,6 @@ DEFINE_MODULE(MODULE_NAME, module) {
   bind(lists, "blend_backward", blend_backward);
   bind(lists, "blend_tangent", blend_tangent);
   bind(lists, "blend_curvature", blend_curvature);
+  bind(lists, "blend_surfels", blend_surfels);
+  bind(lists, "blend_surfels_backward", blend_surfels_backward);
 }

@@ -79,17 +79,60 @@ struct alignas(16) StagedSplat {
   }
 };
 
-// Stages the splats of one batch that the forward pass blended, and returns their number.
-MATH int stage_blended(const BlendArguments& args, const SortedPairs& pairs, const Patch& patch,
-                       int batch, StagedSplat* stage) {
+MATH unsigned warp_or(unsigned bits) {
+  UNROLL
+  for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
+    bits |= __shfl_xor_sync(FULL_WARP, bits, distance);
+  }
+  return bits;
+}
+
+// Takes a patch through its list, 32 splats at a time, and records which were blended.
+// `prepare(splat)` says whether the lane's splat reaches the patch, and if so stages it in the
+// lane's slot. `blend(slot)` says whether that splat touched any of the lane's pixels.
+template <class Pixel, class Prepare, class Blend>
+MATH void blend_patch(const SortedPairs& pairs, const Patch& patch, const Pixel* pixels,
+                      Prepare prepare, Blend blend) {
+  int batch = 0;
+  for (int remaining = patch.end - patch.begin; remaining > 0; remaining -= WARP_SIZE, ++batch) {
+    bool open = false;
+    UNROLL
+    for (int p = 0; p < PIXELS_PER_LANE; ++p) open |= pixels[p].transmittance > 0.f;
+    if (!__any_sync(FULL_WARP, open)) break;
+
+    const bool reaches =
+        lane_index() < remaining && prepare(pairs.splats[patch.end - remaining + lane_index()]);
+    __syncwarp();
+
+    unsigned blended = 0;
+    for (unsigned slots = __ballot_sync(FULL_WARP, reaches); slots; slots &= slots - 1) {
+      const int slot = __ffs(slots) - 1;
+      if (blend(slot)) blended |= 1u << slot;
+    }
+    blended = warp_or(blended);
+    if (lane_index() == 0) patch.blended(pairs, batch) = blended;
+    __syncwarp();
+  }
+  if (lane_index() == 0) patch.batch_count(pairs) = batch;
+}
+
+// Calls `stage(slot, splat)` for what the forward pass blended of one batch, and returns the count.
+template <class Stage>
+MATH int stage_batch(const SortedPairs& pairs, const Patch& patch, int batch, Stage stage) {
   const unsigned blended = patch.blended(pairs, batch);
   if (blended == 0) return 0;
   if (blended >> lane_index() & 1) {
-    const int index = pairs.splats[patch.begin + batch * WARP_SIZE + lane_index()];
-    const Splat<float> splat = load_splat(args.splats, index);
-    stage[__popc(blended & lanes_below())].set(args, patch, index, splat.opacity,
-                                               footprint_of(splat));
+    stage(__popc(blended & lanes_below()),
+          pairs.splats[patch.begin + batch * WARP_SIZE + lane_index()]);
   }
   __syncwarp();
   return __popc(blended);
+}
+
+MATH int stage_blended(const BlendArguments& args, const SortedPairs& pairs, const Patch& patch,
+                       int batch, StagedSplat* stage) {
+  return stage_batch(pairs, patch, batch, [&](int slot, int index) {
+    const Splat<float> splat = load_splat(args.splats, index);
+    stage[slot].set(args, patch, index, splat.opacity, footprint_of(splat));
+  });
 }

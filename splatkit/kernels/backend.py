@@ -66,6 +66,12 @@ class Blender(Protocol):
     def blend_curvature(self, arguments: Arguments) -> None:
         """Each splat's block of JᵀWJ for the latest `blend`, which must be RGB."""
 
+    def blend_surfels(self, arguments: Arguments, status: Status) -> None:
+        """As `blend`, for 2D Gaussians."""
+
+    def blend_surfels_backward(self, arguments: Arguments) -> None:
+        """The backward pass of the latest `blend_surfels`."""
+
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""

@@ -86,6 +86,12 @@ class CpuBlender:
     def blend_curvature(self, arguments: Arguments) -> None:
         _call(self._lists.blend_curvature, arguments)
 
+    def blend_surfels(self, arguments: Arguments, status: Status) -> None:
+        _call(self._lists.blend_surfels, arguments)
+
+    def blend_surfels_backward(self, arguments: Arguments) -> None:
+        _call(self._lists.blend_surfels_backward, arguments)
+
     @property
     def nbytes(self) -> int:
         return self._lists.nbytes

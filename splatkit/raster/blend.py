@@ -54,6 +54,11 @@ def blend(
     feature, `expected` is that over alpha, and `median` is that of the splat that takes alpha past
     one half. With `absolute_gradients`, the backward pass sets `splats.absolute_gradients`.
     """
+    keep = absolute_gradients_setter(splats) if absolute_gradients else None
+    return blend_reporting(splats, background, depth, keep)
+
+
+def absolute_gradients_setter(splats: Splats) -> Callable[[Tensor], None]:
     # A strong reference would close a cycle through the graph, which only the collector frees.
     owner = weakref.ref(splats)
 
@@ -61,7 +66,7 @@ def blend(
         if (alive := owner()) is not None:
             alive.absolute_gradients = gradients
 
-    return blend_reporting(splats, background, depth, keep if absolute_gradients else None)
+    return keep
 
 
 def blend_reporting(
@@ -122,14 +127,16 @@ def split_depth(image: Tensor, alpha: Tensor, count: int, depth: Depth | None) -
 
 def blend_whole(blender: Blender, arguments: Arguments, status: Status) -> None:
     """Blend, wait to see whether the splats fitted, and if not make room and blend again."""
-    frame = arguments.struct
+    surfels = arguments.struct_name == "BlendSurfelsArguments"
+    frame = arguments.struct.frame if surfels else arguments.struct
+    run = blender.blend_surfels if surfels else blender.blend
     size = frame.count, frame.width, frame.height, frame.feature_count + frame.with_depth
     blender.prepare(*size)
-    blender.blend(arguments, status)
+    run(arguments, status)
     if (report := status.read()).overflowed:
         status.clear()
         blender.prepare(*size, pairs=report.most_pairs)
-        blender.blend(arguments, status)
+        run(arguments, status)
 
 
 def _check(splats: Splats, background: Tensor | None, depth: Depth | None) -> None:
@@ -142,8 +149,13 @@ def _check(splats: Splats, background: Tensor | None, depth: Depth | None) -> No
     if background is not None and background.shape != features.shape[1:]:
         remedy = f"Pass {features.shape[1]} values, one for each channel"
         raise InputError("background", f"has shape {tuple(background.shape)}", remedy)
-    if depth not in (None, "expected", "accumulated", "median"):
-        raise InputError("depth", f"{depth!r} is unknown", "Use expected, accumulated or median")
+    if depth is not None:
+        check_depth(depth)
+
+
+def check_depth(depth: Depth, name: str = "depth") -> None:
+    if depth not in ("expected", "accumulated", "median"):
+        raise InputError(name, f"{depth!r} is unknown", "Use expected, accumulated or median")
 
 
 @dataclass(frozen=True)
@@ -155,7 +167,7 @@ class _Request:
     report_absolute: Callable[[Tensor], None] | None
 
 
-class _Lease:
+class Lease:
     """A blender, until the graph that may still need its lists is dropped."""
 
     def __init__(self, device: torch.device) -> None:
@@ -179,7 +191,7 @@ class _Blend(torch.autograd.Function):
         alpha = rows.new_empty(size)
         median_splats = rows.new_empty(size, dtype=torch.int32) if request.median else None
         arguments = structs.blend_arguments(rows, features, background, image, alpha, median_splats)
-        ctx.lease, ctx.request = _Lease(rows.device), request
+        ctx.lease, ctx.request = Lease(rows.device), request
         blend_whole(ctx.lease.blender, arguments, Status(rows.device))
         ctx.save_for_backward(rows, features, background, image, alpha)
         return image, alpha, median_splats

@@ -50,14 +50,18 @@ def project(model: Gaussians, camera: Camera, *, sh_degree: int | None = None) -
 
     `camera` is in world coordinates. `sh_degree` leaves out the harmonics above it.
     """
-    degree = model.sh_degree if sh_degree is None else sh_degree
-    if degree not in range(model.sh_degree + 1):
-        remedy = f"Choose 0 to {model.sh_degree}, the model's degree"
-        raise InputError("sh_degree", f"is {sh_degree}", remedy)
+    degree = degree_in_use(model, sh_degree)
     if any(model.offset):
         camera = camera.with_origin(model.offset)
     columns = [getattr(model, name) for name in STANDARD_COLUMNS]
     return project_columns(columns, camera, ProjectionSettings(degree, model.antialiased))
+
+
+def degree_in_use(model: Gaussians, sh_degree: int | None) -> int:
+    if sh_degree not in (None, *range(model.sh_degree + 1)):
+        remedy = f"Choose 0 to {model.sh_degree}, the model's degree"
+        raise InputError("sh_degree", f"is {sh_degree}", remedy)
+    return model.sh_degree if sh_degree is None else sh_degree
 
 
 def project_columns(

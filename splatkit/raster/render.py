@@ -45,18 +45,26 @@ def render_view(
     absolute_gradients: bool = False,
 ) -> Frame:
     splats = project(model, camera, sh_degree=sh_degree)
-    color = torch.as_tensor(model.background if background is None else background)
-    if color.shape != (3,):
-        raise InputError(
-            "background", f"has shape {tuple(color.shape)}", "Pass red, green and blue"
-        )
+    color = background_color(model, background)
+    check_features(model, features)
     if features is not None:
-        if features.ndim != 2 or len(features) != len(model):
-            remedy = f"Pass one row for each of the {len(model)} Gaussians"
-            raise InputError("features", f"have shape {tuple(features.shape)}", remedy)
         splats.features = torch.cat([splats.features, features.to(splats.features)], 1)
         color = torch.nn.functional.pad(color, (0, features.shape[1]))
     out = blend(splats, background=color, depth=depth, absolute_gradients=absolute_gradients)
     if out.depth is None:
         raise InputError("depth", "is None", "Use expected, accumulated or median")
     return Frame(out.image[..., :3], out.alpha, out.depth, out.image[..., 3:], splats)
+
+
+def background_color(model: Gaussians, background: Tensor | Sequence[float] | None) -> Tensor:
+    color = torch.as_tensor(model.background if background is None else background)
+    if color.shape != (3,):
+        cause = f"has shape {tuple(color.shape)}"
+        raise InputError("background", cause, "Pass red, green and blue")
+    return color
+
+
+def check_features(model: Gaussians, features: Tensor | None) -> None:
+    if features is not None and (features.ndim != 2 or len(features) != len(model)):
+        remedy = f"Pass one row for each of the {len(model)} Gaussians"
+        raise InputError("features", f"have shape {tuple(features.shape)}", remedy)

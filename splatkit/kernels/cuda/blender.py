@@ -8,6 +8,7 @@ from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import Status
 from splatkit.kernels.cuda import catalogue
 from splatkit.kernels.cuda.driver import Driver, Kernel
+from splatkit.kernels.cuda.families import surfels
 from splatkit.kernels.cuda.grids import blocks_for, launch_rows
 from splatkit.kernels.cuda.sort import PrefixSum, RadixSort
 
@@ -51,19 +52,9 @@ class CudaBlender:
 
     def blend(self, arguments: Arguments, status: Status) -> None:
         frame = arguments.struct
-        self._sorted = Arguments(
-            "SortedPairs",
-            ranges=self._ranges,
-            splats=self._sort(arguments, status),
-            blended=self._blended,
-            batch_counts=self._batch_counts,
-        )
-        self._driver.launch(
-            catalogue.blend(frame.feature_count, frame.with_depth, bool(frame.median_splats)),
-            _tile_grid(frame.width, frame.height),
-            _tile_threads(frame.feature_count + frame.with_depth),
-            Arguments("TileBlendArguments", blend=arguments, pairs=self._sorted),
-        )
+        self._sort(arguments, status)
+        kernel = catalogue.blend(frame.feature_count, frame.with_depth, bool(frame.median_splats))
+        self._launch_tiles(kernel, "TileBlendArguments", arguments)
 
     def blend_backward(self, arguments: Arguments) -> None:
         frame, absolute = arguments.struct.forward, bool(arguments.struct.absolute_gradients)
@@ -71,14 +62,24 @@ class CudaBlender:
             if arguments.values[name] is not None:
                 self._driver.zero(arguments.values[name])
         kernel = catalogue.blend_backward(frame.feature_count, frame.with_depth, absolute)
-        self._replay(kernel, "TileBlendBackwardArguments", arguments)
+        self._launch_tiles(kernel, "TileBlendBackwardArguments", arguments)
 
     def blend_tangent(self, arguments: Arguments) -> None:
-        self._replay(catalogue.blend_tangent(), "TileBlendTangentArguments", arguments)
+        self._launch_tiles(catalogue.blend_tangent(), "TileBlendTangentArguments", arguments)
 
     def blend_curvature(self, arguments: Arguments) -> None:
         self._driver.zero(arguments.values["curvatures"])
-        self._replay(catalogue.blend_curvature(), "TileBlendCurvatureArguments", arguments)
+        self._launch_tiles(catalogue.blend_curvature(), "TileBlendCurvatureArguments", arguments)
+
+    def blend_surfels(self, arguments: Arguments, status: Status) -> None:
+        self._sort(arguments.values["frame"], status)
+        kernel = surfels.blend(arguments.struct.frame.feature_count)
+        self._launch_tiles(kernel, "TileBlendSurfelsArguments", arguments)
+
+    def blend_surfels_backward(self, arguments: Arguments) -> None:
+        self._driver.zero(arguments.values["sums"])
+        kernel = surfels.blend_backward(arguments.struct.forward.frame.feature_count)
+        self._launch_tiles(kernel, "TileBlendSurfelsBackwardArguments", arguments)
 
     @property
     def nbytes(self) -> int:
@@ -86,18 +87,13 @@ class CudaBlender:
         held = [value for owner in owners for value in vars(owner).values()]
         return sum(value.nbytes for value in held if isinstance(value, Tensor))
 
-    def _replay(self, kernel: Kernel, struct_name: str, arguments: Arguments) -> None:
-        """Launch a kernel that walks what the latest `blend` recorded."""
-        frame = arguments.struct.forward
-        self._driver.launch(
-            kernel,
-            _tile_grid(frame.width, frame.height),
-            _tile_threads(frame.feature_count + frame.with_depth),
-            Arguments(struct_name, blend=arguments, pairs=self._sorted),
-        )
+    def _launch_tiles(self, kernel: Kernel, struct_name: str, arguments: Arguments) -> None:
+        """Launch a kernel that walks the latest lists."""
+        struct = Arguments(struct_name, blend=arguments, pairs=self._sorted)
+        self._driver.launch(kernel, self._grid, self._threads, struct)
 
-    def _sort(self, blend: Arguments, status: Status) -> Tensor:
-        """Fill the tiles' ranges, and return the splats that they index."""
+    def _sort(self, blend: Arguments, status: Status) -> None:
+        """Fill each tile's list of splats."""
         driver, frame = self._driver, blend.struct
         bins = Arguments(
             "BinArguments",
@@ -140,7 +136,15 @@ class CudaBlender:
         )
         threads = min(self._pair_capacity, _MOST_RANGE_THREADS)
         launch_rows(driver, catalogue.FIND_TILE_RANGES, threads, ranges)
-        return splats
+        self._grid = columns, rows
+        self._threads = _tile_threads(frame.feature_count + frame.with_depth)
+        self._sorted = Arguments(
+            "SortedPairs",
+            ranges=self._ranges,
+            splats=splats,
+            blended=self._blended,
+            batch_counts=self._batch_counts,
+        )
 
     def _allocate_rows(self, capacity: int) -> None:
         self._row_capacity = capacity

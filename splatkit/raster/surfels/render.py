@@ -1,0 +1,111 @@
+"""Both stages in one call, and the two losses that make surfels into a surface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splatkit.core.camera import Camera
+from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
+from splatkit.core.geometry import quaternion_to_matrix
+from splatkit.core.rays import camera_rays
+from splatkit.raster.blend import Depth, blend, check_depth
+from splatkit.raster.project import Splats, degree_in_use, project_columns
+from splatkit.raster.render import Frame, background_color, check_features
+from splatkit.raster.structs import ProjectionSettings
+from splatkit.raster.surfels.blend import DEPTH_CHANNELS, blend_surfels
+from splatkit.raster.surfels.project import FLAT_LOG_SCALE, project_surfels
+
+
+@dataclass(frozen=True, eq=False)
+class SurfelFrame(Frame):
+    """`depth` is where each pixel's ray meets the surfels.
+
+    Attributes:
+        normals: [H, W, 3] in the camera's axes. They are blended like colours, so they are
+            shorter than 1 where alpha is, and where surfels disagree.
+        distortion: [H, W], the sum over pairs of surfels of both weights times the squared
+            difference of their inverse depths.
+    """
+
+    normals: Tensor
+    distortion: Tensor
+
+
+def render_surfels(
+    model: Gaussians,
+    camera: Camera,
+    *,
+    background: Tensor | Sequence[float] | None = None,
+    depth: Depth = "expected",
+    features: Tensor | None = None,
+    sh_degree: int | None = None,
+    absolute_gradients: bool = False,
+) -> SurfelFrame:
+    """As `render_view`. Images are views of planar tensors, on which torch is much faster."""
+    color, degree = background_color(model, background), degree_in_use(model, sh_degree)
+    check_features(model, features)
+    check_depth(depth)
+    local = camera.with_origin(model.offset) if any(model.offset) else camera
+    splats: Splats
+    if camera.lens == "pinhole":
+        splats = project_surfels(model, local, degree)
+        if features is not None:
+            splats.features = torch.cat([splats.features, features.to(splats.features)], 1)
+        sums, alpha, median = blend_surfels(splats, depth == "median", absolute_gradients)
+    else:
+        splats = _flat_splats(model, local, degree, features)
+        median_or_none: Depth | None = "median" if depth == "median" else None
+        out = blend(splats, depth=median_or_none, absolute_gradients=absolute_gradients)
+        sums, alpha, median = out.image.permute(2, 0, 1).contiguous(), out.alpha, out.depth
+    widths = [3, 3, len(sums) - 6 - DEPTH_CHANNELS, *[1] * DEPTH_CHANNELS]
+    rgb, normals, blended, summed, inverse, inverse_square = sums.split(widths)
+    if median is not None:
+        summed = median
+    elif depth == "expected":
+        summed = summed / alpha.clamp_min(1e-10)
+    return SurfelFrame(
+        rgb=torch.addcmul(rgb, 1 - alpha, color.to(rgb)[:, None, None]).permute(1, 2, 0),
+        alpha=alpha,
+        depth=summed.view_as(alpha),
+        features=blended.permute(1, 2, 0),
+        splats=splats,
+        normals=normals.permute(1, 2, 0),
+        distortion=(alpha * inverse_square - inverse * inverse).view_as(alpha),
+    )
+
+
+def normal_inconsistency(frame: SurfelFrame, camera: Camera) -> Tensor:
+    """[H - 2, W - 2]: the blend of 1 - cosine between each surfel's normal and the depth map's."""
+    x, y, _ = camera_rays(camera, frame.depth.device)[1]
+    x, y = x[1:-1, 1:-1], y[1:-1, 1:-1]
+    # Inverse depth is linear on a plane, so its differences give a plane's normal exactly.
+    inverse = 1 / torch.where(frame.depth > 0, frame.depth, torch.inf)
+    (fx, _, _), (_, fy, _), _ = camera.K.tolist()
+    along_x = (inverse[1:-1, :-2] - inverse[1:-1, 2:]) * (fx / 2)
+    along_y = (inverse[:-2, 1:-1] - inverse[2:, 1:-1]) * (fy / 2)
+    along_z = -(inverse[1:-1, 1:-1] + x * along_x + y * along_y)
+    length = (along_x * along_x + along_y * along_y + along_z * along_z).clamp_min(1e-30).sqrt()
+    nx, ny, nz = frame.normals.permute(2, 0, 1)[:, 1:-1, 1:-1]
+    return frame.alpha[1:-1, 1:-1] - (nx * along_x + ny * along_y + nz * along_z) / length
+
+
+def _flat_splats(model: Gaussians, camera: Camera, degree: int, features: Tensor | None) -> Splats:
+    """For other lenses than a pinhole. Each surfel then has the depth of its centre."""
+    log_scales = torch.nn.functional.pad(model.log_scales[:, :2], (0, 1), value=FLAT_LOG_SCALE)
+    columns = model.columns() | {"log_scales": log_scales}
+    settings = ProjectionSettings(degree, model.antialiased)
+    splats = project_columns([columns[name] for name in STANDARD_COLUMNS], camera, settings)
+    pose = camera.world_to_camera.to(splats.rows)
+    normals = quaternion_to_matrix(model.quaternions)[..., 2].to(pose) @ pose[:3, :3].T
+    points = model.means.to(pose) @ pose[:3, :3].T + pose[:3, 3]
+    away = normals[:, 2] if camera.lens == "orthographic" else (normals * points).sum(1)
+    depths = splats.depths[:, None]
+    inverse = 1 / torch.where(depths > 0, depths, torch.inf)
+    channels = [splats.features, torch.where(away[:, None] > 0, -normals, normals).nan_to_num()]
+    channels += [] if features is None else [features.to(pose)]
+    splats.features = torch.cat([*channels, depths, inverse, inverse * inverse], 1)
+    return splats

@@ -1,0 +1,1 @@
+"""A differentiable ray tracer for Gaussians, with its own bounding volume hierarchy."""
