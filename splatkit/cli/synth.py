@@ -15,7 +15,7 @@ from splatkit.cli.parsing import parse
 class Flags:
     """Generate a scene with known ground truth."""
 
-    kind: tyro.conf.Positional[Literal["object", "city"]]
+    kind: tyro.conf.Positional[Literal["object", "city", "mirror"]]
     """A still life, or an aerial survey that grows with --views."""
     out: tyro.conf.Positional[Path]
     """A new or empty folder."""

@@ -21,6 +21,7 @@ from splatkit.scenes.synth.cloud import match_features, pick_features
 from splatkit.scenes.synth.film import RAYS_AT_ONCE, Picture, photograph
 from splatkit.scenes.synth.layouts import LAYOUTS
 from splatkit.scenes.synth.layouts.layout import Layout
+from splatkit.scenes.synth.mirrors import Mirrors
 from splatkit.scenes.synth.rays import Array, Shot, World, linear_light, srgb, unit
 from splatkit.scenes.synth.truth import Recipe, describe, write_truth
 
@@ -130,6 +131,9 @@ class _Darkroom:
             _save_image(
                 self._made(self.layout.companion(shot, "masks", ".png")), picture.alpha > 0.5
             )
+        if isinstance(self.world, Mirrors):
+            for folder, plane in self.world.true_maps(shot).items():
+                _save_image(self._made(self.layout.companion(shot, folder, ".png")), plane)
         if self.depths:
             depth = picture.depth * self.recipe.scale
             if self.cut_out == "alpha":

@@ -91,6 +91,10 @@ class StillLife:
         return self._trace(origins, directions)[0]
 
     def shade(self, origins: Array, directions: Array) -> Hits:
+        return self._surfaces(origins, directions)[0]
+
+    def _surfaces(self, origins: Array, directions: Array) -> tuple[Hits, Array, Array]:
+        """With the normals that they are lit by, and the index of each one's prop."""
         distance, struck = self._trace(origins, directions)
         points = origins + directions * distance
         albedo, normals = np.empty_like(points), np.empty_like(points)
@@ -107,7 +111,7 @@ class StillLife:
                 normals[:, rows] = prop.normals(local)
                 gloss[rows] = prop.material.get("gloss", 0)
         colour = self._lit(points, normals, directions, albedo, gloss)
-        return Hits(distance, colour, struck == _STUDIO)
+        return Hits(distance, colour, struck == _STUDIO), normals, struck
 
     def _trace(self, origins: Array, directions: Array) -> tuple[Array, Array]:
         origins, directions = np.ascontiguousarray(origins), np.ascontiguousarray(directions)

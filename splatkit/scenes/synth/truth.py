@@ -16,6 +16,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.resources import resource_folder
 from splatkit.scenes.synth.city import City, survey
 from splatkit.scenes.synth.film import RAYS_AT_ONCE, joined
+from splatkit.scenes.synth.mirrors import Mirrors
 from splatkit.scenes.synth.rays import Array, Pose, Shot, World
 from splatkit.scenes.synth.still_life import StillLife, orbit
 
@@ -30,6 +31,7 @@ Planner = Callable[[Description, int, np.random.Generator], Iterator[Pose]]
 KINDS: dict[str, tuple[Callable[[Description, int], World], Planner]] = {
     "object": (StillLife, orbit),
     "city": (City, survey),
+    "mirror": (Mirrors, orbit),
 }
 
 
