@@ -10,7 +10,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.lazy import lazy_attribute
 
 if TYPE_CHECKING:
-    from splatkit.api import load, render, save, train
+    from splatkit.api import load, render, save, trace, train
     from splatkit.core.camera import Camera
     from splatkit.core.gaussians import Gaussians
     from splatkit.fields.fitted import FittedField
@@ -28,6 +28,7 @@ __all__ = [
     "load",
     "render",
     "save",
+    "trace",
     "train",
 ]
 

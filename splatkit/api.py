@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from splatkit.core.camera import Camera
@@ -17,9 +19,10 @@ from splatkit.fields.fitted import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import FieldFrame, render_field
 from splatkit.kernels.backend import choose_device
-from splatkit.methods.drawing import draw_model
+from splatkit.methods.drawing import draw_model, for_format, painter_of
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame
+from splatkit.tracing.rays import Traced, trace_world_rays
 
 if TYPE_CHECKING:
     from splatkit.training.registry import MethodFactory
@@ -41,7 +44,7 @@ def save(model: Model, path: PathLike) -> None:
     """Write a model, atomically, in the format that the suffix names."""
     from splatkit.formats import write_model
 
-    write_model(model, Path(path))
+    write_model(for_format(model, Path(path)), Path(path))
 
 
 @overload
@@ -106,6 +109,33 @@ def render(
     draw: Any = draw_model if isinstance(model, Gaussians) else render_field
     frames = [draw(model, one, **options) for one in cameras]
     return frames[0] if isinstance(camera, Camera) else frames
+
+
+def trace(
+    model: Gaussians,
+    origins: Tensor | ArrayLike,
+    directions: Tensor | ArrayLike,
+    *,
+    background: Color | None = None,
+    distance: Depth = "expected",
+    near: float = 0.0,
+    far: float = math.inf,
+) -> Traced:
+    """Follow rays [..., 3] in world coordinates through a model, blending their hits in order.
+
+    Gradients reach the model's columns, the origins, the directions and the background.
+
+    Args:
+        origins: one for all rays, or any shape that broadcasts with `directions`.
+        directions: of any length but 0.
+        distance: `expected`, `median` or `accumulated`, as for the depth of `render`.
+        near, far: the distances between which hits count.
+    """
+    if not isinstance(model, Gaussians):
+        cause = f"was given a {type(model).__name__}"
+        raise InputError("trace", cause, "Pass a splat model from splatkit.load")
+    tracer = painter_of(model).trace
+    return trace_world_rays(tracer, model, origins, directions, background, distance, near, far)
 
 
 def train(

@@ -20,9 +20,11 @@ def export_page(
     subject: Subject, flags: Flags, write_model: Callable[[Subject, Flags, Path], dict[str, Any]]
 ) -> dict[str, Any]:
     from splatkit.core.framing import frame_model
+    from splatkit.methods.drawing import as_plain_splats
     from splatkit.training.evaluation import world_camera
     from splatkit.viewer.page import model_bytes_within, write_page
 
+    subject = replace(subject, model=as_plain_splats(subject.model, flags.out))
     scene = subject.scene
     cameras = {view.name: world_camera(scene, view) for view in scene.views} if scene else {}
     # After a crop or a merge, the cameras may look at something other than the model.

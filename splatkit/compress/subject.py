@@ -120,7 +120,7 @@ def edited(model: Gaussians, edits: Edits, scene: Scene | None = None) -> Subjec
     if edits.crop is not None:
         model = _cropped(model, edits.crop)
     if edits.moves:
-        if (model.extras or model.shared) and edits.reshapes:
+        if (model.extras or model.shared) and edits.reshapes and not transforms.further_sets(model):
             log.warning("The method's own tensors are not turned or scaled with the model.")
         matrix = _similarity(edits)
         model = transforms.transform(model, matrix)

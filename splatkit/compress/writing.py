@@ -20,12 +20,15 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.keep import too_small
 from splatkit.core.sizes import format_size
 from splatkit.formats import write_model
+from splatkit.methods.drawing import as_plain_splats, for_format
 
 _WINDOW = 0.05
 
 
 def write_within(subject: Subject, path: Path, budget: Budget) -> None:
-    model, size = subject.model, budget.most_bytes()
+    model, size = for_format(subject.model, path), budget.most_bytes()
+    if not (model.extras or model.shared):
+        model = as_plain_splats(model, path)  # It is measured and tuned as such.
     count, is_skz = budget.count(len(model)), path.suffix.lower() == ".skz"
     if count is not None:
         say_pruned(count, len(model))

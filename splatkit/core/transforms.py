@@ -1,11 +1,12 @@
 """Moving, rotating, scaling and merging models. All of it is about the world's origin.
 
-Each function returns a new model and carries `extras` and `shared` over as they are.
+Each function returns a new model and carries `extras` and `shared` over as they are, but for
+any further set of Gaussians among the shared tensors, which moves along.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -24,7 +25,8 @@ SMALLEST_LOG_SCALE = -40.0
 def move(model: Gaussians, translation: Tensor | ArrayLike) -> Gaussians:
     """Shift by [3] world units. A shift too large for float32 goes into `offset`."""
     offset = _numbers("translation", translation, (3,)) + _offset(model)
-    return _placed(model, model.means.double(), offset)
+    moved = _placed(model, model.means.double(), offset)
+    return _with_further_sets(moved, model, lambda further: move(further, translation))
 
 
 def rotate(model: Gaussians, rotation: Tensor | ArrayLike) -> Gaussians:
@@ -69,7 +71,8 @@ def transform(model: Gaussians, matrix: Tensor | ArrayLike) -> Gaussians:
         model, log_scales=log_scales, quaternions=quaternions, sh_rest=sh_rest
     )
     offset = linear @ _offset(model) + matrix[:3, 3:].sum(1)
-    return _placed(model, model.means.double() @ linear.T.to(model.device), offset)
+    moved = _placed(model, model.means.double() @ linear.T.to(model.device), offset)
+    return _with_further_sets(moved, model, lambda further: transform(further, matrix))
 
 
 def flip_axes(model: Gaussians, signs: Sequence[int]) -> Gaussians:
@@ -113,6 +116,18 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
     columns = {name: torch.cat([part[name] for part in parts]) for name in names}
     settings = {name: value for name, value in vars(first).items() if name not in STANDARD_COLUMNS}
     return Gaussians.from_columns(columns, **(settings | ({"method": "splats"} if lost else {})))
+
+
+def further_sets(model: Gaussians) -> dict[str, Gaussians]:
+    """Sets of Gaussians whose columns are shared tensors named PREFIXmeans and so on, by prefix."""
+    prefixes = [name.removesuffix("means") for name in model.shared if name.endswith("means")]
+    return {
+        prefix: Gaussians(
+            *(model.shared[prefix + n] for n in STANDARD_COLUMNS), offset=model.offset
+        )
+        for prefix in prefixes
+        if all(prefix + name in model.shared for name in STANDARD_COLUMNS)
+    }
 
 
 def origin_near(points: Tensor) -> Tensor:
@@ -178,6 +193,18 @@ def _placed(model: Gaussians, means: Tensor, offset: Tensor) -> Gaussians:
     origin = origin_near(world)
     means = (world - origin).to(model.means.dtype)
     return dataclasses.replace(model, means=means, offset=tuple(origin.tolist()))
+
+
+def _with_further_sets(
+    moved: Gaussians, model: Gaussians, change: Callable[[Gaussians], Gaussians]
+) -> Gaussians:
+    shared = dict(model.shared)
+    for prefix, further in further_sets(model).items():
+        further = change(further)
+        shift = (_offset(further) - _offset(moved)).to(further.device)
+        columns = further.columns() | {"means": (further.means + shift).to(further.means)}
+        shared |= {prefix + name: column for name, column in columns.items()}
+    return dataclasses.replace(moved, shared=shared)
 
 
 def _offset(model: Gaussians) -> Tensor:

@@ -37,7 +37,7 @@ class Config:
     init: str = ""
     """A model to start from, in place of the scene's points."""
     method: str = "splats"
-    """What is learned: splats, elastic, nerf, or package.module:Class for a method of your own."""
+    """What is learned: splats, elastic, surface, reflective, nerf, or package.module:Class."""
     optimizer: Literal["adam", "lm"] = "adam"
     """lm grows the scene with Adam and ends with Levenberg-Marquardt; with --init it polishes."""
     batch: int = 1

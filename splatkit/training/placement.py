@@ -10,6 +10,7 @@ from torch import Tensor
 from splatkit.core.table import Table
 from splatkit.formats import write_model
 from splatkit.methods.context import Census, Sample
+from splatkit.methods.drawing import for_format
 from splatkit.training.checkpoint import Record, write_checkpoint
 from splatkit.training.evaluation import Drawing
 from splatkit.training.memory import free_bytes
@@ -60,7 +61,7 @@ class InMemory:
     def write_model(self, finish: Finish, folder: RunFolder) -> None:
         model = finish(self.table)
         write_model(model, folder.model)
-        write_model(model, folder.ply)
+        write_model(for_format(model, folder.ply), folder.ply)
 
     def drawing(self, finish: Finish) -> Drawing:
         return Drawing.of(finish(self.table))

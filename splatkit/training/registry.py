@@ -9,7 +9,9 @@ from pathlib import Path
 from splatkit.core.errors import InputError
 from splatkit.methods.context import Setup
 from splatkit.methods.elastic.method import ElasticMethod
+from splatkit.methods.reflective.method import ReflectiveMethod
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.training.adam import Adam
 from splatkit.training.config import Config
 from splatkit.training.lm.optimizer import LevenbergMarquardt
@@ -20,7 +22,12 @@ from splatkit.training.team import Team
 
 MethodFactory = Callable[[Setup], Method]
 
-_BUILT_IN: dict[str, MethodFactory] = {"splats": SplatMethod, "elastic": ElasticMethod}
+_BUILT_IN: dict[str, MethodFactory] = {
+    "splats": SplatMethod,
+    "elastic": ElasticMethod,
+    "surface": SurfaceMethod,
+    "reflective": ReflectiveMethod,
+}
 
 
 @dataclass(frozen=True, eq=False)

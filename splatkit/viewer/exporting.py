@@ -14,6 +14,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import SUFFIXES, write_model
+from splatkit.methods.drawing import for_format
 from splatkit.viewer.text import brief, plain
 
 Model = Gaussians | RadianceField
@@ -53,7 +54,7 @@ class Exporter:
 
     def _write(self, model: Model, path: Path, client: viser.ClientHandle | None) -> None:
         try:
-            write_model(model, path)
+            write_model(for_format(model, path), path)
             tell(client, "Exported", f"Wrote {path}")
             if client is not None and path.stat().st_size <= _LARGEST_DOWNLOAD:
                 client.send_file_download(plain(path.name), path.read_bytes())

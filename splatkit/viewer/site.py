@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from splatkit.core.framing import frame_model
 from splatkit.formats import write_model
+from splatkit.methods.drawing import for_format
 from splatkit.scenes import Scene
 from splatkit.training.evaluation import world_camera
 from splatkit.viewer.assets import viewer_files
@@ -27,7 +28,7 @@ class Site:
         for number, exhibit in enumerate(exhibits, 1):
             file = exhibit.file or scratch / f"{number}{page_suffix(exhibit.model)}"
             if exhibit.file is None and exhibit.model is not None:
-                write_model(exhibit.model, file)
+                write_model(for_format(exhibit.model, file), file)
             # The page tells a file's kind by the end of its name.
             name = plain(exhibit.name) + ("" if file == exhibit.path else file.suffix)
             folder = f"{USERS_FILES}{number}/"

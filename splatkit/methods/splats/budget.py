@@ -31,7 +31,7 @@ class BudgetGrowth(ScoredGrowth):
         views = setup.scene.views
         self.interval = max(self.interval, round(_SEEN_SHARE * len(views)))
         pixels = sum(view.camera.width * view.camera.height for view in views)
-        self._budget = min(self.limit, round(self.settings.density * math.sqrt(pixels)))
+        self.budget = min(self.limit, round(self.settings.density * math.sqrt(pixels)))
 
     def judge(self, table: Table, clock: Clock) -> tuple[Tensor, Tensor]:
         return self.alive(table), self.mean_gradients(table)
@@ -41,7 +41,7 @@ class BudgetGrowth(ScoredGrowth):
         share_per_round = clock.progress * self.interval / clock.step
         share_left = _RAMP_SHARE * self.settings.end - clock.progress
         rounds = max(1.0, share_left / max(share_per_round, 1e-9) + 1)
-        return rows + round(min((self._budget - rows) / rounds, _MOST_GROWTH_PER_ROUND * rows))
+        return rows + round(min((self.budget - rows) / rounds, _MOST_GROWTH_PER_ROUND * rows))
 
     def divide(self, table: Table, clock: Clock, grown: Tensor, further: Tensor) -> None:
         rows = grown.nonzero()[:, 0]

@@ -44,9 +44,12 @@ class SplatMethod:
     name = "splats"
     # Turn this off where rows meet anywhere but in `blend`, as neighbours or along traced rays.
     splits_over_ranks = True
+    # The groups of settings that only some methods read, and that this one does.
+    own_settings: tuple[str, ...] = ()
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.settings = setup, setup.settings
+        self.settings.refuse_unread(self.own_settings, self.name)
         self._growth = _STRATEGIES[self.settings.growth.strategy](setup)
         self._corrections = PhotoCorrections(setup)
         self._warned_of_memory = False

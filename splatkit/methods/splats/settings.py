@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
+from splatkit.methods.surface.settings import ReflectionSettings, SurfaceSettings
 
 _SHARE = (0, 1)
 _POSITIVE_COUNT = (1, math.inf)
@@ -101,6 +103,8 @@ class SplatSettings:
     """0 to 1: how strongly neighbours are made alike after growth, for smaller SOG files."""
     rates: Rates = field(default_factory=Rates)
     growth: GrowthSettings = field(default_factory=GrowthSettings)
+    surface: SurfaceSettings = field(default_factory=SurfaceSettings)
+    reflections: ReflectionSettings = field(default_factory=ReflectionSettings)
 
     def __post_init__(self) -> None:
         check_fields(
@@ -112,3 +116,10 @@ class SplatSettings:
             initial_opacity=(0.004, 0.999),
             initial_scale=(1e-3, 1e3),
         )
+
+    def refuse_unread(self, read: tuple[str, ...], method: str) -> None:
+        """Refuse settings of other methods, which this one would ignore."""
+        for group, owners in (("surface", "surface or reflective"), ("reflections", "reflective")):
+            if group not in read and getattr(self, group) != type(getattr(self, group))():
+                cause = f"are not settings of the method {method}"
+                raise InputError(f"--splats.{group}.*", cause, f"Use --method {owners}")

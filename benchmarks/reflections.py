@@ -1,0 +1,103 @@
+"""The method `reflective` against the default one, on held-out photos.
+
+    splatkit synth mirror data/mirror
+    python benchmarks/reflections.py data/mirror runs/mirror [--variants ...] [TRAINING FLAGS]
+
+Where the scene has true masks, reflective pixels and the others are scored apart. Finished runs in
+the folder are reused. It also gets `comparison.png`: the photo, each variant, and the reflective
+model's reflections and normals.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import splatkit
+from splatkit.cli.main import main as splatkit_main
+from splatkit.core.images import write_png
+from splatkit.methods.drawing import painter_of
+from splatkit.products.drawable import to_bytes
+from splatkit.scenes import Scene, SceneOptions, View, load_scene
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_config
+from splatkit.training.evaluation import world_camera
+
+VARIANTS = {
+    "default": [],
+    "surface": ["--method=surface"],
+    "detached": ["--method=reflective", "--splats.reflections.detach-rays"],
+    "priors": ["--method=reflective", "--splats.surface.normals=normals"],
+    "reflective": ["--method=reflective"],
+}
+
+
+def regions(scene: Scene, view: View, mask: Tensor | None) -> dict[str, Tensor]:
+    """Each region's weights [H, W]. A pixel that shows any of a reflector is reflective."""
+    size = view.camera.width, view.camera.height
+    counted = torch.ones(size[::-1]) if mask is None else mask / 255
+    path = scene.path / "reflective" / Path(view.name).name
+    if not path.exists():
+        return {"all": counted}
+    reflective = torch.tensor(np.array(Image.open(path).resize(size, Image.Resampling.BOX)) > 0)
+    return {"all": counted, "reflective": counted * reflective, "elsewhere": counted * ~reflective}
+
+
+def scores(model: splatkit.Gaussians, scene: Scene) -> str:
+    each: dict[str, list[float]] = {}
+    for view in scene.split(True)[1]:
+        photo, image = view.read(), to_bytes(splatkit.render(model, world_camera(scene, view)).rgb)
+        errors = (image / 255 - photo.over(torch.tensor(model.background))).square().mean(-1)
+        for name, weights in regions(scene, view, photo.mask).items():
+            mean = (errors * weights).sum() / weights.sum()
+            each.setdefault(name, []).append(-10 * mean.log10().item())
+    return ", ".join(f"{name} {statistics.fmean(values):.2f} dB" for name, values in each.items())
+
+
+def comparison(models: list[splatkit.Gaussians], scene: Scene) -> Tensor:
+    rows, views = [], scene.split(True)[1]
+    for view in (views[0], views[len(views) * 3 // 8]):
+        photo, camera = view.read(), world_camera(scene, view)
+        frames = [splatkit.render(model, camera) for model in models]
+        extra = painter_of(models[-1]).extra_views
+        frames += [draw(models[-1], camera) for name, draw in extra.items() if name != "Base"]
+        images = torch.stack([photo.rgb, *(to_bytes(frame.rgb) for frame in frames)])
+        images = images if photo.mask is None else images * (photo.mask > 127)[..., None]
+        rows.append(torch.hstack(list(images)))
+    return torch.vstack(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("scene", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument(
+        "--variants", nargs="+", choices=VARIANTS, default=["default", "reflective"]
+    )
+    options, flags = parser.parse_known_args()
+    models = []
+    for name in options.variants:
+        run = options.out / name
+        command = ["train", f"--scene={options.scene}", f"--out={run}", "--eval", "--overwrite"]
+        if not (run / "metrics.json").exists() and (
+            status := splatkit_main([*command, *VARIANTS[name], *flags])
+        ):
+            raise SystemExit(status)
+        downscale = read_config(run / "config.toml", Config()).downscale
+        scene = load_scene(options.scene, SceneOptions()).downscaled(downscale)
+        models.append(splatkit.load(run, "auto"))
+        metrics = json.loads((run / "metrics.json").read_text())
+        facts = f"SSIM {metrics['ssim']:.4f}; {metrics['train_seconds']:.0f} s"
+        print(f"{name}: {scores(models[-1], scene)}; {facts}")
+        if name != "default":
+            print(f"  its scene.ply: {scores(splatkit.load(run / 'scene.ply', 'auto'), scene)}")
+    write_png(options.out / "comparison.png", comparison(models, scene))
+
+
+if __name__ == "__main__":
+    main()

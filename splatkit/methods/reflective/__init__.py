@@ -1,0 +1,1 @@
+"""The method `reflective`: surfels whose reflections are traced (Xie et al., "EnvGS", 2025)."""

@@ -1,0 +1,91 @@
+"""Drawing a trained reflective model, whole or a part at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from splatkit.core.camera import Camera
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.harmonics import rgb_to_sh0
+from splatkit.methods.reflective.parts import BLEND, environment_of
+from splatkit.methods.reflective.shading import (
+    CLEARANCE,
+    LEAST_BLEND,
+    mirrored,
+    trace_environment,
+    with_reflections,
+)
+from splatkit.methods.surface.shapes import normals_of
+from splatkit.raster.blend import Depth
+from splatkit.raster.render import background_color, check_features
+from splatkit.raster.surfels.render import SurfelFrame, render_surfels
+from splatkit.tracing.rays import trace_splats
+
+
+def render_reflective(
+    model: Gaussians,
+    camera: Camera,
+    *,
+    background: Tensor | Sequence[float] | None = None,
+    depth: Depth = "expected",
+    features: Tensor | None = None,
+    sh_degree: int | None = None,
+) -> SurfelFrame:
+    draw = partial(render_surfels, model, camera, background=background, sh_degree=sh_degree)
+    environment = environment_of(model)
+    if environment is None:
+        return draw(depth=depth, features=features)
+    check_features(model, features)
+    blends = model.extras[BLEND].sigmoid()[:, None]
+    frame = draw(
+        features=blends if features is None else torch.cat([blends, features.to(blends)], 1)
+    )
+    frame = with_reflections(
+        frame,
+        camera.with_origin(model.offset),
+        background_color(model, background),
+        frame.features[..., 0] > LEAST_BLEND,
+        partial(trace_environment, environment),
+    )
+    depths = frame.depth if depth == "expected" else draw(depth=depth).depth
+    return dataclasses.replace(frame, depth=depths, features=frame.features[..., 1:])
+
+
+def reflection_view(model: Gaussians, camera: Camera) -> SurfelFrame:
+    """The reflections alone, each times its blend weight."""
+    black = dataclasses.replace(model, sh0=torch.full_like(model.sh0, -10))
+    return render_reflective(black, camera, background=(0.0, 0.0, 0.0), sh_degree=0)
+
+
+def base_view(model: Gaussians, camera: Camera) -> SurfelFrame:
+    """What the reflections are added to."""
+    frame = render_reflective(model, camera)
+    return dataclasses.replace(frame, rgb=frame.rgb - reflection_view(model, camera).rgb)
+
+
+def trace_reflective(
+    model: Gaussians, origins: Tensor, directions: Tensor, near: float, far: float
+) -> Tensor:
+    """A `ModelTracer`. Normals and blend weights take a pass each, in the guise of colours."""
+    results = trace_splats(model, origins, directions, near, far, surfels=True)
+    environment = environment_of(model)
+    if environment is None:
+        return results
+
+    def blended(values: Tensor, rays: Tensor | slice) -> Tensor:
+        painted = dataclasses.replace(model.with_sh_degree(0), sh0=rgb_to_sh0(values))
+        return trace_splats(painted, origins[:, rays], directions[:, rays], near, far, True)[:3]
+
+    blends = blended(model.extras[BLEND].sigmoid()[:, None].expand(-1, 3), slice(None))[0]
+    rays = (blends > LEAST_BLEND).nonzero()[:, 0]
+    base, alphas, distances, _ = results[:, rays].split([3, 1, 1, 1])
+    normals = blended(normals_of(model.quaternions) + 1, rays) - alphas
+    leaving = mirrored(directions[:, rays], normals)
+    points = origins[:, rays] + distances / alphas * (directions[:, rays] + CLEARANCE * leaving)
+    change = blends[rays] * (trace_environment(environment, points, leaving) - base / alphas)
+    return results.index_add(1, rays, torch.nn.functional.pad(change, (0, 0, 0, 3)))

@@ -1,0 +1,160 @@
+"""The method `reflective`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
+from splatkit.core.table import Table
+from splatkit.methods.context import Census, Clock, Sample, Setup
+from splatkit.methods.reflective.environment import SH_DEGREE, Environment
+from splatkit.methods.reflective.parts import BLEND, ENVIRONMENT, as_shared, environment_columns
+from splatkit.methods.reflective.shading import LEAST_BLEND, with_reflections
+from splatkit.methods.splats.seeding import logit
+from splatkit.methods.surface import shapes
+from splatkit.methods.surface.method import SurfaceMethod
+from splatkit.raster.render import Frame
+from splatkit.raster.surfels.render import SurfelFrame
+
+_FIRST_BLEND = 0.01
+_BLEND_RATE = 0.05
+_ENVIRONMENT_SPEED = 2
+_HARMONICS_START = 0.25
+_LAST_SHAPING = 0.1
+_BLEND_PENALTY = 0.001
+# The share of the other pixels that is traced too, or a low blend weight could never rise.
+_EXPLORED_SHARE = 0.1
+_REFLECTIVE, _DIFFUSE = 0.1, 0.05
+_SPREAD, _LEAST_OPACITY, _SABOTAGE = 1.5, 0.0, 0.4
+_SIDES, _SIDE_INTERVAL = "seen_from_the_front", 5
+
+
+class ReflectiveMethod(SurfaceMethod):
+    name = "reflective"
+    own_settings = ("surface", "reflections")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._reflections, self._environment = self.settings.reflections, Environment(setup)
+
+    def initial_table(self) -> Table:
+        table = super().initial_table()
+        none = Gaussians.from_columns(table.columns)[:0].with_sh_degree(SH_DEGREE)
+        self._environment.put(table, Table(none.map_columns(Tensor.clone).columns()))
+        table.columns[BLEND] = torch.full_like(table["opacity_logits"], logit(_FIRST_BLEND))
+        return table
+
+    def rates(self, clock: Clock) -> dict[str, float]:
+        rates = super().rates(clock)
+        rates |= {ENVIRONMENT + name: rates[name] for name in STANDARD_COLUMNS}
+        rates[ENVIRONMENT + "means"] *= _ENVIRONMENT_SPEED
+        rates[ENVIRONMENT + "sh0"] *= _ENVIRONMENT_SPEED
+        rates[BLEND] = _BLEND_RATE * self._annealing(clock)
+        return rates
+
+    def render(self, table: Table, sample: Sample, clock: Clock) -> SurfelFrame:
+        if not _has_environment(table):
+            return super().render(table, sample, clock)
+        frame = self._surfels(table, sample, clock, table[BLEND].sigmoid()[:, None])
+        traced = frame.features[..., 0] > LEAST_BLEND
+        if self._growth.is_active(clock):
+            draws = torch.rand(
+                traced.shape,
+                generator=self.setup.generator("rays", clock.step),
+                device=table.device,
+            )
+            traced |= (draws < _EXPLORED_SHARE) & (frame.alpha > 0.5)
+        if sample.photo.mask is not None:
+            traced &= sample.photo.mask > 0
+        camera, background = self._corrections.camera(table, sample), self.background(clock)
+        tracer = partial(self._trace, table)
+        return with_reflections(frame, camera, torch.tensor(background), traced, tracer)
+
+    def loss(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> Tensor:
+        loss = super().loss(table, frame, sample, clock)
+        return loss + _BLEND_PENALTY * frame.features.sum() / frame.alpha.numel()
+
+    def backward(self, table: Table, sample: Sample, clock: Clock, weight: float) -> Tensor:
+        is_first = table["sh0"].grad is None
+        loss = super().backward(table, sample, clock, weight)
+        if is_first and clock.reaches(_SIDE_INTERVAL):
+            _count_sides(table, sample)
+        return loss
+
+    def model(self, table: Table) -> Gaussians:
+        """Normals point to the side from which each surfel was seen most."""
+        model = super().model(table)
+        backwards = table.row_state(_SIDES)[:, None] < 0
+        quaternions = torch.where(
+            backwards, shapes.turned_over(model.quaternions), model.quaternions
+        )
+        environment = Gaussians.from_columns(environment_columns(table.shared))
+        environment.log_scales = shapes.thinned(environment.log_scales)
+        environment = self._corrections.settled(table, environment)
+        shared = model.shared | as_shared(environment.columns())
+        return dataclasses.replace(model, quaternions=quaternions, shared=shared)
+
+    def sh_degree(self, clock: Clock) -> int:
+        """Harmonics would explain reflections away before those are found."""
+        return super().sh_degree(clock) * (clock.progress >= _HARMONICS_START)
+
+    def refines_at(self, clock: Clock) -> bool:
+        on_beat = clock.reaches(self._environment.interval)
+        return super().refines_at(clock) or on_beat or self._propagates_at(clock)
+
+    def refine(self, table: Table, clock: Clock, census: Census) -> None:
+        if super().refines_at(clock):
+            super().refine(table, clock, census)
+        if _has_environment(table):
+            self._environment.refine(table, clock, max(0, census.rows + census.room - len(table)))
+            if self._propagates_at(clock):
+                self._propagate(table, clock)
+        elif clock.progress >= self._reflections.start:
+            seeds = self._environment.seeded(Gaussians.from_columns(table.columns), clock)
+            self._environment.put(table, Table(seeds.columns()))
+
+    def _shaping(self, clock: Clock) -> float:
+        """Once reflections are found they hold the normals, and elsewhere only colour matters."""
+        found = clock.progress >= self._reflections.propagation_end
+        return super()._shaping(clock) * (_LAST_SHAPING if found else 1)
+
+    def _trace(self, table: Table, origins: Tensor, directions: Tensor) -> Tensor:
+        if self._reflections.detach_rays:
+            origins, directions = origins.detach(), directions.detach()
+        return self._environment.trace(table, origins, directions)
+
+    def _propagates_at(self, clock: Clock) -> bool:
+        settings = self._reflections
+        on_beat = settings.propagation_interval and clock.reaches(settings.propagation_interval)
+        return bool(on_beat) and clock.progress < settings.propagation_end
+
+    def _propagate(self, table: Table, clock: Clock) -> None:
+        """A surfel that has found its normal passes it on to the pixels around it. The colours of
+        the others are disturbed, so that none settles on a painted reflection."""
+        blends = table[BLEND].sigmoid()
+        reflective = blends >= _REFLECTIVE
+        table["log_scales"][reflective, :2] += math.log(_SPREAD)
+        if _LEAST_OPACITY:
+            logits = table["opacity_logits"]
+            logits[reflective] = logits[reflective].clamp_min(logit(_LEAST_OPACITY))
+        generator = self.setup.generator("sabotage", clock.step)
+        noise = torch.empty_like(table["sh0"]).uniform_(-_SABOTAGE, _SABOTAGE, generator=generator)
+        table["sh0"].add_(noise * (blends <= _DIFFUSE)[:, None])
+
+
+def _has_environment(table: Table) -> bool:
+    return len(table[ENVIRONMENT + "means"]) > 0
+
+
+@torch.no_grad()
+def _count_sides(table: Table, sample: Sample) -> None:
+    """A surfel's colour gets a gradient as far as the view shows it."""
+    if (gradients := table["sh0"].grad) is not None:
+        to_camera = sample.camera.position.to(gradients) - table["means"]
+        sides = (shapes.normals_of(table["quaternions"]) * to_camera).sum(1).sign()
+        table.row_state(_SIDES).add_((sides * gradients.abs().sum(1)).nan_to_num())

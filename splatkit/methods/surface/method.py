@@ -1,0 +1,92 @@
+"""The method `surface`, which is also the base of `reflective`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.table import Table
+from splatkit.methods.context import Clock, Sample, Setup
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.methods.surface import shapes
+from splatkit.methods.surface.priors import NormalPriors
+from splatkit.raster.render import Frame
+from splatkit.raster.surfels.project import FLAT_LOG_SCALE
+from splatkit.raster.surfels.render import SurfelFrame, normal_inconsistency, render_surfels
+
+_DEPTH_SAMPLE_STRIDE = 7
+
+
+class SurfaceMethod(SplatMethod):
+    name = "surface"
+    own_settings: tuple[str, ...] = ("surface",)
+    splits_over_ranks = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._priors = NormalPriors(setup) if self.settings.surface.normals else None
+
+    def initial_table(self) -> Table:
+        table = super().initial_table()
+        columns = table.columns
+        if self.setup.initial is None:
+            columns["quaternions"] = shapes.facing(shapes.cloud_normals(columns["means"]))
+        else:
+            columns["log_scales"], columns["quaternions"] = shapes.shortest_axis_last(
+                columns["log_scales"], columns["quaternions"]
+            )
+        columns["log_scales"][:, 2] = FLAT_LOG_SCALE
+        return table
+
+    def render(self, table: Table, sample: Sample, clock: Clock) -> SurfelFrame:
+        return self._surfels(table, sample, clock, features=None)
+
+    def loss(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> Tensor:
+        assert isinstance(frame, SurfelFrame)
+        loss, settings = super().loss(table, frame, sample, clock), self.settings.surface
+        weights, typical_depth = _pixel_weights(frame, sample)
+        if self._priors:
+            errors = self._priors.errors(sample.index, frame.normals.permute(2, 0, 1))
+            loss = loss + settings.prior_weight * (errors * weights * frame.alpha.detach()).mean()
+        if not (shaping := self._shaping(clock)):
+            return loss
+        weights = weights * shaping
+        if settings.normal_weight:
+            errors = normal_inconsistency(frame, sample.camera) * weights[1:-1, 1:-1]
+            loss = loss + errors.sum() * (settings.normal_weight / weights.numel())
+        if settings.distortion_weight:
+            spread = (frame.distortion * weights).mean() * typical_depth.square()
+            loss = loss + settings.distortion_weight * spread
+        return loss
+
+    def model(self, table: Table) -> Gaussians:
+        model = super().model(table)
+        return dataclasses.replace(model, log_scales=shapes.thinned(model.log_scales))
+
+    def _shaping(self, clock: Clock) -> float:
+        """The share of their weights that the normal and distortion losses have."""
+        return float(clock.progress >= self.settings.surface.start)
+
+    def _surfels(
+        self, table: Table, sample: Sample, clock: Clock, features: Tensor | None
+    ) -> SurfelFrame:
+        return render_surfels(
+            Gaussians.from_columns(table.columns, antialiased=self.settings.antialiased),
+            self._corrections.camera(table, sample),
+            background=self.background(clock),
+            features=features,
+            sh_degree=self.sh_degree(clock),
+            absolute_gradients=self.settings.growth.absolute_gradients,
+        )
+
+
+@torch.no_grad()
+def _pixel_weights(frame: Frame, sample: Sample) -> tuple[Tensor, Tensor]:
+    """And the view's median depth. Beyond it they fade, as the photos fix depth ever less."""
+    depths = frame.depth[::_DEPTH_SAMPLE_STRIDE, ::_DEPTH_SAMPLE_STRIDE]
+    typical = torch.where(depths > 0, depths, torch.nan).nanmedian().nan_to_num(1.0)
+    weights = (typical / frame.depth.clamp_min(typical)).square_()
+    return weights if sample.photo.mask is None else weights * sample.photo.mask / 255, typical
