@@ -17,15 +17,15 @@ class LmSettings:
     """The share of the run that Adam takes, if more than until growth ends."""
     iterations: int = 0
     """These take the place of the remaining steps. 0: as many as take under half of their time."""
-    views: int = 16
+    views: int = 32
     """Photos in each subset."""
     subsets: int = 1
     """Subsets in each iteration. Each is solved alone, and the updates are merged."""
     solver_steps: int = 2
     """The most steps of conjugate gradients for one subset."""
-    damping: float = 0.3
+    damping: float = 0.5
     """The least, in units of the diagonal. It rises after a step that was too long."""
-    momentum: float = 0.6
+    momentum: float = 0.5
     """The share of each step that the next one repeats."""
     cache: str = ""
     """Memory for what the products can reuse, such as 2GB. Empty: a sixth of the peak so far."""
