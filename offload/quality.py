@@ -82,6 +82,7 @@ def train(flags: Flags, name: str, order: str, paged_rows: int = 0, **changes: A
         tenth = f"{paged_rows * _BYTES_PER_ROW // 10}B"
         paging = {"working_set": tenth, "cache": tenth, "block_rows": flags.block_rows}
         settings |= {"offload": flags.work / "store", "paging": paging | {"order": order}}
+    shutil.rmtree(flags.work / "store", ignore_errors=True)
     request = resolve(
         settings | changes, None, flags.work / name, resume=False, overwrite=True, method=None
     )

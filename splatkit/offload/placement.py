@@ -34,7 +34,7 @@ from splatkit.training.run_folder import RunFolder
 from splatkit.training.schedule import Order
 from splatkit.training.team import Alone, Team
 
-_VIEWS_AHEAD = 8
+_VIEWS_AHEAD = 16
 # Fewer dead bytes than this share of the live ones are not worth a checkpoint.
 _LEAST_SHARE_FREED = 0.1
 

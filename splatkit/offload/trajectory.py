@@ -1,4 +1,4 @@
-"""An order of the views in which each sees much of what the one before saw."""
+"""An order of the views in which each sees much of what those just before it saw."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ _POSITION_WEIGHT = 0.3
 _NEIGHBOURS = 12
 # Distances are blurred by up to this factor, so that each epoch takes another route.
 _BLUR = 1.5
+# Views swap places within this many. A run of nearly equal views would be fitted at the cost of
+# all others, by 2 dB on a real survey, while the working set holds such a stretch anyway.
+_SHUFFLED_WITHIN = 32
 
 
 class Trajectory:
@@ -39,9 +42,10 @@ class Trajectory:
         return self._route(epoch)[place]
 
     def _plan_route(self, epoch: int) -> list[int]:
-        """To the nearest view that is left, again and again."""
+        """To the nearest view that is left, again and again, and then stirred."""
         # Raw bits, since numpy keeps those the same across versions.
-        bits = np.random.PCG64([self._seed, epoch]).random_raw(self._distances.size + 1)
+        random = np.random.PCG64([self._seed, epoch])
+        bits = random.random_raw(self._distances.size + 1)
         blur = _BLUR ** (bits[1:].reshape(self._distances.shape) / 2.0**64)
         ranked = np.argsort(self._distances * blur, axis=1, kind="stable")
         nearest = np.take_along_axis(self._neighbours, ranked, 1).tolist()
@@ -55,7 +59,8 @@ class Trajectory:
                 gaps = np.square(self._outlooks[left] - self._outlooks[route[-1]]).sum(1)
                 following = int(left[gaps.argmin()])
             route.append(following)
-        return route
+        delays = _SHUFFLED_WITHIN * (random.random_raw(len(route)) / 2.0**64)
+        return [route[i] for i in np.argsort(np.arange(len(route)) + delays, kind="stable")]
 
 
 def _typical_distance(

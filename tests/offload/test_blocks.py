@@ -158,6 +158,7 @@ def test_a_trajectory_visits_every_view_in_short_hops():
     order = Trajectory(cameras, points, seed=3)
     first, second = ([order.at(300 * epoch + i) for i in range(300)] for epoch in (0, 1))
     assert sorted(first) == sorted(second) == list(range(300)) and first != second
-    assert np.linalg.norm(np.diff(places[first], axis=0), axis=1).mean() < 0.8
+    # Shuffled, they would be 6.3 apart, and along the route itself 0.6.
+    assert 1.5 < np.linalg.norm(np.diff(places[first], axis=0), axis=1).mean() < 3.2
     assert Trajectory(cameras, points, seed=3).at(317) == second[17]
     assert Trajectory(cameras[:1], points[:0], seed=0).at(5) == 0

@@ -66,6 +66,13 @@ class Case:
     def iteration(self, steps=3, damping=0.5):
         return Iteration(self.space, self.system, self.table, damping, steps)
 
+    def solve(self, problems=None, **settings):
+        step = torch.zeros_like(self.space.zeros("direction"))
+        found = self.iteration(**settings).solve(
+            problems or self.problems, self.space.columns(step)
+        )
+        return step, *found
+
     def flat(self, vector):
         return torch.cat([column.flatten() for column in self.space.columns(vector)]).cpu().double()
 
@@ -94,7 +101,7 @@ def converged(monkeypatch):
 
 def test_a_step_matches_a_dense_solve(tiny_scene, device, converged):
     case = Case(tiny_scene, device, cache=10**8)
-    step, diagonal, gain, _ = case.iteration(steps=25).solve(case.problems)
+    step, diagonal, gain, _ = case.solve(steps=25)
     gradient, damping = case.true_gradient(), 0.5 * case.flat(diagonal)
     expected = torch.linalg.solve(case.dense_curvature() + damping.diag(), -gradient)
     assert relative_error(case.flat(step), expected) < 1e-3
@@ -104,7 +111,7 @@ def test_a_step_matches_a_dense_solve(tiny_scene, device, converged):
 @pytest.mark.parametrize("settings", [{"exposure": True}, {"refine_poses": True}])
 def test_corrections_of_photos_are_in_the_gradient(tiny_scene, settings):
     case = Case(tiny_scene, **settings)
-    step, diagonal, _, _ = case.iteration(steps=1).solve(case.problems)
+    step, diagonal, _, _ = case.solve(steps=1)
     slope, gradient = -case.flat(step * diagonal), case.true_gradient()
     assert relative_error(slope / slope.norm(), gradient / gradient.norm()) < 1e-4
 
@@ -112,7 +119,7 @@ def test_corrections_of_photos_are_in_the_gradient(tiny_scene, settings):
 def test_subsets_are_merged_by_their_diagonals(tiny_scene):
     case = Case(tiny_scene)
     subsets = [[dataclasses.replace(each, weight=1.0)] for each in case.problems]
-    solved = [list(map(case.flat, case.iteration().solve(subset)[:2])) for subset in subsets]
+    solved = [list(map(case.flat, case.solve(subset)[:2])) for subset in subsets]
     expected = sum(step * diagonal for step, diagonal in solved) / sum(d for _, d in solved)
     before = torch.cat([value.flatten() for value in case.values])
     length = case.iteration().run(subsets).length
@@ -125,7 +132,7 @@ def test_the_cache_changes_no_bit(tiny_scene):
     for cache in (0, 7000, 10**8):
         case = Case(tiny_scene, cache=cache)
         for _ in range(2):
-            step = case.iteration().solve(case.problems)[0]
+            step = case.solve()[0]
         steps.append(step)
         kept.append(case.system.cached_views)
     assert kept == [0, 0, 2] and all(torch.equal(steps[0], step) for step in steps)
@@ -137,7 +144,7 @@ def test_masked_pixels_change_nothing(tiny_scene):
         case = Case(tiny_scene)
         case.samples[0].photo.mask[:9] = 0
         case.samples[0].photo.rgb[:9] = shade
-        steps.append(case.iteration().solve(case.problems)[0])
+        steps.append(case.solve()[0])
     assert steps[0].any() and torch.equal(*steps)
 
 

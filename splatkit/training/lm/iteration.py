@@ -59,31 +59,24 @@ class Iteration:
 
     def run(self, subsets: Sequence[Sequence[Problem]]) -> Verdict:
         """Each subset's weights add up to 1."""
-        problems, losses, promised = [each for subset in subsets for each in subset], [], 0.0
-        if is_merged := len(subsets) > 1:
-            sums, weights = self.space.zeros("sums"), self.space.zeros("weights")
-        for subset in subsets:
-            step, diagonal, gain, own_losses = self.solve(subset)
-            losses += own_losses
-            promised += gain / len(subsets)
-            if is_merged:
-                sums.addcmul_(step, diagonal)
-                weights.add_(diagonal)
-        moves = self.space.columns(sums.div_(weights) if is_merged else step)
-        names = STANDARD_COLUMNS if self.momentum else ()
-        last_steps = [self.table.state_of(name, "step") for name in names]
-        for move, last in zip(moves, last_steps, strict=False):
-            move.add_(last, alpha=self.momentum)
-
-        searched = problems[::_SEARCH_STRIDE]
+        moves = [self.table.state_of(name, "step").mul_(self.momentum) for name in STANDARD_COLUMNS]
+        if len(subsets) == 1:
+            _, promised, losses = self.solve(subsets[0], moves)
+        else:
+            promised, losses = self._solve_and_merge(subsets, moves)
+        searched = [problem for subset in subsets for problem in subset][::_SEARCH_STRIDE]
         length, fall = self._search(searched, sum(losses[::_SEARCH_STRIDE]), moves)
-        for move, last in zip(moves, last_steps, strict=False):
-            torch.mul(move, length, out=last) if length else last.zero_()
+        for move in moves:
+            move.mul_(length) if length else move.zero_()
         expected = promised * length * (1 - length / 2) * sum(each.weight for each in searched)
         return Verdict(sum(losses) / len(subsets), length, fall / max(expected, _TINY))
 
-    def solve(self, problems: Sequence[Problem]) -> tuple[Tensor, Tensor, float, list[float]]:
-        """The step, the diagonal, the step dotted with minus the gradient, and the losses."""
+    def solve(
+        self, problems: Sequence[Problem], into: Sequence[Tensor]
+    ) -> tuple[Tensor, float, list[float]]:
+        """Adds the step. Returns the diagonal, the step dotted with minus the gradient, and each
+        view's loss.
+        """
         gradient, diagonal = self.space.zeros("gradient"), self.space.zeros("diagonal")
         losses, seen = self.system.linearise(problems, self._values, gradient, diagonal)
         self._add_penalties(problems[0], gradient, seen)
@@ -93,8 +86,24 @@ class Iteration:
             torch.mul(direction, diagonal, out=out).mul_(self.damping)
             self.system.add_product(direction, out)
 
-        step, gain = solve(self.space, multiply, gradient.neg_(), diagonal, self.solver_steps)
-        return step, diagonal, gain, losses
+        gain = solve(self.space, multiply, gradient.neg_(), diagonal, self.solver_steps, into)
+        return diagonal, gain, losses
+
+    def _solve_and_merge(
+        self, subsets: Sequence[Sequence[Problem]], into: Sequence[Tensor]
+    ) -> tuple[float, list[float]]:
+        sums, weights = self.space.zeros("sums"), self.space.zeros("weights")
+        promised, losses = 0.0, []
+        for subset in subsets:
+            step = self.space.zeros("step")
+            diagonal, gain, own_losses = self.solve(subset, self.space.columns(step))
+            sums.addcmul_(step, diagonal)
+            weights.add_(diagonal)
+            promised += gain / len(subsets)
+            losses += own_losses
+        for column, mean in zip(into, self.space.columns(sums.div_(weights)), strict=True):
+            column.add_(mean)
+        return promised, losses
 
     def _add_penalties(self, problem: Problem, gradient: Tensor, seen: Tensor) -> None:
         plan, slopes = problem.plan_for(NO_PHOTO), self._named(gradient)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,13 +19,14 @@ def solve(
     right_side: Tensor,
     diagonal: Tensor,
     steps: int,
-) -> tuple[Tensor, float]:
+    into: Sequence[Tensor],
+) -> float:
     """Solve A x = b, given `multiply(p, out)` and a positive stand-in for A's diagonal.
 
-    Returns x and b·x, which equals x·Ax after every step. `right_side` becomes the residual.
+    Adds x to the columns `into`, and returns b·x, which equals x·Ax after every step.
+    `right_side` becomes the residual.
     """
-    residual, solution = right_side, space.zeros("solution")
-    direction, product = space.zeros("direction"), space.zeros("product")
+    residual, direction, product = right_side, space.zeros("direction"), space.zeros("product")
     first = size = space.dot(residual, torch.div(residual, diagonal, out=direction))
     gain = 0.0
     for step in range(steps):
@@ -35,11 +36,12 @@ def solve(
         if not (curvature := space.dot(direction, product)) > 0:
             break
         length = size / curvature
-        solution.add_(direction, alpha=length)
+        for column, along in zip(into, space.columns(direction), strict=True):
+            column.add_(along, alpha=length)
         gain += length * size
         if step + 1 < steps:
             residual.sub_(product, alpha=length)
             preconditioned = torch.div(residual, diagonal, out=product)
             before, size = size, space.dot(residual, preconditioned)
             torch.add(preconditioned, direction, alpha=size / before, out=direction)
-    return solution, gain
+    return gain
