@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from splatkit.blocks.model import BlockedModel, open_blocked
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
@@ -32,11 +33,13 @@ Model = Gaussians | RadianceField | FittedField
 Color = Tensor | Sequence[float]
 
 
-def load(path: PathLike, device: str | torch.device = "cpu") -> Model:
+def load(path: PathLike, device: str | torch.device = "cpu") -> Model | BlockedModel:
     """Read a run folder or a model file. `device` may also be `auto`: a GPU where there is one."""
     from splatkit.formats import read_any
 
     chosen = choose_device(device)
+    if (blocked := open_blocked(Path(path), chosen)) and not blocked.is_splats:
+        return blocked
     return read_any(Path(path)).to(chosen)
 
 
@@ -44,6 +47,8 @@ def save(model: Model, path: PathLike) -> None:
     """Write a model, atomically, in the format that the suffix names."""
     from splatkit.formats import write_model
 
+    if isinstance(model, BlockedModel):
+        raise InputError(path, "cannot hold a field in blocks", "Copy its run folder instead")
     write_model(for_format(model, Path(path)), Path(path))
 
 
@@ -69,7 +74,7 @@ def render(
 ) -> list[Frame]: ...
 @overload
 def render(
-    model: RadianceField,
+    model: RadianceField | BlockedModel,
     camera: Camera,
     *,
     background: Color | None = None,
@@ -77,14 +82,16 @@ def render(
 ) -> FieldFrame: ...
 @overload
 def render(
-    model: RadianceField,
+    model: RadianceField | BlockedModel,
     camera: Sequence[Camera],
     *,
     background: Color | None = None,
     depth: Depth = "expected",
 ) -> list[FieldFrame]: ...
 def render(
-    model: Gaussians | RadianceField, camera: Camera | Sequence[Camera], **options: Any
+    model: Gaussians | RadianceField | BlockedModel,
+    camera: Camera | Sequence[Camera],
+    **options: Any,
 ) -> Any:
     """Render one camera to a Frame, or a list of them, of any sizes, to a list.
 
@@ -97,18 +104,23 @@ def render(
         sh_degree: leaves out the harmonics above it.
     """
     cameras = list(camera) if isinstance(camera, Sequence) else [camera]
-    if not isinstance(model, Gaussians | RadianceField) or not all(
+    if not isinstance(model, Gaussians | RadianceField | BlockedModel) or not all(
         isinstance(one, Camera) for one in cameras
     ):
         cause = f"was given a {type(model).__name__} and a {type(camera).__name__}"
         raise InputError("render", cause, "Pass a model from splatkit.load and a splatkit.Camera")
-    if isinstance(model, RadianceField) and (
+    if not isinstance(model, Gaussians) and (
         extra := sorted(options.keys() - {"background", "depth"})
     ):
         raise InputError(extra[0], "is for Gaussians, and this is a radiance field", "Leave it out")
     draw: Any = draw_model if isinstance(model, Gaussians) else render_field
+    draw = _render_blocks if isinstance(model, BlockedModel) else draw
     frames = [draw(model, one, **options) for one in cameras]
     return frames[0] if isinstance(camera, Camera) else frames
+
+
+def _render_blocks(model: BlockedModel, camera: Camera, **options: Any) -> FieldFrame:
+    return FieldFrame(**vars(model.draw(camera, **options)))
 
 
 def trace(
@@ -147,7 +159,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     **settings: Any,
-) -> Gaussians | RadianceField:
+) -> Model | BlockedModel:
     """Train as `splatkit train` does, write the run folder, and return the model.
 
     A model that was sharded is read back from the folder, onto the CPU. Under torchrun that is on
@@ -163,11 +175,12 @@ def train(
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = str(settings["device"])
     given = {"scene": scene, "method": method if isinstance(method, str) else None, **settings}
-    return start_run(
+    result = start_run(
         {name: value for name, value in given.items() if value is not None},
         config=config,
         out=None if out is None else Path(out),
         resume=resume,
         overwrite=overwrite,
         method=None if isinstance(method, str) else method,
-    ).model
+    )
+    return load(result.folder) if result.held is None else result.held

@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from splatkit.blocks.start import run_blocks
 from splatkit.distributed.cluster import find_seat
 from splatkit.distributed.spawn import run_spawned
 from splatkit.distributed.start import run_launched
+from splatkit.kernels.backend import choose_device
 from splatkit.offload.placer import PagedPlacer
 from splatkit.training.field_run import FieldRun
 from splatkit.training.placer import Placer
 from splatkit.training.registry import MethodFactory
 from splatkit.training.request import Configs, resolve
 from splatkit.training.run import Result, Run
+from splatkit.training.team import Alone
 from splatkit.training.watching import Watcher
 
 
@@ -36,10 +39,11 @@ def start_run(
     if (seat := find_seat(os.environ)) and seat.size > 1:
         return run_launched(seat, asked, overrides, method, watchers)
     request = asked()
-    if request.config.method == "nerf":
-        return FieldRun(request).execute(watchers)
-    if request.config.offload:
-        return Run(request, PagedPlacer(request)).execute(watchers)
-    if request.config.ranks > 1:
+    settings = request.config
+    if settings.ranks > 1 and not settings.offload:
         return run_spawned(request, watchers)
-    return Run(request, Placer()).execute(watchers)
+    if settings.blocks:
+        return run_blocks(request, Alone(), choose_device(settings.device), watchers)
+    if settings.method == "nerf":
+        return FieldRun(request).execute(watchers)
+    return Run(request, PagedPlacer(request) if settings.offload else Placer()).execute(watchers)

@@ -1,13 +1,13 @@
 """splatkit eval"""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
-from splatkit.cli.inputs import load_viewable, paged_model, scene_for
+from splatkit.cli.inputs import blocked_model, load_viewable, paged_model, scene_for
 from splatkit.cli.keep import kept, parse_keep
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
@@ -42,7 +42,8 @@ def main(arguments: Sequence[str]) -> None:
     from splatkit.training.trained_cameras import TrainedCameras
 
     paged = paged_model(flags.model, flags.device)
-    model = load_viewable(flags.model, flags.device) if paged is None else paged
+    model: Any = blocked_model(flags.model, flags.device) if paged is None else paged
+    model = load_viewable(flags.model, flags.device) if model is None else model
     keep = parse_keep(flags.keep, is_paged=not isinstance(model, Gaussians))
     scene = scene_for(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
     if isinstance(model, Gaussians):
@@ -59,5 +60,5 @@ def main(arguments: Sequence[str]) -> None:
         log.warning(f"The run trained on {seen} of these photos. Train with --eval to spare them.")
         scores["trained_on"] = seen
     print_facts(
-        scores | {"gaussians": None if isinstance(model, RadianceField) else len(model)}, flags.json
+        scores | {"gaussians": len(model) if isinstance(model, Sized) else None}, flags.json
     )

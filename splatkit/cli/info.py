@@ -9,7 +9,7 @@ from typing import Any
 
 import tyro
 
-from splatkit.cli.inputs import paged_model
+from splatkit.cli.inputs import blocked_model, paged_model
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
 from splatkit.scenes.options import SceneOptions
@@ -33,6 +33,10 @@ def main(arguments: Sequence[str]) -> None:
 
     if (paged := paged_model(flags.path, "cpu")) is not None:
         facts = {"kind": "paged model", "path": str(flags.path)} | paged.describe()
+    elif blocked := blocked_model(flags.path, "cpu"):
+        facts = {"kind": "blocked model", "path": str(flags.path)} | blocked.describe()
+        if blocked.is_splats:
+            facts |= _describe_model(flags.path)
     elif is_model(flags.path) or flags.path.suffix.lower() == ".ply":
         facts = {"kind": "model"} | _describe_model(flags.path)
     elif (flags.path / "checkpoint.safetensors").is_file():

@@ -11,6 +11,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
 
 if TYPE_CHECKING:
+    from splatkit.blocks.model import BlockedModel
     from splatkit.core.gaussians import Gaussians
     from splatkit.fields.radiance import RadianceField
     from splatkit.offload.model import PagedModel
@@ -26,20 +27,34 @@ def open_drawable(model: Path, device: str) -> Drawable:
 
     if (paged := paged_model(model, device)) is not None:
         return paged
+    if blocked := blocked_model(model, device):
+        return blocked
     loaded = load_viewable(model, device)
     return DrawableSplats(loaded) if isinstance(loaded, Gaussians) else DrawableField(loaded)
 
 
 def load_viewable(model: Path, device: str) -> Gaussians | RadianceField:
     """A model that a camera can look at."""
-    from splatkit.api import load
     from splatkit.fields.fitted import FittedField
+    from splatkit.formats import read_any
+    from splatkit.kernels.backend import choose_device
 
-    loaded = load(model, device)
+    chosen = choose_device(device)
+    loaded = read_any(model).to(chosen)
     if isinstance(loaded, FittedField):
         cause = f"is a fitted {loaded.method}, not a scene that cameras took"
         raise InputError(model, cause, "Look at its preview.png, or decode it with splatkit export")
     return loaded
+
+
+def blocked_model(model: Path, device: str) -> BlockedModel | None:
+    """None unless `model` is a run of --blocks."""
+    if not model.is_dir():
+        return None
+    from splatkit.blocks.model import open_blocked
+    from splatkit.kernels.backend import choose_device
+
+    return open_blocked(model, choose_device(device))
 
 
 def paged_model(model: Path, device: str) -> PagedModel | None:
@@ -98,4 +113,8 @@ def scene_for(
     loaded = load_scene(scene or Path(run.scene), options)
     TrainedCameras.read(RunFolder(model).cameras).check_unmoved(loaded, model)
     loaded = with_refined_poses(loaded, model)
+    if scene is None and RunFolder(model).manifest.is_file():
+        from splatkit.blocks.updating import with_updates
+
+        loaded = with_updates(loaded, RunFolder(model), run.eval)
     return loaded.downscaled((run.downscale or 1) if downscale is None else downscale)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
-from splatkit.cli.inputs import open_drawable, paged_model, scene_for
+from splatkit.cli.inputs import blocked_model, open_drawable, paged_model, scene_for
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
@@ -105,6 +105,13 @@ def _server_only(flags: Flags) -> tuple[Drawable, dict[str, str]] | None:
             model = open_drawable(path, flags.device)
             log.info("Drawing on the server, since the model is a radiance field.")
             return model, {}
+        blocked = blocked_model(path, flags.device)
+        if blocked and (is_alone or not blocked.is_splats):
+            if not is_alone:
+                cause = "is a field in blocks, so only the server can draw it, and only alone"
+                raise InputError(path, cause, "View it so")
+            log.info("Drawing on the server, which loads the blocks that are in view.")
+            return blocked, {"Blocks": str(len(blocked.manifest.folders))}
         if (paged := paged_model(path, flags.device)) is not None:
             if not is_alone:
                 paged.close()

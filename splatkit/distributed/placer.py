@@ -32,20 +32,45 @@ from splatkit.training.protocols import Gradients, Method, Placement
 from splatkit.training.schedule import ViewOrder
 
 
-class ShardPlacer(Placer):
+def device_of(local_rank: int, config: Config) -> torch.device:
+    """Unless a GPU is named, each rank of a host takes the next one."""
+    device = choose_device(config.device)
+    if device.type == "cuda" and ":" not in config.device:
+        return torch.device("cuda", local_rank % torch.cuda.device_count())
+    return device
+
+
+class RankPlacer(Placer):
+    """What all placements over ranks have in common."""
+
     def __init__(self, ranks: Ranks, local_rank: int) -> None:
         self.team = self._ranks = ranks
         self._local_rank = local_rank
-        self._file: TensorFile | None = None
-        self._load = 0.0
 
     def device(self, config: Config) -> torch.device:
-        """Unless a GPU is named, each rank of a host takes the next one."""
-        device = choose_device(config.device)
-        if device.type == "cuda" and ":" not in config.device:
-            device = torch.device("cuda", self._local_rank % torch.cuda.device_count())
+        device = device_of(self._local_rank, config)
         self._ranks.use(device)
         return device
+
+    def trainer(self, start: Start) -> Trainer:
+        sizes = [(view.camera.width, view.camera.height) for view in start.setup.scene.views]
+        own = start.identity, hash(tuple(sizes)), len(start.setup.scene.points)
+        for rank, theirs in enumerate(scenes := self._ranks.gather(own)):
+            if theirs != scenes[0]:
+                cause = f"is not the same capture on rank {rank} as on rank 0"
+                raise InputError(start.config.scene, cause, "Copy it to every host again")
+        return super().trainer(start)
+
+    def photo_cache_bytes(self, start: Start) -> int:
+        sharers = 1 if start.config.photo_cache or start.memory_limit else self._ranks.neighbours
+        return super().photo_cache_bytes(start) // sharers
+
+
+class ShardPlacer(RankPlacer):
+    def __init__(self, ranks: Ranks, local_rank: int) -> None:
+        super().__init__(ranks, local_rank)
+        self._file: TensorFile | None = None
+        self._load = 0.0
 
     def initial_model(self, path: Path) -> Gaussians:
         return read_own_rows(path, self._ranks.rank, self._ranks.size)
@@ -57,15 +82,6 @@ class ShardPlacer(Placer):
                 f"--ranks with the method {method.name}", cause, "Train it on one rank"
             )
 
-    def trainer(self, start: Start) -> Trainer:
-        sizes = [(view.camera.width, view.camera.height) for view in start.setup.scene.views]
-        own = start.identity, hash(tuple(sizes)), len(start.setup.scene.points)
-        for rank, theirs in enumerate(scenes := self._ranks.gather(own)):
-            if theirs != scenes[0]:
-                cause = f"is not the same capture on rank {rank} as on rank 0"
-                raise InputError(start.config.scene, cause, "Copy it to every host again")
-        return super().trainer(start)
-
     def restore(self, start: Start) -> Record:
         def read() -> Record:
             self._file = start.stack.enter_context(
@@ -75,10 +91,6 @@ class ShardPlacer(Placer):
 
         self._record = self._ranks.lead(read)
         return self._record
-
-    def photo_cache_bytes(self, start: Start) -> int:
-        sharers = 1 if start.config.photo_cache or start.memory_limit else self._ranks.neighbours
-        return super().photo_cache_bytes(start) // sharers
 
     def feed(self, start: Start, done: int) -> Feed:
         views, cache = start.setup.scene.views, self.photo_cache(start)

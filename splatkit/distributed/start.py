@@ -14,13 +14,16 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from splatkit.blocks.start import run_blocks
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.distributed.cluster import Seat, meet, own_address
-from splatkit.distributed.placer import ShardPlacer
+from splatkit.distributed.placer import ShardPlacer, device_of
 from splatkit.distributed.ranks import Ranks
+from splatkit.distributed.tiles import TilePlacer
 from splatkit.distributed.watchdog import Watchdog
 from splatkit.training.config import Config
+from splatkit.training.field_run import FieldRun
 from splatkit.training.registry import MethodFactory
 from splatkit.training.request import Request
 from splatkit.training.run import Result, Run
@@ -66,6 +69,10 @@ def run_rank(
 ) -> Result:
     ranks.watchdog.seconds = request.config.rank_timeout
     with _only_errors_logged() if ranks.rank else nullcontext():
+        if request.config.blocks:
+            return run_blocks(request, ranks, device_of(local_rank, request.config), watchers)
+        if request.config.method == "nerf":
+            return FieldRun(request, TilePlacer(ranks, local_rank)).execute(watchers)
         placer = ShardPlacer(ranks, local_rank)
         result = Run(request, placer).execute(watchers)
     return dataclasses.replace(result, held=placer.shards.own_model) if ranks.rank else result
@@ -98,7 +105,8 @@ def run_launched(
         # The folder may be resumed on another machine, so it must not ask for these ranks.
         config = dataclasses.replace(config, ranks=1)
         request = dataclasses.replace(request, config=config, method=method)
-        return run_rank(ranks, seat.local_rank, request, [_mark_launcher, *watchers])
+        marks = [] if config.blocks else [_mark_launcher]
+        return run_rank(ranks, seat.local_rank, request, [*marks, *watchers])
 
 
 def _restarted(resolve: Callable[..., Request]) -> Request:

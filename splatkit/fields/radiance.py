@@ -137,6 +137,18 @@ class RadianceField:
             colors.register_hook(shares[:, None].mul)
         return composite(samples, densities, colors)
 
+    def trace(self, rays: Tensor, median: float) -> Tensor:
+        """What `march` gives, with a gradient where the field or the rays ask for one."""
+        with torch.no_grad():
+            sampling, _ = self.sampler.sampling(rays, torch.full_like(rays[:, 0], 0.5))
+        marched, _ = self.march(sampling, median=median)
+        if not (
+            torch.is_grad_enabled() and any(x.requires_grad for x in (rays, *self.parameters()))
+        ):
+            return marched
+        segment = self.integrate(rays, self.samples(sampling))
+        return torch.column_stack([segment.color, segment.opacity, segment.distance, marched[:, 5]])
+
     def march(
         self,
         sampling: Arguments,

@@ -65,13 +65,8 @@ def render_field(
 def _trace(field: RadianceField, camera: Camera, pixels: Tensor, depth: str) -> Tensor:
     """Colour, opacity and depth, [R, 5]."""
     rays, gains = field.space.rays(camera, pixels)
-    with torch.no_grad():
-        sampling, _ = field.sampler.sampling(rays, torch.full_like(gains, 0.5))
-    marched, _ = field.march(sampling, median=_MEDIANS[depth])
-    color, opacity, distance, median = marched[:, :3], *marched[:, 3:].unbind(1)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (rays, *field.parameters())):
-        segment = field.integrate(rays, field.samples(sampling))
-        color, opacity, distance = segment.color, segment.opacity, segment.distance
+    traced = field.trace(rays, _MEDIANS[depth])
+    color, opacity, distance, median = traced[:, :3], *traced[:, 3:].unbind(1)
     if depth == "expected":
         distance = distance / opacity.clamp_min(1e-6)
     elif depth != "accumulated":

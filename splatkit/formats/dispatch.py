@@ -119,6 +119,9 @@ def _model_file(path: Path) -> Path:
         if is_unfinished and checkpoint.stat().st_mtime > model.stat().st_mtime:
             log.warning(f"{path} has trained on since its model was saved. {remedy}.")
         return model
+    if (path / "blocks.json").is_file():
+        cause = "is a radiance field in blocks, which have no one file"
+        raise InputError(path, cause, "Use eval, render, view or mesh, or pass a folder of blocks/")
     if checkpoint.is_file():
         raise InputError(path, "is a run that has not saved its model yet", remedy)
     for description in (path / LOD_META, path / META):

@@ -23,6 +23,7 @@ from splatkit.fields.radiance import RadianceField
 from splatkit.fields.rays import Space
 from splatkit.fields.samplers import OccupancySampler, ProposalSampler
 from splatkit.fields.specs import GridSpec, NetworkSpec
+from splatkit.fields.tiles import TiledField
 from splatkit.formats.reading import damaged
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 
@@ -42,6 +43,15 @@ def holds_field(path: Path) -> bool:
 
 
 def write_field(model: Field, path: Path) -> None:
+    if not isinstance(model, TiledField):
+        return write_tensor_file(path, _KIND, _VERSION, *_stored(model))
+    tensors, notes = zip(*map(_stored, model.tiles), strict=True)
+    named = {f"tile{i}.{name}": t for i, own in enumerate(tensors) for name, t in own.items()}
+    named["boxes"] = model.boxes
+    write_tensor_file(path, _KIND, _VERSION, named, notes[0] | {"tiles": len(tensors)})
+
+
+def _stored(model: Field) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors: dict[str, Tensor] = {}
 
     def network(name: str, network: Network) -> dict[str, Any]:
@@ -58,7 +68,7 @@ def write_field(model: Field, path: Path) -> None:
     notes: dict[str, Any] = {"method": model.method}
     if isinstance(model, FittedField):
         notes |= {"field": field("field", model.field), "domain": dataclasses.asdict(model.domain)}
-        return write_tensor_file(path, _KIND, _VERSION, tensors, notes)
+        return tensors, notes
 
     notes |= {"geometry": field("geometry", model.geometry), "color": network("color", model.color)}
     notes |= {"space": dataclasses.asdict(model.space), "background": list(model.background)}
@@ -72,20 +82,26 @@ def write_field(model: Field, path: Path) -> None:
         bits = _packed(sampler.clearance.flatten() == 0, 1).numpy().tobytes()
         tensors["occupied"] = torch.tensor(np.frombuffer(zstandard.compress(bits, 15), np.uint8))
         notes |= {"cells": len(sampler.clearance), "step": sampler.step}
-    write_tensor_file(path, _KIND, _VERSION, tensors, notes)
+    return tensors, notes
 
 
 def read_field_file(path: Path) -> Field:
     """Kernels trust the shapes that they are told, so every one is checked."""
     tensors, notes, _ = read_tensor_file(path, _KIND, _VERSION)
     try:
+        if "tiles" in notes:
+            prefixes = (f"tile{number}." for number in range(len(tensors["boxes"])))
+            parts = ({n.removeprefix(prefix): t for n, t in tensors.items()} for prefix in prefixes)
+            return TiledField.of(
+                [_radiance_field(own, notes) for own in parts], tensors["boxes"].float()
+            )
         if notes["method"] == RadianceField.method:
             return _radiance_field(tensors, notes)
         domain = notes["domain"] | {n: tuple(notes["domain"][n]) for n in ("origin", "shape")}
         return FittedField(
             notes["method"], _field("field", tensors, notes["field"]), Domain(**domain)
         )
-    except (KeyError, TypeError, ValueError, RuntimeError, zstandard.ZstdError) as error:
+    except (LookupError, TypeError, ValueError, RuntimeError, zstandard.ZstdError) as error:
         reason = f"{error.subject} {error.cause}" if isinstance(error, InputError) else error
         raise damaged(path, f"the field in it does not fit its description ({reason})") from error
 
@@ -171,6 +187,7 @@ def describe_field(model: Field) -> dict[str, Any]:
         return facts | {"shape": list(model.domain.shape) or None}
     centre, radius = np.array(model.space.centre), model.space.radius
     return facts | {
+        "tiles": len(model.tiles) if isinstance(model, TiledField) else 1,
         "space": "unbounded" if model.is_contracted else "bounded",
         "bounds": [(centre - radius).tolist(), (centre + radius).tolist()],
         "background": list(model.background),

@@ -1,6 +1,7 @@
 """Every setting of a run. The same fields are the flags, the config file and the help."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -44,6 +45,11 @@ class Config:
     """Views in each update. --steps and all intervals count views; rates grow with its root."""
     ranks: int = 1
     """Processes that share the model and the pixels, one a GPU. Leave it out under torchrun."""
+    blocks: str = ""
+    """Train an aerial survey as this many blocks, or auto, each on its own. --steps and
+    --max-gaussians then count for each block."""
+    update: str = ""
+    """A run of --blocks to change in place: --scene has new photos, which retrain their blocks."""
     rank_timeout: float = 60.0
     """Seconds of silence after which a rank counts as lost, and the others stop."""
     checkpoint_seconds: float = 120.0
@@ -71,6 +77,8 @@ class Config:
         check_fields(
             self, effort=(0.01, 1000), batch=(1, 1024), ranks=(1, 256), rank_timeout=(1, 1e6)
         )
+        if not re.fullmatch(r"(auto|0*[1-9][0-9]{0,4})?", self.blocks):
+            raise InputError("blocks", f"is {self.blocks!r}", "Pass a count from 1 up, or auto")
         for name in ("photo_cache", "host_memory", "gpu_memory"):
             self.bytes_of(name)
 

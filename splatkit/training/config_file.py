@@ -97,6 +97,8 @@ def _converted(name: str, value: Any, like: Any) -> Any:
         if str(value).lower() in ("true", "false"):
             return str(value).lower() == "true"
         raise InputError(name, f"is {value!r}", "Use true or false")
+    if name == "blocks" and type(value) is int:  # A count, or the word auto.
+        return str(value)
     if isinstance(like, str):
         if isinstance(value, str | os.PathLike) and "\0" not in str(value):
             return os.fspath(value)

@@ -16,9 +16,12 @@ from splatkit.fields.field import FieldSpec
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.samplers import OccupancySampler
 from splatkit.fields.settings import GridSettings
+from splatkit.fields.tiles import TiledField
 from splatkit.formats import read_any, write_model
 from splatkit.methods.nerf.method import NerfMethod
 from splatkit.methods.nerf.settings import NerfSettings
+from splatkit.methods.nerf.tiled import TiledNerfMethod
+from splatkit.scenes import Scene
 from splatkit.training import memory
 from splatkit.training.checkpoint import run_identity
 from splatkit.training.config import Config
@@ -33,7 +36,7 @@ from splatkit.training.run import Run
 from splatkit.training.run_folder import RunFolder
 
 # Settings of Config that only Gaussians have a use for.
-_REFUSED = ("ranks", "offload", "optimizer", "batch", "max_gaussians")
+_REFUSED = ("offload", "optimizer", "batch", "max_gaussians")
 
 
 class FieldInMemory(InMemory):
@@ -50,11 +53,21 @@ class FieldPlacer(Placer):
 
 
 class FieldRun(Run):
-    def __init__(self, request: Request) -> None:
+    def __init__(
+        self, request: Request, placer: Placer | None = None, scene: Scene | None = None
+    ) -> None:
+        """Over several ranks, the field has a tile for each unless it is told how many."""
+        placer, config = placer or FieldPlacer(), request.config
+        if placer.team.size > 1 and not config.nerf.tiles:
+            nerf = dataclasses.replace(config.nerf, tiles=placer.team.size)
+            request = dataclasses.replace(request, config=dataclasses.replace(config, nerf=nerf))
         self._initial: RadianceField | None = None
-        super().__init__(request, FieldPlacer())
+        super().__init__(request, placer, scene)
 
     def _check_method(self, config: Config) -> None:
+        if (tiles := config.nerf.tiles or 1) < self._team.size:
+            cause = f"is fewer than the {self._team.size} ranks, which need one each"
+            raise InputError(f"--nerf.tiles {tiles}", cause, "Use fewer ranks")
         for name in _REFUSED:
             if (value := getattr(config, name)) != getattr(Config(), name):
                 flag = f"--{name.replace('_', '-')}"
@@ -68,17 +81,24 @@ class FieldRun(Run):
         if not isinstance(initial, RadianceField):
             cause = "holds no radiance field, so --method nerf cannot start from it"
             raise InputError(config.init, cause, "Pass a run of --method nerf, or no --init")
+        if isinstance(initial, TiledField) or config.nerf.tiles > 1:
+            cause = "cannot start a field in tiles, or start from one"
+            raise InputError("--init", cause, "Leave it out; --resume trains a run further")
         self._initial = initial
         return dataclasses.replace(config, nerf=_shaped_like(config.nerf, initial)), None
 
     def _build_method(self) -> tuple[Method, dict[str, Any]]:
         settings, initial = self._config.nerf, self._initial
-        method = NerfMethod(self._setup, settings, initial)
+        method, own_tiles = NerfMethod(self._setup, settings, initial), 1
+        if settings.tiles > 1:
+            method = TiledNerfMethod(self._setup, settings, self._team.total)
+            own_tiles = len(method.own_tiles)
         if initial is not None and not method.can_adopt(initial):
             cause = "has networks of other shapes than --method nerf makes"
             raise InputError(self._config.init, cause, "Train without --init")
-        require_room(method.specs.values(), self._device, "--nerf.grid")
+        require_room([*method.specs.values()] * own_tiles, self._device, "--nerf.grid")
         identity = run_identity(self._scene, method.name, Config().splats)
+        identity["number of tiles"] = settings.tiles or 1
         shapes = ("space", "cube", "appearance", "steps_across", "grid")
         return method, identity | {
             f"setting of nerf.{n}": str(getattr(settings, n)) for n in shapes

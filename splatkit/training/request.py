@@ -50,6 +50,12 @@ def resolve(
         return with_changes(base, overrides)
 
     settings = asked(Config())
+    if settings.update:
+        settings, out = (
+            _updating(asked, Path(settings.update), out, overwrite),
+            Path(settings.update),
+        )
+        resume = False
     if out is None:
         out = default_folder(_scene_name(settings), resume or overwrite, partial(_ran, settings))
     folder = RunFolder(out)
@@ -75,10 +81,24 @@ def resolve(
             raise InputError(settings.init, cause, "Pass another --out")
     paths = {
         name: str(Path(path).absolute())
-        for name in ("scene", "init", "offload")
+        for name in ("scene", "init", "offload", "update")
         if (path := getattr(settings, name))
     }
     return Request(with_changes(settings, paths), method, folder, resume, overwrite)
+
+
+def _updating(
+    asked: Callable[[Config], Config], model: Path, out: Path | None, overwrite: bool
+) -> Config:
+    """The model's own settings, but for those of its capture."""
+    folder = RunFolder(model)
+    if not folder.manifest.is_file():
+        raise InputError(model, "is not a finished run of --blocks", "Pass one as --update")
+    if overwrite or (out is not None and out.resolve() != model.resolve()):
+        remedy = "Leave out --out and --overwrite; copy the folder first to keep the old model"
+        raise InputError("--update", "changes the model in place", remedy)
+    stored = read_config(folder.config, Config())
+    return asked(dataclasses.replace(stored, scene="", capture=Config().capture, ranks=1))
 
 
 def _resumed(asked: Callable[[Config], Config], folder: RunFolder) -> Config:

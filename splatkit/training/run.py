@@ -23,7 +23,7 @@ from splatkit.formats import read_field, read_model
 from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.methods.context import Setup
-from splatkit.scenes import load_scene
+from splatkit.scenes import Scene, load_scene
 from splatkit.training import memory, reporting
 from splatkit.training.checkpoint import run_identity
 from splatkit.training.config import Config
@@ -56,7 +56,10 @@ class Result:
 
     @property
     def model(self) -> Gaussians | RadianceField:
-        return read_model(self.folder) if self.held is None else self.held
+        if self.held is not None:
+            return self.held
+        field = read_field(self.folder)
+        return field if isinstance(field, RadianceField) else read_model(self.folder)
 
 
 class Run:
@@ -65,7 +68,8 @@ class Run:
     Every rank runs all of this, and leaves the folder and the terminal to the tasks that are led.
     """
 
-    def __init__(self, request: Request, placer: Placer) -> None:
+    def __init__(self, request: Request, placer: Placer, scene: Scene | None = None) -> None:
+        """`scene` takes the place of the request's, and has the size to train at."""
         self._launched = time.perf_counter()
         self._request, self._placer, self._team = request, placer, placer.team
         self._folder, config = request.folder, request.config
@@ -78,7 +82,8 @@ class Run:
         if config.init and not continues:
             config, initial = self._start_from(config)
 
-        scene = load_scene(Path(config.scene), config.capture)
+        config = config if scene is None else dataclasses.replace(config, downscale=1.0)
+        scene = scene or load_scene(Path(config.scene), config.capture)
         self._config = config = sized(config, scene, self._device)
         scene = scene.downscaled(config.downscale)
         if continues:
@@ -126,9 +131,6 @@ class Run:
             return Result(metrics, folder.path, held, team.rank)
 
     def _check_method(self, config: Config) -> None:
-        if config.method == RadianceField.method:
-            cause = "cannot be shared over several ranks"
-            raise InputError("--method nerf", cause, "Start it as one process, without a launcher")
         self._factory = self._request.method or find_method(config.method)
 
     def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:

@@ -29,9 +29,19 @@ class RunFolder:
         self.cameras = path / "cameras.json"
         self.poses = path / "poses.json"
         self.tensorboard = path / "tensorboard"
+        self.manifest = path / "blocks.json"
+        self.blocks = path / "blocks"
 
     def existing_files(self) -> list[Path]:
-        results = (self.checkpoint, self.model, self.ply, self.metrics, self.preview, self.poses)
+        results: tuple[Path, ...] = (
+            self.checkpoint,
+            self.model,
+            self.ply,
+            self.metrics,
+            self.preview,
+            self.poses,
+        )
+        results += (self.manifest,)
         try:
             return [file for file in (*results, self.config, self.cameras) if file.exists()]
         except OSError as error:
@@ -55,6 +65,9 @@ class RunFolder:
         for file in self.existing_files():
             file.unlink(missing_ok=True)
         shutil.rmtree(self.tensorboard, ignore_errors=True)
+        for pattern in ("[0-9][0-9][0-9]*/config.toml", "update-*/photos.txt"):
+            for marker in list(self.blocks.glob(pattern)):
+                shutil.rmtree(marker.parent)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -113,7 +113,7 @@ def test_pictures_and_a_mesh(run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--ranks", 2], ["--offload", "store"], ["--batch", 4], ["--max-gaussians", 9]]
+    "flags", [["--optimizer", "lm"], ["--offload", "store"], ["--batch", 4], ["--max-gaussians", 9]]
 )
 def test_what_a_field_cannot_do_is_refused_by_name(scene, tmp_path, capsys, flags):
     status, _, error = command(

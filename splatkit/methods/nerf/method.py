@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from splatkit.fields.radiance import RadianceField
 from splatkit.fields.rays import Space
 from splatkit.fields.samplers import Histogram, OccupancySampler, ProposalSampler
 from splatkit.fields.specs import GridSpec, NetworkSpec, span
+from splatkit.fields.volume import Segment
 from splatkit.kernels.backend import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.fields import FieldMethod, annealing
@@ -31,6 +33,14 @@ _NETWORK_RATE = 0.15
 _PROPOSAL_WARM_UP, _PROPOSAL_INTERVAL = 300, 4
 # The pool takes one ray of each photo for so many samples of a batch.
 _SAMPLES_PER_RAY = 8
+
+
+class Traced(NamedTuple):
+    """`shortfall` [R] is the loss of the proposals."""
+
+    segment: Segment
+    shortfall: Tensor
+    samples: int
 
 
 class NerfMethod(FieldMethod):
@@ -87,17 +97,14 @@ class NerfMethod(FieldMethod):
         return {name: rate * annealing(clock) for name, rate in rates.items()}
 
     def backward(self, table: Table, sample: Sample, clock: Clock, weight: float) -> Tensor:
-        field, settings = self._field(table), self.settings
+        space, settings = self._space_of(table), self.settings
         generator, count = self.setup.generator("rays", clock.step), int(table["ray_count"])
-        pool.add_photo(table, sample, clock.step, field.space, generator)
+        pool.add_photo(table, sample, clock.step, space, generator)
         batch = pool.draw_rays(table, count, clock.step, generator)
-        noise = torch.rand(4, count, generator=generator, device=field.device)
+        noise = torch.rand(4, count, generator=generator, device=table.device)
         proposes = clock.step <= _PROPOSAL_WARM_UP or clock.reaches(_PROPOSAL_INTERVAL)
-        with torch.set_grad_enabled(proposes):
-            sampling, proposed = field.sampler.sampling(batch.rays, noise[3])
-        samples = field.samples(sampling)
         codes = table["codes"][batch.photos] if settings.appearance else None
-        segment = field.integrate(batch.rays, samples, codes, 0 if self._is_bounded else 1)
+        segment, shortfall, samples = self.trace(table, batch.rays, noise[3], codes, proposes)
 
         # Against changing colours, only the right opacity can match a photo.
         knows_opacity = self.setup.scene.has_alpha or not self._is_bounded
@@ -106,17 +113,27 @@ class NerfMethod(FieldMethod):
             segment.color - batch.colors + (batch.alphas - segment.opacity)[:, None] * background
         )
         squared = errors.square().mean(1)
-        losses = squared + settings.distortion * segment.distortion
+        losses = squared + settings.distortion * segment.distortion + shortfall
         if codes is not None:
             losses = losses + _CODE_PENALTY * codes.square().mean(1)
-        for proposal in proposed if proposes else ():
-            final = Histogram(sampling.values["edges"], segment.weights.view(count, -1))
-            losses = losses + proposal.shortfall(final)
         (losses @ batch.weights).mul(weight / count).backward()
 
-        wanted = count * min(2, settings.batch / max(1, len(samples)))
+        wanted = count * min(2, settings.batch / max(1, samples))
         table["ray_count"].fill_(max(1, min(round(wanted), settings.batch)))
         return squared.detach() @ batch.weights / count
+
+    def trace(
+        self, table: Table, rays: Tensor, shifts: Tensor, codes: Tensor | None, proposes: bool
+    ) -> Traced:
+        field = self._field(table)
+        with torch.set_grad_enabled(proposes):
+            sampling, proposed = field.sampler.sampling(rays, shifts)
+        samples, shortfall = field.samples(sampling), torch.zeros_like(shifts)
+        segment = field.integrate(rays, samples, codes, 0 if self._is_bounded else 1)
+        for proposal in proposed if proposes else ():
+            final = Histogram(sampling.values["edges"], segment.weights.view(len(rays), -1))
+            shortfall = shortfall + proposal.shortfall(final)
+        return Traced(segment, shortfall, len(samples))
 
     def after_update(self, table: Table, clock: Clock, status: Status) -> None:
         if not clock.reaches(occupancy.INTERVAL):
@@ -147,11 +164,14 @@ class NerfMethod(FieldMethod):
         back = np.negative(self.setup.scene.offset)
         return tuple(view.camera.with_origin(back) for view in spread_views(self.setup.scene))
 
-    def _field(self, table: Table) -> RadianceField:
-        settings = self.settings
+    def _space_of(self, table: Table) -> Space:
         if self._space is None:
             x, y, z, radius, near = table["space"].tolist()
             self._space = Space((x, y, z), radius, near)
+        return self._space
+
+    def _field(self, table: Table) -> RadianceField:
+        settings = self.settings
         geometry, *proposals = (s.in_training(name, table.shared) for name, s in self.specs.items())
         sampler: OccupancySampler | ProposalSampler
         if self._is_bounded:
@@ -159,7 +179,9 @@ class NerfMethod(FieldMethod):
         else:
             sampler = ProposalSampler(tuple(proposals), (*settings.proposals, settings.samples))
         color, code = Network(self.color_spec, table["color.weights"]), table["codes"].detach()[0]
-        return RadianceField(geometry, color, code, sampler, self._space, settings.background)
+        return RadianceField(
+            geometry, color, code, sampler, self._space_of(table), settings.background
+        )
 
     def _adopt(self, initial: RadianceField, tensors: dict[str, Tensor]) -> Space:
         """Puts its tensors in the place of the fresh ones, and returns its space."""

@@ -26,6 +26,8 @@ class NerfSettings:
     """unbounded: a ray's samples in the first and in the second proposal."""
     samples: int = 0
     """unbounded: a ray's final samples."""
+    tiles: int = 0
+    """Parts of space, each with a grid and a batch of its own. 0: one for each rank."""
     rate: float = 0.03
     """Adam's learning rate for the grids."""
     probe_rate: float = 0.1
@@ -46,6 +48,7 @@ class NerfSettings:
             steps_across=(0, 2**14),
             proposals=counts,
             samples=counts,
+            tiles=(0, 1024),
             background=(0, 1),
         )
         if any(self.cube) and not 0 < self.cube[3] < math.inf:

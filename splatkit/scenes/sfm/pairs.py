@@ -30,9 +30,9 @@ def unposed_pairs(descriptors: Descriptors, places: np.ndarray, is_video: bool) 
         return list(combinations(range(count), 2))
     steps = _VIDEO_STEPS if is_video else _PHOTO_STEPS
     pairs = [(first, first + step) for step in steps for first in range(count - step)]
-    signatures = _signatures(descriptors, count)
-    for photo, signature in enumerate(signatures):
-        likeness = signatures @ signature
+    looks = signatures(descriptors, count)
+    for photo, signature in enumerate(looks):
+        likeness = looks @ signature
         if is_video:  # Frames nearby in time are paired already: look for the loops.
             likeness[max(photo - 4, 0) : photo + 5] = -np.inf
         alike = np.argsort(-likeness, kind="stable")[: 4 if is_video else _NEIGHBOURS + 1]
@@ -67,7 +67,7 @@ def _distinct(pairs: Iterable[Pair]) -> list[Pair]:
     return sorted({(int(min(pair)), int(max(pair))) for pair in pairs if pair[0] != pair[1]})
 
 
-def _signatures(descriptors: Descriptors, count: int) -> np.ndarray:
+def signatures(descriptors: Descriptors, count: int) -> np.ndarray:
     """A VLAD vector for each photo, over words learned from this capture: nothing to download."""
     sample = np.vstack([descriptors[photo][::20] for photo in range(0, count, 1 + count // 100)])
     words = sample[:: 1 + len(sample) // _WORDS]
@@ -79,9 +79,9 @@ def _signatures(descriptors: Descriptors, count: int) -> np.ndarray:
 
     for _ in range(8):
         words = unit_rows(members(sample) @ sample)
-    signatures = np.empty((count, words.size), np.float32)
+    vectors = np.empty((count, words.size), np.float32)
     for photo in range(count):
         rows = descriptors[photo]
         belongs = members(rows)
-        signatures[photo] = unit_rows(belongs @ rows - belongs.sum(1)[:, None] * words).ravel()
-    return unit_rows(signatures - signatures.mean(0))
+        vectors[photo] = unit_rows(belongs @ rows - belongs.sum(1)[:, None] * words).ravel()
+    return unit_rows(vectors - vectors.mean(0))

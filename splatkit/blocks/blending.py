@@ -1,0 +1,81 @@
+"""One picture from blocks that draw apart: each counts by how far inside its cell a pixel lies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from splatkit.blocks.cells import Cells
+from splatkit.blocks.ground import rays
+from splatkit.core.camera import Camera
+from splatkit.core.gaussians import Vector
+from splatkit.products.drawable import BLACK, Depth, Drawable, Drawing
+
+# Rays are judged on a grid of this many a side, at this many places each.
+_GRID, _STOPS = 33, 9
+# Where no block finds a surface in its own cell, the one that comes nearest counts most.
+_FALLBACK_WEIGHT = 1e-4
+_REACH = 20
+
+
+def blended(
+    blocks: Mapping[int, Drawable],
+    cells: Cells,
+    camera: Camera,
+    local: Camera,
+    background: Vector,
+    depth: Depth,
+    device: torch.device,
+) -> Drawing:
+    """`local` is `camera` in the cells' coordinates. A block draws only its own window."""
+    sums = torch.zeros(camera.height, camera.width, 6, device=device)
+    grid = np.linspace(0, 1, _GRID)
+    stops = _stops(cells, local, np.stack(np.meshgrid(grid, grid), 2).reshape(-1, 2))
+    for block, drawable in blocks.items():
+        nearest = cells.beyond(block, stops).reshape(_GRID, _GRID, _STOPS).min(2)
+        if not (is_near := nearest < 2 * cells.margin).any():
+            continue
+        rows, columns = _span(is_near.any(1), camera.height), _span(is_near.any(0), camera.width)
+        drawn = drawable.draw(_window(camera, rows, columns), BLACK, depth)
+        weights = _weights(cells, block, _window(local, rows, columns), drawn).to(device)
+        planes = drawn.rgb, drawn.alpha[..., None], drawn.depth[..., None]
+        sums[rows, columns] += torch.cat([*planes, torch.ones_like(planes[1])], 2) * weights
+    means = sums[..., :5] / sums[..., 5:].clamp_min(1e-30)
+    rgb = means[..., :3] + (1 - means[..., 3:4]) * means.new_tensor(background)
+    return Drawing(rgb, means[..., 3], means[..., 4])
+
+
+def _stops(cells: Cells, camera: Camera, shares: np.ndarray) -> np.ndarray:
+    """Places along each ray, where it is between the ground's heights."""
+    ground, (origins, directions) = cells.ground, rays(camera, shares)
+    first = np.nan_to_num(ground.lengths(origins, directions, ground.high), posinf=0)
+    last = np.minimum(
+        ground.lengths(origins, directions, ground.low), first + _REACH * ground.distance
+    )
+    lengths = np.linspace(first, last, _STOPS, axis=1)[..., None]
+    return ground.places((origins[:, None] + lengths * directions[:, None]).reshape(-1, 3))
+
+
+def _weights(cells: Cells, block: int, camera: Camera, drawn: Drawing) -> torch.Tensor:
+    x, y = ((np.arange(side) + 0.5) / side for side in (camera.width, camera.height))
+    origins, directions = rays(camera, np.stack(np.meshgrid(x, y), 2).reshape(-1, 2))
+    depths = drawn.depth.flatten().cpu().numpy()
+    beyond = cells.beyond(block, cells.ground.places(origins + depths[:, None] * directions))
+    inside = np.clip(0.5 - beyond / (2 * cells.margin), 0, 1)
+    weights = inside**2 * (3 - 2 * inside) * (depths > 0)
+    weights += _FALLBACK_WEIGHT / (1 + (beyond.clip(0) / cells.margin) ** 2)
+    return torch.from_numpy(weights).float().view(camera.height, camera.width, 1)
+
+
+def _span(is_near: np.ndarray, pixels: int) -> slice:
+    """The pixels up to the grid lines beside those that are marked."""
+    marked, step = np.flatnonzero(is_near), pixels / (_GRID - 1)
+    return slice(max(0, int((marked[0] - 1) * step)), min(pixels, int((marked[-1] + 1) * step) + 1))
+
+
+def _window(camera: Camera, rows: slice, columns: slice) -> Camera:
+    K = camera.K.clone()
+    K[:2, 2] -= K.new_tensor([columns.start, rows.start])
+    return camera.replace(K=K, width=columns.stop - columns.start, height=rows.stop - rows.start)

@@ -1,0 +1,91 @@
+"""blocks.json, which says what a blocked model is made of. Replacing it is the one atomic step."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from splatkit.blocks.cells import Cells
+from splatkit.blocks.ground import Ground
+from splatkit.core.errors import InputError
+from splatkit.core.files import write_text
+from splatkit.core.gaussians import Vector
+from splatkit.scenes.text import read_json, reading
+from splatkit.training.run_folder import RunFolder
+
+VERSION = 1
+_FOLDER = re.compile(r"\d+(-update-\d+)?")
+
+
+@dataclass(frozen=True)
+class Update:
+    """Photos that were added later.
+
+    Attributes:
+        capture: a posed capture in the model's coordinates, absolute or relative to the model.
+        options: how to read it, as `SceneOptions`.
+    """
+
+    capture: str
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """`cells` are in local coordinates, which are the input's less `offset`.
+
+    Attributes:
+        folders: of each block's own run, inside the run folder's `blocks`.
+    """
+
+    cells: Cells
+    offset: Vector
+    folders: tuple[str, ...]
+    updates: tuple[Update, ...] = ()
+
+    @classmethod
+    def read(cls, model: Path) -> Manifest:
+        path = RunFolder(model).manifest
+        stored = read_json(path)
+        with reading(path):
+            if stored["version"] != VERSION:
+                raise InputError(path, f"has version {stored['version']!r:.20}", "Update splatkit")
+            blocks = stored["blocks"]
+            centres = np.array([block["centre"] for block in blocks], np.float64).reshape(-1, 2)
+            folders = tuple(block["folder"] for block in blocks)
+            if not (folders and all(map(_FOLDER.fullmatch, folders))):
+                raise ValueError("its blocks are not folders of this model")
+            x, y, z = map(float, stored["offset"])
+            updates = tuple(
+                Update(str(u["capture"]), dict(u["options"])) for u in stored["updates"]
+            )
+            return cls(
+                Cells(Ground.from_json(stored["ground"]), centres), (x, y, z), folders, updates
+            )
+
+    def write(self, model: Path) -> None:
+        pairs = zip(self.folders, self.cells.centres.tolist(), strict=True)
+        stored = {
+            "version": VERSION,
+            "offset": list(self.offset),
+            "ground": self.cells.ground.to_json(),
+            "blocks": [{"folder": folder, "centre": centre} for folder, centre in pairs],
+            "updates": [vars(update) for update in self.updates],
+        }
+        write_text(RunFolder(model).manifest, json.dumps(stored, indent=1) + "\n")
+
+    def folder_of(self, model: Path, block: int) -> Path:
+        return RunFolder(model).blocks / self.folders[block]
+
+
+def folder_name(block: int, update: int = 0) -> str:
+    return f"{block:03}" + f"-update-{update}" * bool(update)
+
+
+def is_block_folder(path: Path) -> bool:
+    return path.is_dir() and bool(_FOLDER.fullmatch(path.name))

@@ -1,0 +1,151 @@
+"""--update: new photos retrain the blocks that they touch, beside the old ones, which then go."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from splatkit.blocks.manifest import Manifest, Update, folder_name, is_block_folder
+from splatkit.blocks.model import BlockedModel
+from splatkit.blocks.survey import members, updated
+from splatkit.blocks.training import Crew, check_supported, publish
+from splatkit.core.errors import InputError, log
+from splatkit.core.files import write_text
+from splatkit.products.poses import world_cameras
+from splatkit.scenes import Scene, load_scene
+from splatkit.scenes.layouts import read_posed
+from splatkit.scenes.options import SceneOptions
+from splatkit.scenes.sfm.photos import find_photos
+from splatkit.scenes.sfm.registering import Anchors, write_placed
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_config, with_changes
+from splatkit.training.request import Request
+from splatkit.training.run import Result
+from splatkit.training.run_folder import RunFolder
+from splatkit.training.trained_cameras import TrainedCameras
+
+_CHECKED_PHOTOS = 3
+# Of the usual distance to the ground. Poses that are off by more are in other coordinates.
+_LARGEST_GAP = 0.1
+
+
+def update_blocks(request: Request, crew: Crew) -> Result:
+    began, config, folder, team = time.perf_counter(), request.config, request.folder, crew.team
+    check_supported(config)
+    with ExitStack() as stack:
+
+        def open_model() -> Manifest:
+            stack.enter_context(folder.locked())
+            return Manifest.read(folder.path)
+
+        old, stored = team.lead(open_model), read_config(folder.config, Config())
+        if config.method != stored.method:
+            cause = f"is a model of {stored.method}, not of {config.method}"
+            raise InputError(folder.path, cause, "Leave out --method")
+        scene = load_scene(Path(stored.scene), stored.capture)
+        TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
+        number, scene = len(old.updates) + 1, with_updates(scene, folder, stored.eval)
+        update = team.lead(lambda: _placed(request, old, scene, number, crew))
+        scene = _with_update(scene, folder, old, update, number, config.eval)
+        scene = scene.downscaled(config.downscale or 1)
+        views, test_views = scene.split(config.eval)
+
+        folders, blocks = list(old.folders), {}
+        for block, group in enumerate(members(old.cells, views)):
+            if any(view.name.startswith(f"{_prefix(number)}/") for view in group):
+                folders[block] = folder_name(block, number)
+                blocks[folder.blocks / folders[block]] = group
+        log.info(f"The new photos touch {len(blocks)} of {len(folders)} blocks.")
+        crew.train(request, scene, blocks, "run the same command again; the model is as it was")
+        new = replace(old, folders=tuple(folders), updates=(*old.updates, update))
+
+        def finish() -> dict[str, object]:
+            metrics = publish(new, folder, scene, test_views, crew.device, began)
+            _remove_unlisted(folder, new)
+            return metrics
+
+        return Result(team.lead(finish), folder.path, rank=team.rank)
+
+
+def with_updates(scene: Scene, folder: RunFolder, holds_out: bool) -> Scene:
+    """A model's first capture, with all the photos that were added to it."""
+    manifest = Manifest.read(folder.path)
+    for number, update in enumerate(manifest.updates, 1):
+        scene = _with_update(scene, folder, manifest, update, number, holds_out)
+    return scene
+
+
+def _with_update(
+    scene: Scene,
+    folder: RunFolder,
+    manifest: Manifest,
+    update: Update,
+    number: int,
+    holds_out: bool,
+) -> Scene:
+    newer = load_scene(folder.path / update.capture, with_changes(SceneOptions(), update.options))
+    if holds_out:
+        newer.split(holds_out)  # It refuses a capture that would have no photo left.
+    return updated(scene, newer, manifest.cells.ground, _prefix(number), holds_out)
+
+
+def _placed(request: Request, manifest: Manifest, scene: Scene, number: int, crew: Crew) -> Update:
+    """The new photos as a capture in the model's coordinates."""
+    config, folder = request.config, request.folder
+    path, work = Path(config.scene), folder.blocks / _prefix(number)
+    if not path.exists():
+        raise InputError(path, "does not exist", "Check the path")
+    is_posed = read_posed(path, config.capture) is not None
+    posed = load_scene(path, config.capture) if is_posed else None
+    photos = (
+        [view.path for view in posed.views] if posed else find_photos(path) if path.is_dir() else []
+    )
+    if not photos:
+        raise InputError(path, "holds no photos", "Pass a folder of the new photos as --scene")
+    listing, transforms = work / "photos.txt", work / "transforms.json"
+    described = ascii([(str(photo), photo.stat().st_size) for photo in photos]) + "\n"
+    if not (listing.is_file() and listing.read_text() == described):
+        # What is left of an update with other photos, which never finished.
+        _remove_unlisted(folder, manifest)
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir()
+        model = BlockedModel(folder.path, crew.device, manifest)
+        with Anchors(scene, lambda camera: model.draw(camera, depth="surface").depth) as anchors:
+            if not (posed and _shares_the_frame(posed, anchors, manifest)):
+                write_placed(path, photos, anchors.place(photos), transforms)
+        write_text(listing, described)
+    if transforms.is_file():
+        return Update(transforms.relative_to(folder.path).as_posix(), {})
+    return Update(str(path), asdict(config.capture))
+
+
+def _shares_the_frame(posed: Scene, anchors: Anchors, manifest: Manifest) -> bool:
+    """Poses that no photo contradicts are believed, since a changed area may match nothing."""
+    picked = slice(None, None, max(1, len(posed.views) // _CHECKED_PHOTOS))
+    found = anchors.place([view.path for view in posed.views[picked]])
+    gaps = [
+        np.linalg.norm(place.position - camera.position.numpy())
+        for place, camera in zip(found, world_cameras(posed)[picked], strict=True)
+        if place
+    ]
+    if not gaps:
+        log.warning(f"{posed.path}: no photo matches the model, so its poses are taken as given.")
+    elif min(gaps) > _LARGEST_GAP * manifest.cells.ground.distance:
+        log.info(f"{posed.path} has coordinates of its own, so its photos are placed anew.")
+        return False
+    return True
+
+
+def _remove_unlisted(folder: RunFolder, manifest: Manifest) -> None:
+    for path in folder.blocks.iterdir():
+        if is_block_folder(path) and path.name not in manifest.folders:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _prefix(number: int) -> str:
+    return f"update-{number}"
