@@ -22,12 +22,17 @@ from splatkit.methods.elastic import selector
 from splatkit.methods.elastic.levels import NAMES, SHARES, Levels
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.raster.blend import blend
+from splatkit.raster.importance import splat_importance
 from splatkit.raster.project import project
 
 # Subsets get at least the last part of the run, so growth ends by then.
 _LATEST_START = 0.6
+# Importance is measured over this much of the run before that too, so as to miss few photos.
+_MEASURED_BEFORE = 0.06
 # The share of their part after which each level's rows are chosen.
 _CHOSEN_AT = (0.06, 0.11, 0.16, 0.22)
+# Earlier rounds speak for the rows that the views of this one do not show.
+_EARLIER_IMPORTANCE = 0.3
 _SELECTOR_RATE, _FINAL_RATE = 0.005, 0.03
 _BETA, _FIRST_UPDATES = 0.999, 5
 # How often a level is trained at its own length, and not between that and the length before it.
@@ -35,7 +40,7 @@ _AT_OWN_LENGTH = 0.4
 # Nearer than this to the length before it, a level hardly shows.
 _FARTHEST_BETWEEN = 0.8
 # The share of the steps that train each level. It keeps a run within twice the ordinary time.
-_TRAINED_SHARES = (0.4, 0.8, 0.7, 0.15)
+_TRAINED_SHARES = (0.45, 0.85, 0.7, 0.15)
 
 
 class ElasticMethod(SplatMethod):
@@ -75,6 +80,12 @@ class ElasticMethod(SplatMethod):
         """Add the gradients of a subset for some levels, and look for the next level's rows."""
         self._is_due = False
         if (progress := self._own_progress(clock)) < 0:
+            if clock.progress >= self._start - _MEASURED_BEFORE:
+                columns = {name: column.detach() for name, column in table.columns.items()}
+                rows = Gaussians.from_columns(columns, antialiased=self.settings.antialiased)
+                table.row_state(selector.IMPORTANCE, 2).add_(
+                    self._measure(table, rows, sample, clock)
+                )
             return
         if not (total := int(table[TOTAL])):
             self._is_due = True
@@ -117,12 +128,15 @@ class ElasticMethod(SplatMethod):
     def refine(self, table: Table, clock: Clock, census: Census) -> None:
         if not self._is_due:
             # A finished run that is given more steps grows again, and its ranking is then void.
-            if self._own_progress(clock) < 0:
+            if self._own_progress(clock) < 0 and int(table[TOTAL]):
                 self._forget_subsets(table)
             super().refine(table, clock, census)
         elif int(table[TOTAL]):
             self._levels.add(table, census.survey, census.rows)
-            table.state.pop(selector.IMPORTANCE, None)
+            if len(self._levels.lengths(table)) < len(SHARES):
+                table.state[selector.IMPORTANCE] *= _EARLIER_IMPORTANCE
+            else:
+                del table.state[selector.IMPORTANCE]
         else:
             first = int(census.survey[: table.part].sum())
             table.columns[RANK] = torch.arange(first, first + len(table)).to(table[RANK])
@@ -159,17 +173,19 @@ class ElasticMethod(SplatMethod):
         self, table: Table, sample: Sample, clock: Clock, weight: float, level: int
     ) -> None:
         count, _, order, rows = self._candidates(table)
-        camera = self._corrections.camera(_fixed(table), sample)
         importance = table.row_state(selector.IMPORTANCE, 2)
-        # Every rank weights the frame by the same signs.
-        measured = selector.measure(rows, camera, self.setup.generator("signs", clock.step))
-        importance.index_add_(0, order, measured)
+        importance.index_add_(0, order, self._measure(table, rows, sample, clock))
         begun_at = _CHOSEN_AT[level - 1] if level else 0.0
         if self._own_progress(clock) > (begun_at + 2 * _CHOSEN_AT[level]) / 3:
             wanted = min(len(rows), round(SHARES[level] * int(table[TOTAL]) * len(rows) / count))
             noise = self.setup.generator("selection", clock.step, table.part)
             rows = selector.sampled(table, rows, importance[order], SHARES[level], wanted, noise)
             self._loss(table, sample, clock, weight, rows).backward()
+
+    def _measure(self, table: Table, rows: Gaussians, sample: Sample, clock: Clock) -> Tensor:
+        with torch.no_grad():
+            splats = project(rows, self._corrections.camera(_fixed(table), sample))
+        return splat_importance(splats, self.setup.generator("signs", clock.step))
 
     def _loss(
         self, table: Table, sample: Sample, clock: Clock, weight: float, rows: Gaussians

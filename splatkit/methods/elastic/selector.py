@@ -12,12 +12,9 @@ import math
 import torch
 from torch import Tensor
 
-from splatkit.core.camera import Camera
 from splatkit.core.elastic import PREFIX
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Table
-from splatkit.raster.blend import blend
-from splatkit.raster.project import project
 
 IMPORTANCE = PREFIX + "importance"
 HIDDEN, OUTPUT = PREFIX + "selector.hidden", PREFIX + "selector.output"
@@ -36,28 +33,8 @@ def initial_weights(generator: torch.Generator) -> dict[str, Tensor]:
     return {HIDDEN: hidden / math.sqrt(_INPUTS), OUTPUT: hidden.new_zeros(_WIDTH)}
 
 
-def measure(rows: Gaussians, camera: Camera, generator: torch.Generator) -> Tensor:
-    """[N, 2]: each row's blending weights, summed over the pixels, and the error of removing it.
-
-    The gradient of a picture weighted by random signs has the sum of the pixels' squared gradients
-    as its expected square. A fourth channel of ones gives the weights, and counts holes as errors.
-    """
-    with torch.no_grad():
-        splats = project(rows, camera)
-    colors = torch.nn.functional.pad(splats.features.clamp_max(2), (0, 1))
-    splats = dataclasses.replace(
-        splats, rows=splats.rows.requires_grad_(), features=colors.requires_grad_()
-    )
-    image = blend(splats).image
-    weights = torch.randint(2, image.shape, generator=generator, device=image.device) * 2.0 - 1
-    weights[..., 3] = 1
-    d_rows, d_colors = torch.autograd.grad(image, [splats.rows, colors], weights)
-    removal = (d_rows[:, 5] * splats.rows[:, 5].detach()).square()
-    return torch.stack([d_colors[:, 3], removal], 1).nan_to_num(0, 0, 0)
-
-
 def scores(table: Table, rows: Gaussians, importance: Tensor, share: float) -> Tensor:
-    """[N], higher for the rows to keep at `share`. It is differentiable in the network."""
+    """[N], higher for the rows to keep at `share`. `importance` is a sum of `splat_importance`."""
     guide, inputs = _inputs(rows, importance, share)
     return guide + _correction(table, inputs)
 
