@@ -21,6 +21,7 @@ from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import FieldFrame, render_field
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import draw_model, for_format, painter_of
+from splatkit.methods.dynamic.player import ClipPlayer as ClipPlayer
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame
 from splatkit.tracing.rays import Traced, trace_world_rays
@@ -61,6 +62,7 @@ def render(
     depth: Depth = "expected",
     features: Tensor | None = None,
     sh_degree: int | None = None,
+    time: float | None = None,
 ) -> Frame: ...
 @overload
 def render(
@@ -71,6 +73,7 @@ def render(
     depth: Depth = "expected",
     features: Tensor | None = None,
     sh_degree: int | None = None,
+    time: float | None = None,
 ) -> list[Frame]: ...
 @overload
 def render(
@@ -102,6 +105,7 @@ def render(
         depth: `expected`, `median` or `accumulated` camera z.
         features: [N, C] further values to blend, for any C.
         sh_degree: leaves out the harmonics above it.
+        time: the instant of a clip, from 0 to 1. The default is each camera's own, or 0.
     """
     cameras = list(camera) if isinstance(camera, Sequence) else [camera]
     if not isinstance(model, Gaussians | RadianceField | BlockedModel) or not all(
@@ -113,6 +117,8 @@ def render(
         extra := sorted(options.keys() - {"background", "depth"})
     ):
         raise InputError(extra[0], "is for Gaussians, and this is a radiance field", "Leave it out")
+    if (time := options.pop("time", None)) is not None:
+        cameras = [one.replace(time=time) for one in cameras]
     draw: Any = draw_model if isinstance(model, Gaussians) else render_field
     draw = _render_blocks if isinstance(model, BlockedModel) else draw
     frames = [draw(model, one, **options) for one in cameras]

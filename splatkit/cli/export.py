@@ -54,6 +54,8 @@ class Flags:
     """The capture, to fit the file to and to score it on. A run folder knows its own."""
     downscale: float | None = None
     """Box-filter photos to round(size / F). By default a run folder's own, or 1."""
+    time: float | None = None
+    """Write this instant of a clip, from 0 to 1. Only .skz, .html and .safetensors hold it all."""
     device: str = "auto"
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""

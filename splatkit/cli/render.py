@@ -50,6 +50,8 @@ class Flags:
     """By default 8 seconds of an orbit, or the path's own length."""
     fps: float | None = None
     """Frames a second. By default a path file's own, or 30."""
+    time: float | None = None
+    """Hold a clip at this time, from 0 to 1. By default it plays once along the path."""
     crf: int = 18
     """The video's quality, from 1 (best) to 51 (smallest)."""
     rgba: Switch = False
@@ -83,6 +85,7 @@ def main(arguments: Sequence[str]) -> None:
     scene = find_scene(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
     path = flags.path or ("photos" if scene and not is_video else "orbit")
     cameras, fps = _cameras(flags, path, model, scene)
+    cameras = _timed(cameras, flags.time, by_photo=path == "photos")
     if isinstance(model, DrawableSplats):
         model = DrawableSplats(kept(model.model, keep, scene))
     if is_video:
@@ -97,7 +100,9 @@ def _check(flags: Flags, is_video: bool) -> None:
 
     side = 1, MAX_IMAGE_SIDE
     ranges = {"frames": (1, MOST_FRAMES), "fps": (0.01, 1000), "up": (-1e18, 1e18)}
-    check_fields(flags, width=side, height=side, crf=(1, 51), background=(0, 1), **ranges)
+    check_fields(
+        flags, width=side, height=side, crf=(1, 51), background=(0, 1), time=(0, 1), **ranges
+    )
     if flags.up and not any(flags.up):
         raise InputError("--up", "is zero", "Give a direction, such as 0 0 1")
     if flags.path and flags.path not in _NAMED_PATHS and not Path(flags.path).is_file():
@@ -138,7 +143,13 @@ def _cameras(
         frames, size = count(_ORBIT_SECONDS), _size(flags, *_ORBIT_SIZE)
         return [framing.camera(index / frames, *size) for index in range(frames)], fps
     if scene and path == "cameras":
-        tour = Tour(photos, [view.name for view in scene.views], framing.distance)
+        # A clip's cameras may stand still, and each is passed once.
+        stops = {
+            camera.world_to_camera.numpy().tobytes() if scene.is_clip else view: (camera, view.name)
+            for camera, view in zip(photos, scene.views, strict=True)
+        }
+        passed, names = zip(*stops.values(), strict=True)
+        tour = Tour(list(passed), list(names), framing.distance)
         cameras, longest = tour.cameras(count(tour.seconds)), _LONGEST_DEFAULT_SIDE
     else:
         stored = read_path_file(Path(path), photos[0].near if photos else 0.002 * framing.radius)
@@ -146,6 +157,16 @@ def _cameras(
         cameras, longest = stored.cameras(count(stored.seconds)), math.inf
     size = _size(flags, cameras[0].width, cameras[0].height, longest)
     return [at_size(camera, *size) for camera in cameras], fps
+
+
+def _timed(cameras: list[Camera], time: float | None, *, by_photo: bool) -> list[Camera]:
+    if time is None and by_photo:
+        return cameras
+    last = max(1, len(cameras) - 1)
+    return [
+        camera.replace(time=index / last if time is None else time)
+        for index, camera in enumerate(cameras)
+    ]
 
 
 def _size(flags: Flags, width: int, height: int, longest: float = math.inf) -> tuple[int, int]:

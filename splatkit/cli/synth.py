@@ -9,21 +9,26 @@ import tyro
 
 from splatkit.cli.output import command_line
 from splatkit.cli.parsing import parse
+from splatkit.core.errors import InputError
+
+_CLIP_FLAGS = ("views", "frames", "width", "height", "seed", "layout")
 
 
 @dataclass(frozen=True)
 class Flags:
     """Generate a scene with known ground truth."""
 
-    kind: tyro.conf.Positional[Literal["object", "city", "mirror"]]
-    """A still life, or an aerial survey that grows with --views."""
+    kind: tyro.conf.Positional[Literal["object", "city", "mirror", "dynamic"]]
+    """A still life, an aerial survey that grows with --views, shiny things, or a clip."""
     out: tyro.conf.Positional[Path]
     """A new or empty folder."""
     views: int | None = None
+    frames: int | None = None
+    """The instants of a clip."""
     width: int | None = None
     height: int | None = None
     seed: int = 0
-    layout: str = "colmap"
+    layout: str | None = None
     """How cameras and points are stored; docs/generated-scenes.md lists the layouts."""
     depths: tyro.conf.FlagCreatePairsOff[bool] = False
     """Also write each photo's depth."""
@@ -42,6 +47,17 @@ class Flags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "synth", arguments)
     from splatkit.scenes.synth import generate_scene
+    from splatkit.scenes.synth.clip import generate_clip
 
-    generate_scene(**vars(flags))
+    defaults = vars(Flags(flags.kind, flags.out))
+    given = {name: value for name, value in vars(flags).items() if value != defaults[name]}
+    is_clip = flags.kind == "dynamic"
+    for name in given:
+        if name not in _CLIP_FLAGS if is_clip else name == "frames":
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(flag, f"does not apply to synth {flags.kind}", "Leave it out")
+    if is_clip:
+        generate_clip(flags.out, **given)
+    else:
+        generate_scene(flags.kind, flags.out, **given)
     print(f"To train it: {command_line('splatkit', 'train', '--scene', flags.out, '--eval')}")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from splatkit.compress.contribution import measure_sensitivity
 from splatkit.compress.views import evenly
+from splatkit.core import clip
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
@@ -33,10 +34,16 @@ def next_count(count: int, wanted: int, rounds_left: int) -> int:
 def ranking(model: Gaussians, cameras: Sequence[Camera], count: int) -> Tensor:
     """All rows' indices, the most important first, found in rounds that narrow down to `count`."""
     cameras, kept = evenly(cameras, MOST_CAMERAS), len(model)
+
+    def at_camera_time(rows: Gaussians, index: int) -> Gaussians:
+        time = cameras[index].time
+        return clip.posed(rows, index / max(1, len(cameras) - 1) if time is None else time)
+
+    posing = at_camera_time if clip.is_clip(model) else None
     order = torch.arange(len(model), device=model.device)
     for rounds_left in range(rounds_between(len(model), count), 0, -1):
         rows = order[:kept].sort().values
-        importance = measure_sensitivity(model[rows], cameras).importance
+        importance = measure_sensitivity(model[rows], cameras, posing).importance
         order[:kept] = rows[importance.argsort(descending=True, stable=True)]
         kept = next_count(kept, count, rounds_left)
     return order

@@ -116,7 +116,7 @@ def is_shown_by(model: Gaussians, scene: Scene) -> bool:
 
 
 def edited(model: Gaussians, edits: Edits, scene: Scene | None = None) -> Subject:
-    model = transforms.merge([model, *map(read_model, edits.merge)])
+    model = transforms.merge([model, *(read_model(path).at_time(0) for path in edits.merge)])
     if edits.crop is not None:
         model = _cropped(model, edits.crop)
     if edits.moves:

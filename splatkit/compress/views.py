@@ -15,7 +15,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.photo import Photo
-from splatkit.raster.render import render_view
+from splatkit.methods.drawing import draw_model
 from splatkit.scenes import PhotoCache, Scene, View
 
 Item = TypeVar("Item")
@@ -43,7 +43,7 @@ class RenderedView(View):
     @torch.no_grad()
     def read(self) -> Photo:
         black = (0.0, 0.0, 0.0) if self.with_alpha else None
-        frame = render_view(self.model, self.camera, background=black)
+        frame = draw_model(self.model, self.camera, background=black)
         rgb, alpha = (plane.clamp(0, 1).mul(255).round() for plane in (frame.rgb, frame.alpha))
         return Photo(rgb.byte().contiguous(), alpha.byte() if self.with_alpha else None).to("cpu")
 

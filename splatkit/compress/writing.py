@@ -13,7 +13,7 @@ from splatkit.compress.search import largest_within
 from splatkit.compress.skz import compress_skz
 from splatkit.compress.sog import write_sog_for_cameras
 from splatkit.compress.subject import Subject
-from splatkit.core import elastic
+from splatkit.core import clip, elastic
 from splatkit.core.errors import log
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
@@ -37,7 +37,8 @@ def write_within(subject: Subject, path: Path, budget: Budget) -> None:
         model = elastic.ordinary(model)
     # Renders of the standard columns say nothing of a method's own, so such a model is not tuned.
     is_standard = not (model.extras or model.shared)
-    is_final = elastic.is_elastic(model) or (subject.is_subset and size is None)
+    is_final = elastic.is_elastic(model) or clip.is_clip(model)
+    is_final |= subject.is_subset and size is None
     if is_skz and not is_final and (is_standard or size or count):
         steps = budget.steps if is_standard else 0
         views = subject.training_views

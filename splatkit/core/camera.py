@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from splatkit.core.clip import checked_time
 from splatkit.core.errors import InputError
 
 Lens = Literal["pinhole", "orthographic", "fisheye"]
@@ -26,6 +27,7 @@ class Camera:
         K: 3x3 intrinsics in pixels; for an orthographic lens, in pixels per world unit.
         lens: `fisheye` is the equidistant model, radius = focal length * angle.
         near, far: Gaussians whose centre lies outside this range of camera z are not drawn.
+        time: when it looks at a clip, from 0 to 1. Without one, a clip is at its start.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Camera:
         lens: Lens = "pinhole",
         near: float = 0.01,
         far: float = math.inf,
+        time: float | None = None,
     ) -> None:
         self.world_to_camera = _checked_pose(_matrix("world_to_camera", world_to_camera))
         self.K = _checked_intrinsics(_matrix("K", K).detach().cpu())
@@ -48,6 +51,7 @@ class Camera:
             cause = f"near is {near} and far is {far}"
             raise InputError("Camera range", cause, "Choose 0 < near < far")
         self.lens, self.near, self.far = lens, float(near), float(far)
+        self.time = None if time is None else checked_time("time", time)
 
     @property
     def position(self) -> Tensor:

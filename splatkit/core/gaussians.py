@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splatkit.core import elastic
+from splatkit.core import clip, elastic
 from splatkit.core.errors import InputError
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
 from splatkit.core.keep import Keep
@@ -121,6 +121,11 @@ class Gaussians:
         count = Keep.parse("budget", budget).rows(len(self), self.sh_degree)
         choose = elastic.subset if elastic.is_elastic(self) else elastic.largest_rows
         return choose(self, count)
+
+    def at_time(self, time: float) -> Gaussians:
+        """An instant of a clip, from 0 to 1, as an ordinary model. Any other model is itself."""
+        time = clip.checked_time("time", time)
+        return clip.instant(self, time) if clip.is_clip(self) else self
 
     def to(self, device: torch.device | str) -> Gaussians:
         moved = self.map_columns(lambda column: column.to(device))

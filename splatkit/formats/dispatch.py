@@ -4,6 +4,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from splatkit.core import clip
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply, write_compressed_ply
@@ -88,6 +89,9 @@ def write_model(model: Gaussians | Field, path: Path) -> None:
             remedy = "End the name with .safetensors. To get splats, train them with it as --init"
             raise InputError(path, cause, remedy)
         return write_field(model, path)
+    if clip.is_clip(model) and not path.name.lower().endswith((".skz", ".safetensors")):
+        log.info(f"{path} gets the clip's first instant; .skz holds all of it.")
+        model = clip.instant(model, 0.0)
     for suffix, write in _WRITERS.items():
         if path.name.lower().endswith(suffix):
             return write(model, path)

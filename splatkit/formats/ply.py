@@ -11,6 +11,7 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
+from splatkit.core import clip
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
@@ -63,7 +64,7 @@ def write_ply(model: Gaussians, path: Path) -> None:
 
 def write_ply_parts(parts: Iterable[Gaussians], rows: int, path: Path) -> None:
     """A model of `rows` rows, in one or more parts. All but the rows is taken from the first."""
-    parts = iter(parts)
+    parts = (clip.posed(part, 0.0) if clip.is_clip(part) else part for part in parts)
     first = next(parts)
     names = [*_XYZ, "nx", "ny", "nz", *numbered("f_dc", 3)]
     names += numbered("f_rest", 3 * first.sh_rest.shape[1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.photo import Photo
+from splatkit.methods.dynamic.settings import DynamicSettings
 from splatkit.methods.splats.settings import SplatSettings
 from splatkit.scenes import Scene
 
@@ -33,6 +34,7 @@ class Setup:
     initial: Gaussians | None = None
     part: int = 0
     parts: int = 1
+    dynamic: DynamicSettings = field(default_factory=DynamicSettings, kw_only=True)
 
     def random_seed(self, purpose: str, step: int = 0, part: int = 0) -> int:
         """Random numbers derive from the step, so a resumed run draws the same ones."""

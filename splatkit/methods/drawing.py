@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
+from splatkit.methods.dynamic.drawing import draw_clip, refuse_rays
 from splatkit.methods.reflective.baking import baked
 from splatkit.methods.reflective.drawing import (
     base_view,
@@ -43,6 +44,7 @@ class Painter:
 
 # By the name of the method. The models of all others are drawn as plain splats.
 _PAINTERS: dict[str, Painter] = {
+    "dynamic": Painter(draw_clip, trace=refuse_rays),
     "surface": Painter(
         render_surfels,
         {"Normals": normal_view},

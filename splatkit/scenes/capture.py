@@ -55,6 +55,7 @@ class Capture:
         cloud_folder: Where a PLY that the layout does not name may be its point cloud.
         unposed: How many photos lie among the posed ones but have no pose.
         depth_scale: Scene units per stored depth value, or 0 where the layout does not say.
+        seconds: The length of a clip, or 0 where the layout does not say.
         notes: Choices made for the user. `warnings` are things that are wrong.
         left_out: What is wrong with each photo or camera that cannot be used, by name.
     """
@@ -69,6 +70,7 @@ class Capture:
     cloud_folder: Path | None = None
     unposed: int = 0
     depth_scale: float = 0.0
+    seconds: float = 0.0
     georeference: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -13,7 +13,7 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.scenes import camera_checks, cloud, scale, unposed
+from splatkit.scenes import camera_checks, cloud, scale, times, unposed
 from splatkit.scenes.capture import Capture, Frame, Split
 from splatkit.scenes.finder import absolute
 from splatkit.scenes.layouts import read_posed
@@ -88,12 +88,14 @@ def _checked(path: Path, capture: Capture, options: SceneOptions) -> Scene:
     views = [
         View(
             frame.name,
-            _camera(frame, sources[frame], offset, near),
+            _camera(frame, sources[frame], offset, near, time),
             sources[frame],
             split,
             frame.time,
         )
-        for frame, split in zip(frames, _splits(frames, options), strict=True)
+        for frame, split, time in zip(
+            frames, _splits(frames, options), times.clip_times(capture, frames), strict=True
+        )
     ]
     if offset.any():
         capture.notes.append(f"Coordinates are relative to the offset {offset.tolist()}.")
@@ -119,6 +121,7 @@ def _checked(path: Path, capture: Capture, options: SceneOptions) -> Scene:
         georeference=capture.georeference,
         findings=findings,
         cloud=capture.cloud,
+        seconds=capture.seconds,
     )
 
 
@@ -126,10 +129,12 @@ def _float32(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(values, np.float32))
 
 
-def _camera(frame: Frame, source: PhotoSource, offset: np.ndarray, near: float) -> Camera:
+def _camera(
+    frame: Frame, source: PhotoSource, offset: np.ndarray, near: float, time: float | None
+) -> Camera:
     pose, lens = frame.world_to_camera.copy(), source.lens
     pose[:3, 3] += pose[:3, :3] @ offset
-    return Camera(pose, lens.matrix, lens.width, lens.height, near=near)
+    return Camera(pose, lens.matrix, lens.width, lens.height, near=near, time=time)
 
 
 def _splits(frames: list[Frame], options: SceneOptions) -> list[Split]:
@@ -206,7 +211,7 @@ def _choose_points(capture: Capture, sources: Sources, options: SceneOptions) ->
 def _seeded(scene: Scene, capture: Capture, options: SceneOptions) -> Scene:
     ranges = [frame.depth_range for frame in capture.frames if frame.depth_range]
     depth_range = tuple(np.median(ranges, axis=0).tolist()) if ranges else None
-    seeds = make_seeds(scene.views, scene.extent, depth_range)
+    seeds = make_seeds(times.seeding_views(scene), scene.extent, depth_range)
     findings = scene.findings | {"points_from": seeds.origin}
     if seeds.warning:
         log.warning("%s", seeds.warning)

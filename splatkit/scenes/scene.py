@@ -26,6 +26,7 @@ class Scene:
         georeference: The coordinate system that the input's coordinates are in, where known.
         findings: What loading found and chose, for `describe`.
         cloud: The PLY file that the points are from, which may hold many more.
+        seconds: The length of a clip, or 0 where it is not known.
     """
 
     path: Path
@@ -39,6 +40,12 @@ class Scene:
     georeference: dict[str, Any] | None = None
     findings: dict[str, Any] = field(default_factory=dict)
     cloud: Path | None = None
+    seconds: float = 0.0
+
+    @property
+    def is_clip(self) -> bool:
+        """Whether every view has a time."""
+        return bool(self.views) and all(view.camera.time is not None for view in self.views)
 
     def downscaled(self, factor: float) -> Scene:
         """The same scene with photos box-filtered to round(size / factor)."""
@@ -72,6 +79,7 @@ class Scene:
             "images": len(self.views),
             "train_images": splits["train"],
             "test_images": splits["test"],
+            "instants": len({view.camera.time for view in self.views}),
             "sizes": dict(sizes.most_common()),
             "points": len(self.points),
             "extent": self.extent,

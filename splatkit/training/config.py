@@ -8,6 +8,7 @@ from typing import Literal
 from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
 from splatkit.core.sizes import parse_size
+from splatkit.methods.dynamic.settings import DynamicSettings
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.splats.settings import SplatSettings
 from splatkit.scenes.options import SceneOptions
@@ -37,8 +38,9 @@ class Config:
     """auto, cpu, cuda or cuda:N."""
     init: str = ""
     """A model to start from, in place of the scene's points."""
-    method: str = "splats"
-    """What is learned: splats, elastic, surface, reflective, nerf, or package.module:Class."""
+    method: str = "auto"
+    """What is learned: splats, elastic, dynamic, surface, reflective, nerf, or
+    package.module:Class. auto: dynamic if the frames have times, else splats."""
     optimizer: Literal["adam", "lm"] = "adam"
     """lm grows the scene with Adam and ends with Levenberg-Marquardt; with --init it polishes."""
     batch: int = 1
@@ -69,6 +71,7 @@ class Config:
     splats: SplatSettings = field(default_factory=SplatSettings)
     lm: LmSettings = field(default_factory=LmSettings)
     nerf: NerfSettings = field(default_factory=NerfSettings)
+    dynamic: DynamicSettings = field(default_factory=DynamicSettings)
     paging: PagingSettings = field(default_factory=PagingSettings)
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from splatkit.raster.checks import (
     span_errors,
 )
 from splatkit.raster.jacobian_checks import jacobian_errors
+from splatkit.raster.spacetime_checks import clip_errors
 from splatkit.raster.surfels.checks import surfel_errors
 from splatkit.tracing.checks import sample_rays, tracer_errors
 from splatkit.training.checks import noise_errors, step_errors
@@ -45,6 +46,9 @@ def checks(device: torch.device) -> Iterator[Check]:
     for name, surfels in (("3D", False), ("2D", True)):
         errors = partial(tracer_errors, sample_model(303), sample_rays(200), surfels, device)
         yield Check(f"ray tracer: {name} Gaussians", errors)
+    for masked in (False, True):
+        name = f"Spacetime Gaussians{', masked' * masked}"
+        yield Check(name, partial(clip_errors, sample_camera(), device, masked=masked))
     photo = sample_photo(75, 41, alpha=True, mask=True)
     yield Check("L1 + SSIM loss", partial(loss_errors, photo, 0.2, device))
     yield Check("Adam on stored gradients", partial(step_errors, False, device), 1e-2)

@@ -31,6 +31,8 @@ from splatkit.training.staged import StagedGradients
 from splatkit.training.team import Alone, Team
 
 _CACHE_SHARE = 0.25
+# A clip is streamed, so that its length does not decide the memory.
+_CACHED_FRAMES = 128
 _FLOATS_AT_DEGREE_0 = 14
 
 
@@ -110,6 +112,8 @@ class Placer:
     def photo_cache(self, start: Start) -> PhotoCache:
         views = start.setup.scene.views
         limit = min(self.photo_cache_bytes(start), sum(view.nbytes for view in views))
+        if start.setup.scene.is_clip and not start.config.photo_cache:
+            limit = min(limit, _CACHED_FRAMES * max(view.nbytes for view in views))
         host_limit = start.config.bytes_of("host_memory")
         on_host = int(_CACHE_SHARE * memory.free_bytes(torch.device("cpu"), host_limit))
         return start.stack.enter_context(PhotoCache(views, limit, start.setup.device, on_host))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splatkit.core.errors import InputError
 from splatkit.methods.context import Setup
+from splatkit.methods.dynamic.method import DynamicMethod
 from splatkit.methods.elastic.method import ElasticMethod
 from splatkit.methods.reflective.method import ReflectiveMethod
 from splatkit.methods.splats.method import SplatMethod
@@ -22,9 +23,16 @@ from splatkit.training.team import Team
 
 MethodFactory = Callable[[Setup], Method]
 
+
+def _by_scene(setup: Setup) -> Method:
+    return DynamicMethod(setup) if setup.scene.is_clip else SplatMethod(setup)
+
+
 _BUILT_IN: dict[str, MethodFactory] = {
+    "auto": _by_scene,
     "splats": SplatMethod,
     "elastic": ElasticMethod,
+    "dynamic": DynamicMethod,
     "surface": SurfaceMethod,
     "reflective": ReflectiveMethod,
 }

@@ -62,6 +62,8 @@ def resolve(
     if resume and folder.config in folder.existing_files():
         settings = _resumed(asked, folder)
     _scene_name(settings)
+    if settings.method == "auto" and (settings.blocks or settings.update):
+        settings = with_changes(settings, {"method": "splats"})
     if settings.offload:
         # It could never move the rows that are not in memory.
         settings = with_changes(settings, {"splats": {"penalize_unseen": False}})

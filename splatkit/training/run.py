@@ -37,7 +37,7 @@ from splatkit.training.registry import find_method
 from splatkit.training.request import Request
 from splatkit.training.saver import Saver
 from splatkit.training.signals import Interrupted, stop_requests
-from splatkit.training.sizing import sized
+from splatkit.training.sizing import sized, with_method
 from splatkit.training.trained_cameras import TrainedCameras
 from splatkit.training.watching import LiveRun, Watcher
 
@@ -84,7 +84,7 @@ class Run:
 
         config = config if scene is None else dataclasses.replace(config, downscale=1.0)
         scene = scene or load_scene(Path(config.scene), config.capture)
-        self._config = config = sized(config, scene, self._device)
+        self._config = config = sized(with_method(config, scene), scene, self._device)
         scene = scene.downscaled(config.downscale)
         if continues:
             self._team.lead(
@@ -103,6 +103,7 @@ class Run:
             initial,
             self._team.rank,
             self._team.size,
+            dynamic=config.dynamic,
         )
         self._method, self._identity = self._build_method()
         placer.check(config, self._method)
@@ -148,7 +149,10 @@ class Run:
     def _build_method(self) -> tuple[Method, dict[str, Any]]:
         """The method, and what must not change when its run goes on."""
         method = self._factory(self._setup)
-        return method, run_identity(self._scene, method.name, self._config.splats)
+        identity = run_identity(self._scene, method.name, self._config.splats)
+        if method.name == "dynamic":
+            identity["setting of dynamic.model"] = self._config.dynamic.model
+        return method, identity
 
     def _check_folder(self) -> bool:
         """Whether there is a checkpoint to go on from."""

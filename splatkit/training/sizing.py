@@ -65,3 +65,12 @@ def _cpu_downscale(config: Config, scene: Scene, other_choices: str) -> float:
         f"{other_choices}. Pass those flags to choose otherwise."
     )
     return downscale
+
+
+def with_method(config: Config, scene: Scene) -> Config:
+    """`config` with its method named."""
+    if config.method != "auto":
+        return config
+    if scene.is_clip:
+        log.info("The frames have times, so the method is dynamic. --method splats ignores them.")
+    return dataclasses.replace(config, method="dynamic" if scene.is_clip else "splats")

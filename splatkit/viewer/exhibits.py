@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
+from splatkit.core.clip import is_clip
 from splatkit.core.elastic import is_elastic
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
@@ -64,7 +65,7 @@ def open_exhibit(path: Path) -> Exhibit:
 
 def page_suffix(model: Gaussians | None) -> str:
     """The format in which the page gets all that it can show of a model."""
-    return ".skz" if model is not None and is_elastic(model) else ".ply"
+    return ".skz" if model is not None and (is_elastic(model) or is_clip(model)) else ".ply"
 
 
 def models_of(exhibits: Sequence[Exhibit]) -> list[Gaussians]:

@@ -11,7 +11,7 @@ from splatkit.core.sizes import format_size
 from splatkit.viewer.exhibits import Exhibit, models_of
 
 Mode = Literal["browser", "server"]
-_BROWSER_METHODS = ("splats",)
+_BROWSER_METHODS = ("splats", "elastic", "dynamic")
 _MOST_IN_BROWSER = 12_000_000  # About 2 GB of the browser's GPU memory.
 _LARGEST_REMOTE_DOWNLOAD = 500e6
 

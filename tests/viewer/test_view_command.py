@@ -10,9 +10,14 @@ import pytest
 import splatkit
 from splatkit.cli import view
 from splatkit.cli.main import main
+from splatkit.raster.spacetime_checks import in_motion
 from splatkit.viewer import modes
 from splatkit.viewer.exhibits import Exhibit, open_exhibit
+from splatkit.viewer.modes import choose_mode
 from splatkit.viewer.ports import address_of
+from splatkit.viewer.site import Site
+from tests.methods.elastic.models import made_elastic
+from tests.viewer.browser.pages import cloud, saved
 from tests.viewer.serving import fetch
 
 
@@ -125,3 +130,14 @@ def test_training_says_where_to_watch_and_ends_with_how_to_view(tiny_scene, tmp_
     first, *_, last = capsys.readouterr().out.splitlines()
     assert first.startswith("Open http://127.0.0.1:")
     assert shlex.split(last.partition(": ")[2]) == ["splatkit", "view", str(out)]
+
+
+@pytest.mark.parametrize("make", [made_elastic, in_motion])
+def test_elastic_models_and_clips_reach_the_page_whole(make, tmp_path):
+    model = make(cloud(50))
+    exhibits = [open_exhibit(saved(model, tmp_path / "model.safetensors").parent)]
+    assert choose_mode(exhibits, None, False).mode == "browser"
+    site = Site(exhibits, None, tmp_path)
+    (file,) = json.loads(site.find("/scene.json"))["files"]
+    assert file["name"].endswith(".skz")
+    assert splatkit.load(site.find("/" + file["url"])).extras.keys() == model.extras.keys()

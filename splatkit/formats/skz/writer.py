@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from splatkit.core import elastic
+from splatkit.core import clip, elastic
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.packing import drawable_rows, tidy_rows, warn_clipped
+from splatkit.formats.skz import clips
 from splatkit.formats.skz.container import record, start, to_zigzag
 from splatkit.formats.skz.header import (
     ANCHOR_ROWS,
@@ -65,9 +66,14 @@ def write_skz(
             An elastic model is always written so, by rank.
         steps: by name, a step to round an extra column or a shared tensor to. Others stay exact.
     """
+    if clip.is_clip(model):
+        model = clips.with_unit_quaternions(model)
     ordered = ordered or elastic.is_elastic(model)
     model = with_sorted_axes(elastic.without_ranks(storable(model, path)))
     precision = plain_precision(model)
+    if clip.is_clip(model):
+        model, own_steps = clips.rounded(model, precision.exponents)
+        steps = own_steps | dict(steps or {})
     colors = torch.cat([model.sh0, model.sh_rest.flatten(1)], 1).abs().amax(1)
     too_bright = colors > precision.steps[0, -1] * _LARGEST_COUNT / 2
     warn_clipped(path, len(model), colours=int(too_bright.sum()))

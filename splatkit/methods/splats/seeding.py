@@ -60,7 +60,7 @@ def _from_points(setup: Setup, limit: int) -> Gaussians:
 
 
 def _from_model(setup: Setup, model: Gaussians, limit: int) -> Gaussians:
-    model = model.map_columns(Tensor.detach).with_sh_degree(setup.settings.sh_degree)
+    model = model.at_time(0).map_columns(Tensor.detach).with_sh_degree(setup.settings.sh_degree)
     shift = np.subtract(model.offset, setup.scene.offset)
     model.means = (model.means.double() + torch.from_numpy(shift)).float()
     model.extras = {}

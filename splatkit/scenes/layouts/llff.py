@@ -1,4 +1,4 @@
-"""LLFF: poses_bounds.npy, with a row for each photo in sorted order."""
+"""LLFF: poses_bounds.npy, with a row for each photo in sorted order, or for each video."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from splatkit.core.errors import InputError
 from splatkit.scenes.capture import Capture, Frame, from_camera_to_world
 from splatkit.scenes.finder import files_in
+from splatkit.scenes.layouts import videos
 from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import chosen_folder, photo_folders, photos_below
@@ -28,7 +29,13 @@ def read(path: Path, options: SceneOptions) -> Capture:
     if table.ndim != 2 or table.shape[1] not in (15, 17):
         raise InputError(source, f"has shape {table.shape}, not [photos, 17]", EXPORT_AGAIN)
     capture = Capture("llff", source, source.parent, [])
-    photos = _photos(source, len(table), options)
+    try:
+        photos, is_clip = _photos(source, len(table), options), False
+    except InputError:
+        photos, is_clip = videos.videos_in(source.parent), True
+        if options.images or len(photos) < min(2, len(table)):
+            raise
+        videos.check_count(source, len(table), photos)
     for photo, row in zip(photos, np.array(table, np.float64), strict=True):
         with capture.leaving_out(photo.name), reading(source, f"the row of {photo.name}"):
             down, right, back, position, (height, width, focal) = row[:15].reshape(3, 5).T
@@ -39,6 +46,8 @@ def read(path: Path, options: SceneOptions) -> Capture:
             if len(row) == 17 and 0 < row[15] < row[16] < np.inf:
                 frame.depth_range = float(row[15]), float(row[16])
             capture.frames.append(frame)
+    if is_clip and capture.frames:
+        videos.add_frames(capture)
     return capture
 
 

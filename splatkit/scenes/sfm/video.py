@@ -36,12 +36,29 @@ def extract_frames(video: Path, folder: Path) -> None:
     log.info("Keeping %d frames of %s", len(chosen), video.name)
     for index, (frame, stretch, _) in enumerate(_frames(video, "Saving frames")):
         if index in chosen:
-            image = Image.fromarray(frame.to_ndarray(format="rgb24"))
-            image = image.resize((round(image.width * stretch), image.height))
-            upright = image.rotate(90 * round(frame.rotation / 90), expand=True)
-            upright.save(folder / f"{index:06}.jpg", quality=97, subsampling=0)
+            _save(frame, stretch, folder, index)
         if index == max(chosen):
             break
+
+
+def extract_all_frames(video: Path, folder: Path) -> tuple[int, float]:
+    """Save every frame likewise. Returns their count, and the seconds from first to last."""
+    count, first, last = 0, 0.0, 0.0
+    for frame, stretch, _ in _frames(video, "Saving frames"):
+        last = frame.time or 0.0
+        if not count:
+            _check_transfer(video, frame.color_trc)
+            first = last
+        _save(frame, stretch, folder, count)
+        count += 1
+    return count, max(0.0, last - first)
+
+
+def _save(frame: VideoFrame, stretch: float, folder: Path, index: int) -> None:
+    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    image = image.resize((round(image.width * stretch), image.height))
+    upright = image.rotate(90 * round(frame.rotation / 90), expand=True)
+    upright.save(folder / f"{index:06}.jpg", quality=97, subsampling=0)
 
 
 def frame_sizes(video: Path) -> dict[str, int]:

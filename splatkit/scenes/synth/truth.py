@@ -38,6 +38,10 @@ KINDS: dict[str, tuple[Callable[[Description, int], World], Planner]] = {
 def describe(kind: str) -> Description:
     if kind not in KINDS:
         raise InputError("kind", f"{kind!r} is unknown", f"Use one of {', '.join(KINDS)}")
+    return read_description(kind)
+
+
+def read_description(kind: str) -> Description:
     return tomllib.loads((resource_folder("scenes") / f"{kind}.toml").read_text(encoding="utf-8"))
 
 

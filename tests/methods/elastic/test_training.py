@@ -97,6 +97,10 @@ def test_eval_and_render_take_keep(run, tiny_run, tiny_scene, tmp_path, capsys):
     assert main(["eval", str(run), "--keep", "150%"]) == 2
 
 
-def test_offload_is_refused_by_name(tiny_scene, tmp_path):
+def test_offload_and_lm_are_refused_by_name(tiny_scene, tmp_path):
     with pytest.raises(splatkit.InputError, match="--method elastic: cannot go with --offload"):
         splatkit.train(tiny_scene, out=tmp_path / "a", method="elastic", offload=tmp_path / "b")
+    with pytest.raises(
+        splatkit.InputError, match="--optimizer lm: cannot train the method elastic"
+    ):
+        splatkit.train(tiny_scene, out=tmp_path / "a", method="elastic", optimizer="lm")

@@ -75,6 +75,7 @@ export async function draw({
   if (keep) items[0].keep(keep);
   if (matrix) items[0].matrix = multiply(matrix, items[0].matrix);
   const layers = items.filter((item) => item.packed);
+  for (const layer of layers) if (layer.packed.motion) layer.time = time;
   for (const layer of layers) await layer.update?.(view, time);
   const meshes = items.filter((item) => item.primitives);
   const imagePass = items.find((item) => item.presenter);

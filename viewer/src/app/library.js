@@ -8,7 +8,7 @@
 import { StoredLayer } from "../core/layer.js";
 import { DELETED } from "../core/packed.js";
 import { inWorker } from "../loading/client.js";
-import { saveAs } from "./dom.js";
+import { control, saveAs } from "./dom.js";
 import { withProgress } from "./notices.js";
 
 const COMPANION = /\.(webp|png|jpe?g|bin)$/i;
@@ -54,6 +54,12 @@ export class Library {
       if (!given.background && "packed" in item.body)
         stage.background = item.body.packed.background;
       this.given = { view: false, background: false };
+    }
+    const seconds = item.content instanceof StoredLayer && item.content.packed.motion?.seconds;
+    if (seconds && seconds > 0) {
+      stage.clock.loopSeconds = control("loop-seconds").valueAsNumber = Number(
+        seconds.toPrecision(3),
+      );
     }
     stage.scene.items.push(item);
   }

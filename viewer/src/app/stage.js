@@ -52,7 +52,11 @@ export class Stage extends EventTarget {
   }
 
   get isAnimated() {
-    return this.scene.generators.some((layer) => layer.visible && layer.isAnimated);
+    const { generators, stored } = this.scene;
+    return (
+      generators.some((layer) => layer.visible && layer.isAnimated) ||
+      stored.some((layer) => layer.visible && layer.packed.motion)
+    );
   }
 
   invalidate() {
@@ -147,6 +151,7 @@ export class Stage extends EventTarget {
       await layer.update(view, this.clock.time).catch((error) => this.#switchOff(layer, error));
     }
     const { layers, meshes, imagePass } = scene;
+    for (const layer of scene.stored) layer.time = this.clock.time;
     await renderer
       .draw({ view, layers, meshes, imagePass, background, style, exact })
       .catch((error) => {

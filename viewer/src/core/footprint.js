@@ -24,17 +24,21 @@ export const LAYER_FIELDS = Object.entries({
   croppedOpacity: "f32",
   antialiased: "f32",
   orthographic: "f32",
+  clock: "vec4f",
 });
 
-/** From a packed row's `head` and `tail` and its `state`, to what PROJECT takes. */
-export const UNPACK = /* wgsl */ `
+/** From a packed row's `head` and `tail` and its `state`, to what PROJECT takes.
+ * @param {string} move For a clip, the statements of `moveShader`. */
+export const unpackShader = (move) => /* wgsl */ `
   if (state == ${DELETED}u) { return; }
   let selected: bool = state == ${SELECTED}u;
-  let centre: vec3f = floatsFromBits(head.xyz);
+  var centre: vec3f = floatsFromBits(head.xyz);
   let codes: vec4f = vec4f(unpack2x16unorm(tail.x), unpack2x16unorm(tail.y));
-  let alpha: f32 = codes.w;
+  var alpha: f32 = codes.w;
+  var quaternion: vec4f = vec4f(unpack2x16snorm(tail.z), unpack2x16snorm(tail.w));
+  ${move}
   let scales: vec3f = exp(${LOWEST_LOG_SCALE}.0 + ${LOG_SCALE_RANGE}.0 * codes.xyz);
-  let q: vec4f = normalize(vec4f(unpack2x16snorm(tail.z), unpack2x16snorm(tail.w))).yzwx;
+  let q: vec4f = normalize(quaternion).yzwx;
   let shape: mat3x3f = mat3x3f(
     2.0 * scales.x * vec3f(0.5 - q.y * q.y - q.z * q.z, q.x * q.y + q.w * q.z, q.x * q.z - q.w * q.y),
     2.0 * scales.y * vec3f(q.x * q.y - q.w * q.z, 0.5 - q.x * q.x - q.z * q.z, q.y * q.z + q.w * q.x),

@@ -17,6 +17,8 @@ export class Layer {
   visible = true;
   opacity = 1;
   antialiased = false;
+  /** What a clip is shown at, from 0 to 1. */
+  time = 0;
   /** From the model to the world. */
   matrix = translation([0, 0, 0]);
 
@@ -66,7 +68,7 @@ export class StoredLayer extends Layer {
   }
 }
 
-export const LAYER_UNIFORM_BYTES = 192;
+export const LAYER_UNIFORM_BYTES = 208;
 
 /**
  * The projection shaders' uniforms for one layer, in the order of LAYER_FIELDS.
@@ -74,6 +76,7 @@ export const LAYER_UNIFORM_BYTES = 192;
  */
 export function layerUniforms(layer, view, style) {
   const toCamera = multiply(view.worldToCamera, layer.matrix);
+  const intervals = (layer instanceof StoredLayer && layer.packed.motion?.intervals) || 1;
   return new Float32Array([
     ...toCamera,
     ...(style.crop ? multiply(style.crop, layer.matrix) : scaling([0, 0, 0])),
@@ -82,5 +85,6 @@ export function layerUniforms(layer, view, style) {
     ...[view.width, view.height, view.near, Math.min(view.far ?? Infinity, 3e38)],
     ...[style.splatScale ?? 1, style.croppedOpacity ?? 0],
     ...[Number(layer.antialiased), Number(view.orthographic ?? false)],
+    ...[layer.time, clamp(Math.floor(layer.time * intervals), 0, intervals - 1), 0, 0],
   ]);
 }

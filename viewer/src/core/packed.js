@@ -6,6 +6,7 @@
 // Harmonics are half floats, RGB innermost, in rows padded to 16 bytes.
 
 /** @import { Vector } from "./algebra.js" */
+/** @import { Motion } from "./clip.js" */
 /** @import { Level } from "./elastic.js" */
 
 /**
@@ -18,7 +19,7 @@
 /**
  * @typedef {Attributes & {
  *   count: number, degree: number, geometry: Uint32Array<ArrayBuffer>, harmonics: Uint32Array<ArrayBuffer>,
- *   levels?: Level[]
+ *   levels?: Level[], motion?: Motion
  * }} Packed
  */
 

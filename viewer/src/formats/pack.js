@@ -11,6 +11,7 @@ import {
   toHalf,
 } from "../core/packed.js";
 import { levelsOf } from "./levels.js";
+import { motionOf } from "./motion.js";
 import { blocksOf, COLOR, LOGIT, ROTATION, rowLength, SCALE, sigmoid } from "./table.js";
 
 /** @param {Table} table @param {(fraction: number) => void} report @returns {Promise<Packed>} */
@@ -23,7 +24,7 @@ export async function pack(table, report) {
     packBlock(packed, block.rows, block.start, block.count);
     report((block.start + block.count) / count);
   }
-  return { ...packed, levels: levelsOf(table) };
+  return { ...packed, levels: levelsOf(table), motion: motionOf(table) };
 }
 
 /** @param {Packed} packed @param {Float32Array} rows @param {number} start @param {number} count */

@@ -5,7 +5,13 @@
 /** @typedef {{ name: string, dtype: string, shape: number[], step: number }} Entry */
 
 /** The types that the methods which the viewer knows store. Others are skipped. */
-const ARRAYS = { int8: Int8Array, int16: Int16Array, int32: Int32Array, float32: Float32Array };
+const ARRAYS = {
+  int8: Int8Array,
+  uint8: Uint8Array,
+  int16: Int16Array,
+  int32: Int32Array,
+  float32: Float32Array,
+};
 
 /** @param {number[]} shape */
 export const elementsOf = (shape) => shape.reduce((product, side) => product * side, 1);

@@ -26,11 +26,15 @@ export class BackgroundSort {
   async update(placed, view, exact) {
     const layers = placed.map(({ layer, id, firstSlot }) => {
       const toCamera = multiply(view.worldToCamera, layer.matrix);
-      return { id, firstSlot, count: layer.count, depth: [2, 6, 10, 14].map((k) => toCamera[k]) };
+      const [depth, time] = [
+        [2, 6, 10, 14].map((k) => toCamera[k]),
+        layer.packed.motion ? layer.time : 0,
+      ];
+      return { id, firstSlot, count: layer.count, depth, time };
     });
     const wanted = {
       slots: layers.map(({ id, count }) => [id, count]).join(),
-      depths: layers.map(({ depth }) => depth).join(),
+      depths: layers.map(({ depth, time }) => [depth, time]).join(),
     };
     const mustWait = exact || wanted.slots !== this.#sorted.slots;
     if (mustWait) await this.#running;
@@ -42,7 +46,11 @@ export class BackgroundSort {
     const input = layers.map((entry, index) =>
       this.#sent.includes(entry.id)
         ? entry
-        : { ...entry, centres: denseCentres(placed[index].layer) },
+        : {
+            ...entry,
+            centres: denseCentres(placed[index].layer),
+            motion: placed[index].layer.packed.motion?.rows,
+          },
     );
     this.#sent = layers.map(({ id }) => id);
     this.#running = ask(this.#worker, "sort", { layers: input }).then(({ order }) => {

@@ -1,22 +1,29 @@
 // WebGL2 has no compute shaders, so its Gaussians are sorted here, in a worker.
 
+import { moveCentres } from "../core/clip.js";
+
 /**
  * @typedef {object} SortedLayer
  * @property {number} id
  * @property {Float32Array} [centres] Sent only the first time.
+ * @property {Uint32Array} [motion] A clip's, likewise.
+ * @property {number} time
  * @property {number} count
  * @property {number} firstSlot
  * @property {number[]} depth Camera z is its dot product with (x, y, z, 1).
  */
 
 export class DepthSorter {
-  /** @type {Map<number, Float32Array | undefined>} */
-  #centres = new Map();
+  /** Each layer as it was first sent. @type {Map<number, SortedLayer>} */
+  #first = new Map();
 
   /** The slots from far to near. @param {{ layers: SortedLayer[] }} input */
   sort({ layers }) {
-    this.#centres = new Map(
-      layers.map(({ id, centres }) => [id, centres ?? this.#centres.get(id)]),
+    this.#first = new Map(
+      layers.map((layer) => [
+        layer.id,
+        layer.centres ? layer : (this.#first.get(layer.id) ?? layer),
+      ]),
     );
     const total = layers.reduce((sum, { count }) => sum + count, 0);
     const depths = new Float32Array(total);
@@ -26,9 +33,12 @@ export class DepthSorter {
       id,
       count,
       firstSlot,
+      time,
       depth: [x, y, z, w],
     } of layers) {
-      const centres = this.#centres.get(id) ?? new Float32Array();
+      const { centres: still = new Float32Array(), motion } = this.#first.get(id) ?? {};
+      const centres = motion ? new Float32Array(still.length) : still;
+      if (motion) moveCentres(still, motion, time, centres);
       // Backwards, so that of two equal depths the earlier row is drawn last, in front.
       for (let row = 0; row < count; row++) {
         depths[--at] =

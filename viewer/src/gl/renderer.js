@@ -116,9 +116,11 @@ export class GlRenderer {
     const { gl } = this;
     const stored = layer.packed.degree;
     const degree = Math.min(stored, style.shDegree ?? stored);
-    const key = `${stored} ${degree}`;
+    const moves = Boolean(layer.packed.motion);
+    const key = `${stored} ${degree} ${moves}`;
     const program =
-      this.#projections.get(key) ?? new Program(gl, FILL_VIEWPORT, projectShader(stored, degree));
+      this.#projections.get(key) ??
+      new Program(gl, FILL_VIEWPORT, projectShader(stored, degree, moves));
     this.#projections.set(key, program);
     const line = firstSlot / LINE_SLOTS;
     program.use(this.uploads.of(layer).tables, { run: [line, LINE_SLOTS, layer.count] });
@@ -141,6 +143,7 @@ class GlLayer {
       geometry: new Table(gl, 4, layer.packed.geometry),
       colors: new Table(gl, 4, layer.packed.harmonics),
       states: new Table(gl, 1, new Uint32Array(layer.states.buffer)),
+      ...(layer.packed.motion && { motion: new Table(gl, 4, layer.packed.motion.rows) }),
     };
   }
 

@@ -1,3 +1,4 @@
+import { moveShader } from "../core/clip.js";
 import {
   CORNER,
   LAYER_FIELDS,
@@ -5,7 +6,7 @@ import {
   QUADS_PER_INSTANCE,
   RECORD,
   SHADE,
-  UNPACK,
+  unpackShader,
 } from "../core/footprint.js";
 import { colorExpression, halfInGroups } from "../core/harmonics.js";
 import { harmonicGroups } from "../core/packed.js";
@@ -15,6 +16,8 @@ const GLSL_NAMES = {
   vec2f: "vec2",
   vec3f: "vec3",
   vec4f: "vec4",
+  u32: "uint",
+  vec3u: "uvec3",
   vec4u: "uvec4",
   mat3x3f: "mat3",
   mat4x4f: "mat4",
@@ -45,11 +48,12 @@ export const FILL_VIEWPORT = shader(`
 void main() { gl_Position = vec4(vec2((gl_VertexID << 1) & 2, gl_VertexID & 2) * 2.0 - 1.0, 0.0, 1.0); }`);
 
 /** Each fragment projects one row. A record of zeros draws nothing.
- * @param {number} stored The layer's SH degree. @param {number} degree The degree that is drawn. */
-export const projectShader = (stored, degree) =>
+ * @param {number} stored The layer's SH degree. @param {number} degree The degree that is drawn.
+ * @param {boolean} moves */
+export const projectShader = (stored, degree, moves) =>
   shader(`
 layout(std140) uniform Layer { ${LAYER_FIELDS.map(([name, type]) => `${type} ${name};`).join(" ")} } layer;
-uniform usampler2D geometry, colors, states;
+uniform usampler2D geometry, colors, states${moves ? ", motion" : ""};
 uniform ivec3 run; // The layer's first line, the slots in a line, and the layer's rows.
 layout(location = 0) out uvec4 placeOut;
 layout(location = 1) out uvec4 lookOut;
@@ -60,7 +64,7 @@ void main() {
   if (row >= run.z) { return; }
   uvec4 head = item(geometry, 2 * row), tail = item(geometry, 2 * row + 1);
   uint state = (item(states, row >> 2).x >> (8 * (row & 3))) & 255u;
-  ${UNPACK}
+  ${unpackShader(moves ? moveShader((k) => `item(motion, 4 * row + ${k})`) : "")}
   ${PROJECT}
   ${Array.from({ length: harmonicGroups(degree) }, (_, k) => `uvec4 group${k} = item(colors, row * ${harmonicGroups(stored)} + ${k});`).join("\n")}
   vec3 color = ${colorExpression(degree, halfInGroups("unpackHalf2x16"))};

@@ -12,9 +12,10 @@ import { CULLED, SUMMARY } from "./sort-shaders.js";
 export const PROJECT_THREADS = 256;
 
 /**
- * How the projection reads a layer's three buffers.
+ * How the projection reads a layer's buffers.
  * @typedef {object} Decoder
  * @property {string} word The type of an element of `geometry` and of `colors`.
+ * @property {boolean} [moves] Whether there is a fourth buffer, `motion`.
  * @property {string} unpack Statements that set `centre`, `alpha`, `shape` and `selected` for `row`.
  * @property {string} color Statements that set `color` as seen along `d`.
  */
@@ -25,7 +26,7 @@ fn floatsFromBits(bits: vec3u) -> vec3f { return bitcast<vec3f>(bits); }
 fn bitsFromFloats(values: vec3f) -> vec3u { return bitcast<vec3u>(values); }`;
 
 /** Writes a key for every row of a run, and a record for each that shows. @param {Decoder} decoder */
-export const projectShader = ({ word, unpack, color }) => /* wgsl */ `${COMMON}
+export const projectShader = ({ word, moves, unpack, color }) => /* wgsl */ `${COMMON}
 struct Layer {
   ${LAYER_FIELDS.map(([name, type]) => `${name}: ${type},`).join("\n")}
   firstRow: u32, firstSlot: u32, firstRecord: u32, count: u32,
@@ -35,6 +36,7 @@ ${bindings(
   `var<storage> geometry: array<${word}>`,
   `var<storage> colors: array<${word}>`,
   "var<storage> states: array<u32>",
+  ...(moves ? ["var<storage> motion: array<vec4u>"] : []),
   "var<storage, read_write> keys: array<u32>",
   "var<storage, read_write> records: array<Record>",
 )}

@@ -1,5 +1,6 @@
 /** @import { StoredLayer, Style } from "../core/layer.js" */
-import { UNPACK } from "../core/footprint.js";
+import { MOTION_WORDS, moveShader } from "../core/clip.js";
+import { unpackShader } from "../core/footprint.js";
 import { colorExpression, halfInGroups } from "../core/harmonics.js";
 import { GEOMETRY_WORDS, harmonicGroups } from "../core/packed.js";
 import { bindingLimit, bufferWith, createBuffer } from "./device.js";
@@ -13,10 +14,11 @@ export class StoredSource {
     this.device = device;
     this.layer = layer;
     this.rewritten = layer.rewritten;
-    const { count, degree, geometry, harmonics } = layer.packed;
+    const { count, degree, geometry, harmonics, motion } = layer.packed;
     const colorWords = 4 * harmonicGroups(degree);
+    const widest = Math.max(motion ? MOTION_WORDS : GEOMETRY_WORDS, colorWords);
     // A multiple of 4, so that each part's states begin on a word.
-    const most = 4 * Math.floor(bindingLimit(device) / 16 / Math.max(GEOMETRY_WORDS, colorWords));
+    const most = 4 * Math.floor(bindingLimit(device) / 16 / widest);
     this.parts = Array.from({ length: Math.ceil(count / most) }, (_, index) => {
       const [start, end] = [index * most, Math.min((index + 1) * most, count)];
       const buffers = [
@@ -24,6 +26,10 @@ export class StoredSource {
         bufferWith(device, harmonics.subarray(start * colorWords, end * colorWords)),
         createBuffer(device, end - start),
       ];
+      if (motion)
+        buffers.push(
+          bufferWith(device, motion.rows.subarray(start * MOTION_WORDS, end * MOTION_WORDS)),
+        );
       return { start, end, buffers };
     });
   }
@@ -36,12 +42,14 @@ export class StoredSource {
       { length: harmonicGroups(degree) },
       (_, k) => `let group${k} = colors[row * ${harmonicGroups(stored)}u + ${k}u];`,
     );
+    const moves = Boolean(this.layer.packed.motion);
     return {
       word: "vec4u",
+      moves,
       unpack: `let head = geometry[2u * row];
         let tail = geometry[2u * row + 1u];
         let state = (states[row >> 2u] >> (8u * (row & 3u))) & 255u;
-        ${UNPACK}`,
+        ${unpackShader(moves ? moveShader((k) => `motion[4u * row + ${k}u]`) : "")}`,
       color: `${groups.join("\n")}
         let color = ${colorExpression(degree, halfInGroups("unpack2x16float"))};`,
     };

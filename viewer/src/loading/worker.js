@@ -1,7 +1,7 @@
 // The work that must stay off the main thread. client.js is the other end.
 
 /** @import { FileRef } from "./files.js" */
-import { blame } from "../core/errors.js";
+import { blame, InputError } from "../core/errors.js";
 import { frameSample } from "../core/framing.js";
 import { pack } from "../formats/pack.js";
 import { readTable } from "../formats/read.js";
@@ -21,6 +21,7 @@ export const TASKS = {
     const packed = await pack(await readTable({ ...(await sourceOf(file)), isPartial }), report);
     const levels = packed.levels?.map(({ changes }) => changes) ?? [];
     const arrays = [packed.geometry, packed.harmonics, ...levels];
+    if (packed.motion) arrays.push(packed.motion.rows);
     return { result: packed, transfer: arrays.map(({ buffer }) => buffer) };
   },
   /** @param {{ file: FileRef }} input */
@@ -41,8 +42,13 @@ export const TASKS = {
   /** Decodes the file again, so that the PLY loses nothing to the renderer's 16-bit values.
    * @param {{ file: FileRef, keep: Uint8Array }} input */
   async save({ file, keep }) {
+    const table = await readTable(await sourceOf(file));
+    if (table.tensors?.["clip.time"]) {
+      const remedy = "Clean one instant, from `splatkit export --time`, or crop it with `--crop`";
+      throw new InputError(file.name, "is a clip, which a PLY cannot hold", remedy);
+    }
     return {
-      result: await writePly(await readTable(await sourceOf(file)), keep, report),
+      result: await writePly(table, keep, report),
       transfer: [],
     };
   },

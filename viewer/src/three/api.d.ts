@@ -15,7 +15,7 @@ export interface SplatModel extends Object3D {
   opacity: number;
   /** The share of an elastic model's Gaussians that is drawn, up to 1. */
   keep: number;
-  /** A generator's `time` input. */
+  /** The time of a clip, from 0 to 1, or a generator's `time` input. */
   time: number;
   /** Turns and moves the model so that its subject stands upright at its parent's origin.
    * Resolves to the subject's radius. */

@@ -38,7 +38,10 @@ export class SplatModel extends Object3D {
       opacity: this.opacity,
       matrix: [...this.matrixWorld.elements],
     });
-    if (!(layer instanceof GeneratedLayer)) layer.keep(this.keep);
+    if (!(layer instanceof GeneratedLayer)) {
+      layer.time = this.time;
+      layer.keep(this.keep);
+    }
     if (!(layer instanceof GeneratedLayer) || this.#isGenerating) return;
     this.#isGenerating = true;
     // After a failure it stays at its last frame, and the error is told once.

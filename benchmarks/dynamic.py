@@ -1,0 +1,185 @@
+"""Clips: what each part of the method gives, the frame rate, and the memory for frames.
+
+    splatkit synth dynamic SCENE
+    python benchmarks/dynamic.py ablation SCENE --steps 3000 --out DIR
+    python benchmarks/dynamic.py speed DIR/lite
+    python benchmarks/dynamic.py fit SCENE --downscale 2 --steps 3000 --out DIR
+    python benchmarks/dynamic.py memory --out DIR
+
+Each prints JSON lines, reuses the finished runs that DIR holds, and uses a GPU where there is one.
+"""
+
+import argparse
+import json
+import math
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import splatkit
+from splatkit.launch import start_run
+from splatkit.methods.dynamic.method import GROWTH_END
+from splatkit.methods.dynamic.settings import DynamicSettings
+from splatkit.products.paths import at_size
+from splatkit.scenes import Scene, load_scene
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_config
+from splatkit.training.evaluation import evaluate, render_bytes
+from splatkit.training.loop import SETTLE_INTERVAL, Progress
+from splatkit.training.watching import LiveRun
+
+RUNS: dict[str, dict[str, Any]] = {
+    "lite": {},
+    "neither": {"dynamic": {"prune": 0, "masks": False}},
+    "unmasked": {"dynamic": {"masks": False}},
+    "unpruned": {"dynamic": {"prune": 0}},
+    "unguided": {"dynamic": {"guided": False}},
+    "full": {"dynamic": {"model": "full"}},
+    "static": {"method": "splats"},
+}
+# These are the same run until growth ends, so they go on from one checkpoint.
+GROWN_ALIKE = ("lite", "neither", "unmasked", "unpruned")
+CLOCK = time.perf_counter if torch.cuda.is_available() else time.process_time
+
+
+def trained(options: argparse.Namespace, name: str, **settings: Any) -> splatkit.Gaussians:
+    out, grown = options.out / name, options.out / "grown"
+
+    def watcher(live: LiveRun) -> AbstractContextManager[Callable[[Progress], None]]:
+        def watch(progress: Progress) -> None:
+            is_last = progress.step <= GROWTH_END * options.steps < progress.step + SETTLE_INTERVAL
+            if is_last and name in GROWN_ALIKE and not grown.exists():
+                live.save()
+                shutil.copytree(out, grown)
+
+        return nullcontext(watch)
+
+    if not (out / "metrics.json").exists():
+        shutil.rmtree(out, ignore_errors=True)
+        if resume := name in GROWN_ALIKE and grown.exists():
+            shutil.copytree(grown, out)
+            settings["dynamic"] = vars(DynamicSettings()) | settings.get("dynamic", {})
+        settings |= {"scene": options.scene, "steps": options.steps, "downscale": options.downscale}
+        started = CLOCK()
+        start_run(settings, out=out, resume=resume, watchers=[watcher])
+        print(json.dumps({"run": name, "resumed": resume, "seconds": CLOCK() - started}))
+    return splatkit.load(out, "auto")
+
+
+@torch.no_grad()
+def frame_ms(
+    draw: Callable[[splatkit.Camera], object], cameras: Sequence[splatkit.Camera]
+) -> float:
+    """The best of several passes, the first of which warms up."""
+    passes = []
+    for _ in range(4):
+        started = CLOCK()
+        for camera in cameras:
+            draw(camera)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        passes.append(1000 * (CLOCK() - started) / len(cameras))
+    return min(passes)
+
+
+def scores(model: splatkit.Gaussians, scene: Scene, split: str) -> dict[str, float]:
+    """PSNR by frame, and over all pixels of all frames in which something moves."""
+    views = [view for view in scene.views if view.split == split]
+    errors = []
+    for view in views:
+        moving = Image.open(scene.path / view.name.replace("images/", "moving/", 1))
+        mask = np.array(moving.resize((view.camera.width, view.camera.height))) > 127
+        error = (render_bytes(model, view.camera).cpu() / 255 - view.read().rgb / 255).square()
+        errors.append(error[torch.from_numpy(mask)])
+    return {
+        split: evaluate(model, scene, views, perceptual=False)["psnr"],
+        f"{split}_moving": -10 * math.log10(torch.cat(errors).mean()),
+    }
+
+
+def ablation(options: argparse.Namespace) -> None:
+    scene = load_scene(options.scene).downscaled(options.downscale)
+    cameras = [view.camera for view in scene.split(True)[1]]
+    for name in options.runs:
+        model = trained(options, name, eval=True, **RUNS[name])
+        splatkit.save(model, packed := options.out / f"{name}.skz")
+        row = scores(model, scene, "test") | scores(model, scene, "val")
+        row["skz"] = scores(splatkit.load(packed), scene, "test")["test"]
+        row["ms"] = frame_ms(partial(splatkit.render, model), cameras)
+        facts = {"run": name, "gaussians": len(model), "skz_bytes": packed.stat().st_size}
+        facts["bytes"] = (options.out / name / "model.safetensors").stat().st_size
+        print(json.dumps(facts | {key: round(x, 2) for key, x in row.items()}), flush=True)
+
+
+def fit(options: argparse.Namespace) -> None:
+    scene, model = load_scene(options.scene).downscaled(options.downscale), trained(options, "fit")
+    psnr = evaluate(model, scene, scene.views, perceptual=False)["psnr"]
+    print(json.dumps({"training_psnr": psnr, "gaussians": len(model)}))
+
+
+def speed(options: argparse.Namespace) -> None:
+    """A trained clip whose Gaussians are divided until 600,000 are in it and 150,000 in a frame."""
+    model = splatkit.load(options.run, "auto")
+    scene = load_scene(Path(read_config(options.run / "config.toml", Config()).scene))
+    cameras = [view.camera for view in scene.split(True)[1]]
+    alive = min(len(model.at_time(camera.time or 0)) for camera in cameras)
+    copies = math.ceil(max(600_000 / len(model), 150_000 / alive))
+    large = model.map_columns(lambda column: column.repeat_interleave(copies, 0))
+    noise = torch.randn(len(large), 3, generator=torch.Generator().manual_seed(0))
+    large.means += noise.to(large.device) * large.scales.median(1, keepdim=True).values
+    large.log_scales -= math.log(copies) / 2
+    for size in [(1352, 1014), (7680, 4320)][: 1 + torch.cuda.is_available()]:
+        sized = [at_size(camera, *size) for camera in cameras]
+        row = {"size": size, "gaussians": len(large), "least_alive": alive * copies}
+        row["player_fps"] = 1000 / frame_ms(splatkit.ClipPlayer(large, sized[0]).draw, sized)
+        row["render_fps"] = 1000 / frame_ms(partial(splatkit.render, large), sized)
+        print(json.dumps(row), flush=True)
+
+
+def memory(options: argparse.Namespace) -> None:
+    """Each run has a process of its own, and goes through all of the longer clip's frames."""
+    for frames in (40, 400):
+        scene, run = options.out / f"clip-{frames}", options.out / f"run-{frames}"
+        commands = [
+            ["synth", "dynamic", scene, "--views", 4, "--frames", frames],
+            ["train", "--scene", scene, "--out", run, "--steps", 2000, "--max-gaussians", 2000],
+        ]
+        for command, result in zip(commands, (scene, run / "metrics.json"), strict=True):
+            if not result.exists():
+                words = [sys.executable, "-m", "splatkit", *map(str, command)]
+                subprocess.run(words, check=True, stdout=sys.stderr)
+        peak = json.loads((run / "metrics.json").read_text())["peak_memory_bytes"]
+        decoded = sum(view.nbytes for view in load_scene(scene).views)
+        print(json.dumps({"frames": frames, "decoded_bytes": decoded, "peak_memory_bytes": peak}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    commands = parser.add_subparsers(required=True)
+    for function in (ablation, fit, speed, memory):
+        command = commands.add_parser(function.__name__)
+        command.set_defaults(function=function)
+        if function in (ablation, fit):
+            command.add_argument("scene", type=Path)
+            command.add_argument("--steps", type=int, default=3000)
+            command.add_argument("--downscale", type=float, default=1)
+        if function is not speed:
+            command.add_argument("--out", type=Path, required=True)
+    commands.choices["speed"].add_argument("run", type=Path)
+    commands.choices["ablation"].add_argument("--runs", nargs="+", choices=RUNS, default=[*RUNS])
+    options = parser.parse_args()
+    options.function(options)
+
+
+if __name__ == "__main__":
+    main()

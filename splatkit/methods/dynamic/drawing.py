@@ -1,0 +1,112 @@
+"""Drawing a clip at its camera's time: masks, the kernels, and the full model's decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from splatkit.core import clip
+from splatkit.core.camera import Camera
+from splatkit.core.errors import InputError
+from splatkit.core.gaussians import Gaussians
+from splatkit.raster.blend import Depth, blend
+from splatkit.raster.render import Frame, background_color, check_features, render_view
+from splatkit.raster.spacetime import project_clip
+
+# By a model's masks: the interval that was drawn last, and its rows. Nearby frames share them.
+_last_rows = WeakTensorKeyDictionary()
+
+
+def active_rows(model: Gaussians, time: float) -> Tensor | None:
+    """The int32 rows that the masks leave at `time`, or None for all."""
+    if (masks := model.extras.get(clip.MASK)) is None:
+        return None
+    known = _last_rows.get(masks)
+    if known is None:
+        clip.check(model)
+    intervals = known[0] if known else int(model.shared[clip.INTERVALS])
+    interval = clip.interval_at(time, intervals)
+    if known is None or known[1] != interval:
+        rows = clip.active_in(masks, interval).nonzero()[:, 0].int()
+        known = _last_rows[masks] = intervals, interval, rows
+    return known[2]
+
+
+def draw_clip(model: Gaussians, camera: Camera, **options: Any) -> Frame:
+    """As `render_view`. With masks, the frame has splats only for `active_rows`."""
+    draw = render_clip if clip.is_clip(model) else render_view
+    return draw(model, camera, **options)
+
+
+def refuse_rays(*_: object) -> Tensor:
+    raise InputError("trace", "was given a clip", "Pass one instant, from model.at_time")
+
+
+@dataclass(frozen=True, eq=False)
+class ClipFrame(Frame):
+    """`decoded` [H, W, 3] is what a full model's network has added to `rgb`."""
+
+    decoded: Tensor | None = None
+
+
+def render_clip(
+    model: Gaussians,
+    camera: Camera,
+    *,
+    background: Tensor | Sequence[float] | None = None,
+    depth: Depth = "expected",
+    features: Tensor | None = None,
+    sh_degree: int | None = None,
+    absolute_gradients: bool = False,
+) -> ClipFrame:
+    if sh_degree not in (None, 0):
+        raise InputError("sh_degree", f"is {sh_degree}", "Choose 0, a clip's degree")
+    color, time = background_color(model, background), camera.time or 0.0
+    check_features(model, features)
+    rows = active_rows(model, time)
+    splats = project_clip(model, camera, rows)
+
+    def picked(column: Tensor) -> Tensor:
+        return (column if rows is None else column.index_select(0, rows)).to(splats.features)
+
+    channels = [splats.features]
+    # Degree 0 asks for the base colours, as it does of other models.
+    if is_decoded := clip.FEATURES in model.extras and sh_degree is None:
+        by_view, by_time = picked(model.extras[clip.FEATURES]).chunk(2, 1)
+        channels += [by_view, by_time * (time - picked(model.extras[clip.TIME]))[:, None]]
+    channels += [] if features is None else [picked(features)]
+    if len(channels) > 1:
+        splats.features = torch.cat(channels, 1)
+        color = torch.nn.functional.pad(color, (0, splats.features.shape[1] - 3))
+    out = blend(splats, background=color, depth=depth, absolute_gradients=absolute_gradients)
+    if out.depth is None:
+        raise InputError("depth", "is None", "Use expected, accumulated or median")
+    rgb, own, others = out.image.tensor_split([3, 3 + 6 * is_decoded], 2)
+    if not is_decoded:
+        return ClipFrame(rgb, out.alpha, out.depth, others, splats)
+    decoded = _decode(model, camera, own) * out.alpha[..., None]
+    return ClipFrame(rgb + decoded, out.alpha, out.depth, others, splats, decoded)
+
+
+def _decode(model: Gaussians, camera: Camera, features: Tensor) -> Tensor:
+    """What the network adds to the base colours [H, W, 3], from the features and each ray."""
+    weights = model.shared[clip.HIDDEN].float()
+    by_feature, by_origin, by_direction, bias = weights.split([6, 3, 3, 1])
+    to_world = torch.linalg.inv(camera.world_to_camera.detach().cpu().double())
+    origin = (to_world[:3, 3] - to_world.new_tensor(model.offset)).to(weights)
+    (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
+    spread = camera.lens != "orthographic"
+    x = (torch.arange(camera.width, device=weights.device) + (0.5 - cx)) * (spread / fx)
+    y = (torch.arange(camera.height, device=weights.device)[:, None] + (0.5 - cy)) * (spread / fy)
+    # A ray is (x, y, 1) over its length, so its share of the layer is linear in x and y.
+    by_x, by_y, by_z = to_world[:3, :3].T.to(weights) @ by_direction
+    rays = (x[:, None] * by_x + (y[..., None] * by_y + by_z)) * (x * x + y * y + 1).rsqrt()[
+        ..., None
+    ]
+    hidden = features @ by_feature + rays + (origin @ by_origin + bias)
+    return hidden.relu() @ model.shared[clip.OUTPUT].float()

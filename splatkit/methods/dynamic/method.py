@@ -1,0 +1,230 @@
+"""Spacetime Gaussians in the one loop: seed, grow, prune, mask, and tune under the masks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatkit.core import clip
+from splatkit.core.errors import InputError
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.table import Table
+from splatkit.kernels.backend import Status
+from splatkit.methods.context import Census, Clock, Sample, Setup
+from splatkit.methods.dynamic import rows, sampling
+from splatkit.methods.dynamic.drawing import ClipFrame, active_rows, render_clip
+from splatkit.methods.dynamic.stereo import SIGHTING_FLOATS, Rig
+from splatkit.methods.dynamic.thinning import GROWN, STAGE, STAGES_AT, WATCHED, Thinning
+from splatkit.methods.dynamic.tracking import velocities
+from splatkit.methods.splats.growth import replicate
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.methods.splats.seeding import initial_model
+from splatkit.raster.importance import splat_importance
+from splatkit.raster.render import Frame
+
+_SIGHTINGS = "clip.sightings"
+GROWTH_END = 0.5
+# Durations: of the scene's points, as shares of the clip, and of sightings, in their own spacings.
+_LASTING, _MONOCULAR, _SIGHTED = 3.0, 0.3, 1.5
+# In frames. A briefer Gaussian could paint one frame alone, and be wrong between the frames.
+_BRIEFEST = 1.5
+# Rates: of motion and spin against those of position and rotation, and of time in frames.
+_MOTION_RATE, _SPIN_RATE, _TIME_RATE, _DURATION_RATE = 0.3, 1.0, 0.02, 0.03
+_FEATURE_RATE, _DECODER_RATE = 5e-3, 1e-3
+# Keeps the full model's base colours right, since other viewers draw only those.
+_BASE_COLOR_WEIGHT = 0.1
+# Guided sampling reads several photos, so it is rarer where there are many.
+_GUIDED_INTERVAL, _GUIDED_PER_EPOCH, _GUIDED_FROM = 10, 40, 0.1
+
+
+class DynamicMethod(SplatMethod):
+    name = "dynamic"
+
+    def __init__(self, setup: Setup) -> None:
+        _check(setup)
+        growth = setup.settings.growth
+        growth = dataclasses.replace(growth, end=min(growth.end, GROWTH_END))
+        settings = dataclasses.replace(setup.settings, growth=growth, sh_degree=0)
+        super().__init__(dataclasses.replace(setup, settings=settings))
+        self._rig = Rig(setup.scene)
+        self._thinning = Thinning(setup, self._rig)
+        self._is_full = setup.dynamic.model == "full"
+        self._observes = self._is_due = False
+        positions = torch.stack([views[0].camera.position for views in self._rig.stands.values()])
+        self._middle = positions.mean(0).float().to(setup.device)
+
+    def initial_table(self) -> Table:
+        setup = self.setup
+        generator = torch.Generator().manual_seed(setup.random_seed("clip"))
+        table = Table(self._initial_rows(generator))
+        if self._is_full:
+            table.columns[clip.FEATURES] = torch.cat([table["sh0"], 0 * table["sh0"]], 1)
+            table.shared[clip.HIDDEN] = torch.randn(13, 6, generator=generator) / math.sqrt(13)
+            table.shared[clip.OUTPUT] = torch.zeros(6, 3)
+        table.shared |= self._corrections.initial_tensors(setup.device)
+        table.shared[_SIGHTINGS] = torch.zeros(0, SIGHTING_FLOATS)
+        table = Table.from_flattened(table.flattened(), setup.device)
+        replicate(table, torch.ones(len(table), dtype=torch.int64, device=table.device))
+        rows.renew_units(table)
+        self._thinning.restart(table)
+        return table
+
+    def rates(self, clock: Clock) -> dict[str, float]:
+        rates, annealing = super().rates(clock), self._annealing(clock)
+        del rates["sh_rest"]
+        rates[clip.MOTION] = _MOTION_RATE * rates["means"]
+        rates[clip.SPIN] = _SPIN_RATE * rates["quaternions"]
+        rates[clip.TIME] = _TIME_RATE * self._rig.frame_time * annealing
+        rates[clip.LOG_DURATION] = _DURATION_RATE * annealing
+        if self._is_full:
+            rates[clip.FEATURES] = _FEATURE_RATE * annealing
+            rates |= dict.fromkeys((clip.HIDDEN, clip.OUTPUT), _DECODER_RATE * annealing)
+        return rates
+
+    def render(self, table: Table, sample: Sample, clock: Clock) -> Frame:
+        model = Gaussians.from_columns(
+            rows.per_clip(table.columns),
+            shared=self._shared(table),
+            antialiased=self.settings.antialiased,
+        )
+        return render_clip(
+            model,
+            self._corrections.camera(table, sample),
+            background=self.background(clock),
+            absolute_gradients=self._growth.is_active(clock)
+            and self.settings.growth.absolute_gradients,
+        )
+
+    def loss(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> Tensor:
+        if self._guides_at(clock):
+            self._sample_errors(table, frame, sample, clock)
+        if self._observes:
+            importance = splat_importance(frame.splats, self.setup.generator("signs", clock.step))
+            self._thinning.observe(table, importance[:, 1], sample.camera)
+        if clip.MASK in table.columns:
+            # The penalties go by the frame's splats, which are those of the active rows.
+            model = Gaussians.from_columns(table.columns, shared=self._shared(table))
+            active = active_rows(model, sample.camera.time or 0.0)
+            columns = {name: table[name][active] for name in ("opacity_logits", "log_scales")}
+            others = len(table) + table.rows_elsewhere - len(columns["log_scales"])
+            table = Table(columns, shared=table.shared, rows_elsewhere=others)
+        loss = super().loss(table, frame, sample, clock)
+        if isinstance(frame, ClipFrame) and frame.decoded is not None:
+            loss = loss + _BASE_COLOR_WEIGHT * frame.decoded.abs().mean()
+        return loss
+
+    def backward(self, table: Table, sample: Sample, clock: Clock, weight: float) -> Tensor:
+        end, stage = self.settings.growth.end, int(table[STAGE])
+        progress = (clock.progress - end) / (1 - end)
+        if progress < 0 and stage:  # A finished run was given more steps, and grows again.
+            self._thinning.restart(table)
+        self._observes = progress >= 0 and self._thinning.is_wanted(stage)
+        self._is_due = stage < len(STAGES_AT) and progress >= STAGES_AT[stage]
+        return super().backward(table, sample, clock, weight)
+
+    def after_update(self, table: Table, clock: Clock, status: Status) -> None:
+        table[clip.LOG_DURATION].clamp_(min=math.log(_BRIEFEST * self._rig.frame_time))
+
+    def refines_at(self, clock: Clock) -> bool:
+        return self._is_due or super().refines_at(clock)
+
+    def survey(self, table: Table, clock: Clock) -> Tensor:
+        return self._thinning.survey(table) if self._is_due else super().survey(table, clock)
+
+    def refine(self, table: Table, clock: Clock, census: Census) -> None:
+        if self._is_due:
+            self._thinning.apply(table, census)
+        else:
+            # Sightings come first, and growth counts them among the rows that stay.
+            staying = int(census.survey.sum())
+            room = min(self._growth.limit, census.rows + census.room) - staying
+            sightings, survey = table[_SIGHTINGS][: max(0, room)], census.survey.clone()
+            table.shared[_SIGHTINGS] = sightings.new_zeros(0, SIGHTING_FLOATS)
+            survey[0] += len(sightings)
+            super().refine(table, clock, dataclasses.replace(census, survey=survey))
+            own = sightings[table.part :: self.setup.parts]
+            rows.append(table, rows.from_sightings(own, _SIGHTED * self._rig.frame_time))
+        rows.renew_units(table)
+
+    def model(self, table: Table) -> Gaussians:
+        whole = Table(rows.per_clip(table.columns), shared=table.shared | self._shared(table))
+        for name in (STAGE, WATCHED, GROWN, _SIGHTINGS):
+            del whole.shared[name]
+        return super().model(whole)
+
+    def _initial_rows(self, generator: torch.Generator) -> rows.Columns:
+        setup, limit = self.setup, self._growth.limit
+        own_limit = len(range(setup.part, limit, setup.parts))
+        if setup.initial is not None and clip.is_clip(setup.initial):
+            clip.check(model := setup.initial.to("cpu"))
+            model = model[model.opacity_logits.argsort(descending=True, stable=True)[:own_limit]]
+            shift = torch.from_numpy(np.subtract(model.offset, setup.scene.offset))
+            return rows.from_clip(model) | {"means": (model.means + shift).float()}
+        sightings = sampling.moving_seeds(self._rig, generator)
+        kept = torch.randperm(len(sightings), generator=generator)[: limit // 2]
+        own = kept[setup.part :: setup.parts]
+        still = initial_model(setup, limit - len(kept)).to("cpu")
+        # With one camera nothing says what moves, so any point may be brief.
+        if len(self._rig.instants) > len(setup.scene.views) / 2 and setup.initial is None:
+            lasting = rows.in_time(still, torch.rand(len(still), generator=generator), _MONOCULAR)
+        else:
+            lasting = rows.in_time(still, torch.full([len(still)], 0.5), _LASTING)
+        spacing = (
+            self._rig.frame_time * len(self._rig.instants) / len(sampling.seeding_times(self._rig))
+        )
+        brief = rows.from_sightings(sightings[own], _SIGHTED * spacing)
+        brief[clip.MOTION][:, 0] = velocities(sightings)[own] * brief[rows.UNIT][:, None]
+        return {name: torch.cat([column, brief[name]]) for name, column in lasting.items()}
+
+    def _shared(self, table: Table) -> dict[str, Tensor]:
+        """The model's. The decoder learns on cameras' positions in extents from their middle."""
+        shared = {}
+        if seconds := self.setup.scene.seconds:
+            shared[clip.SECONDS] = torch.tensor([seconds], device=table.device)
+        if clip.MASK in table.columns:
+            shared[clip.INTERVALS] = table[STAGE].new_tensor(
+                [len(table[WATCHED])], dtype=torch.int32
+            )
+        if self._is_full:
+            features, origin, direction, bias = table[clip.HIDDEN].split([6, 3, 3, 1])
+            origin = origin / self.setup.scene.extent
+            shared[clip.HIDDEN] = torch.cat(
+                [features, origin, direction, bias - self._middle @ origin]
+            )
+            shared[clip.OUTPUT] = table[clip.OUTPUT]
+        return shared
+
+    def _guides_at(self, clock: Clock) -> bool:
+        interval = max(_GUIDED_INTERVAL, len(self.setup.scene.views) // _GUIDED_PER_EPOCH)
+        is_growing = clock.progress >= _GUIDED_FROM and self._growth.is_active(clock)
+        return self.setup.dynamic.guided and is_growing and clock.reaches(interval)
+
+    @torch.no_grad()
+    def _sample_errors(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> None:
+        """Every rank has the whole frame, so all note the same sightings for the next round."""
+        target = sample.photo.over(frame.rgb.new_tensor(self.background(clock)))
+        error, depth = (frame.rgb - target).abs().mean(2), frame.depth * (frame.alpha > 0.5)
+        generator = torch.Generator().manual_seed(self.setup.random_seed("guided", clock.step))
+        view = self.setup.scene.views[sample.index]
+        found = sampling.guided_samples(self._rig, view, error, depth, generator)
+        table.shared[_SIGHTINGS] = torch.cat([table[_SIGHTINGS], found.to(table.device)])
+
+
+def _check(setup: Setup) -> None:
+    if not setup.scene.is_clip:
+        remedy = (
+            "Give every frame a `time`, or pass one video for each camera with poses_bounds.npy"
+        )
+        raise InputError(setup.scene.path, "has no times, which --method dynamic needs", remedy)
+    unsupported = {
+        "--splats.refine-poses": setup.settings.refine_poses,
+        "--splats.smoothness": setup.settings.smoothness > 0,
+        "--splats.growth.strategy mcmc": setup.settings.growth.strategy == "mcmc",
+    }
+    for setting, is_asked in unsupported.items():
+        if is_asked:
+            raise InputError(setting, "cannot go with --method dynamic", "Leave one of them out")

@@ -1,0 +1,86 @@
+"""Clips in and out of files."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+import splatkit
+from splatkit.cli.main import main
+from splatkit.core import clip
+from splatkit.raster.spacetime_checks import in_motion
+from tests.methods.dynamic.models import with_masks
+from tests.viewer.browser.pages import CAMERA, cloud, rendered, saved
+from tests.viewer.serving import psnr
+
+MODEL = with_masks(in_motion(cloud(1500)))
+
+
+def shown(model, time):
+    return rendered(model, CAMERA.replace(time=time))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return saved(MODEL, tmp_path_factory.mktemp("clip") / "clip.safetensors")
+
+
+def export(capsys, source, out, *flags):
+    assert main(["export", str(source), str(out), *flags, "--json"]) == 0
+    return json.loads(capsys.readouterr().out), splatkit.load(out)
+
+
+def test_skz_holds_the_whole_clip(source, tmp_path, capsys):
+    facts, loaded = export(capsys, source, tmp_path / "a.skz")
+    assert facts["ratio"] > 3
+    assert psnr(shown(MODEL, 0), shown(MODEL, 0.6)) < 20
+    for time in (0, 0.6, 1):
+        assert psnr(shown(loaded, time), shown(MODEL, time)) > 35
+
+
+def test_a_clip_is_pruned_to_a_size_and_stays_a_clip(source, tmp_path, capsys):
+    facts, loaded = export(capsys, source, tmp_path / "a.skz", "--size", "30kB")
+    assert 28_500 <= facts["bytes"] <= 30_000
+    assert all(psnr(shown(loaded, time), shown(MODEL, time)) > 24 for time in (0, 0.5, 1))
+
+
+def test_any_instant_is_an_ordinary_file(source, tmp_path, capsys):
+    _, loaded = export(capsys, source, tmp_path / "a.ply", "--time", "0.7")
+    assert psnr(rendered(loaded), shown(MODEL, 0.7)) > 60
+    assert len(loaded) < 0.8 * len(MODEL)
+    assert psnr(rendered(splatkit.load(saved(MODEL, tmp_path / "b.ply"))), shown(MODEL, 0)) > 60
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--time", "2"], "--time: is 2.0"), (["--scale", "2"], "Choose one instant with --time")],
+)
+def test_export_refuses_by_name(source, tmp_path, capsys, flags, words):
+    assert main(["export", str(source), str(tmp_path / "a.skz"), *flags]) == 2
+    assert words in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("time", [-0.1, 1.5, float("nan"), "soon"])
+def test_a_time_outside_the_clip_is_refused(time):
+    with pytest.raises(splatkit.InputError, match="Pass a time from 0"):
+        splatkit.render(MODEL, CAMERA, time=time)
+
+
+@pytest.mark.parametrize("name", [clip.MOTION, clip.SPIN, clip.MASK])
+def test_columns_of_the_wrong_shape_never_reach_a_kernel(name):
+    broken = dataclasses.replace(MODEL, extras=MODEL.extras | {name: torch.zeros(len(MODEL), 2)})
+    with pytest.raises(splatkit.InputError, match=f"no usable {name}"):
+        splatkit.render(broken, CAMERA)
+
+
+def test_render_plays_the_clip_or_holds_it(source, tmp_path):
+    path = tmp_path / "played"
+    flags = ["render", str(source), "--frames", "3", "--width", "32", "--out"]
+    assert main([*flags, str(path)]) == main([*flags, str(tmp_path / "held"), "--time", "0.5"]) == 0
+    played, held = (sorted(folder.iterdir()) for folder in (path, tmp_path / "held"))
+    assert [a.read_bytes() == b.read_bytes() for a, b in zip(played, held, strict=True)] == [
+        0,
+        1,
+        0,
+    ]

@@ -1,0 +1,126 @@
+"""Captures that move."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from splatkit.cli.main import main
+from splatkit.core.errors import InputError
+from splatkit.scenes import describe_capture, load_scene
+from splatkit.scenes.synth.clip import generate_clip
+from tests.shared_data import shared_path
+
+SIZE = {"views": 4, "frames": 5, "width": 48}
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    for layout in ("videos", "nerfstudio"):
+        generate_clip(folder / layout, layout=layout, **SIZE)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_cache(clips, monkeypatch):
+    monkeypatch.setenv("SPLATKIT_CACHE", str(clips / "cache"))
+
+
+@pytest.fixture
+def videos(clips, tmp_path):
+    return shutil.copytree(clips / "videos", tmp_path / "videos")
+
+
+def test_videos_give_the_same_views_as_pictures(clips, videos):
+    # As in the data set, the numbers may have gaps.
+    (videos / "cam03.mp4").rename(videos / "cam10.MP4")
+    (videos / "cam02.mp4").rename(videos / "cam9.mp4")
+    scene, pictures = load_scene(videos), load_scene(clips / "nerfstudio")
+    expected = [view for view in pictures.views if view.split != "val"]
+    found = sorted(scene.views, key=lambda view: view.name.replace("cam9", "cam09"))
+    assert scene.seconds == pytest.approx(2, abs=0.5)
+    for view, other in zip(found, expected, strict=True):
+        assert (view.split, view.camera.time) == (other.split, other.camera.time)
+        torch.testing.assert_close(view.camera.world_to_camera, other.camera.world_to_camera)
+        assert (view.read().rgb.float() - other.read().rgb).abs().mean() < 3
+    assert [view.camera.time for view in pictures.views if view.split == "val"][:2] == [
+        1 / 8,
+        3 / 8,
+    ]
+
+
+def test_a_video_of_another_length_is_named(videos, tmp_path):
+    generate_clip(tmp_path / "short", layout="videos", **(SIZE | {"frames": 3}))
+    shutil.copy(tmp_path / "short" / "cam02.mp4", videos)
+    with pytest.raises(
+        InputError, match=r"cam02\.mp4: has 3 frames, where the other videos have 5"
+    ):
+        load_scene(videos)
+
+
+def test_a_missing_camera_is_named(videos):
+    (videos / "cam01.mp4").unlink()
+    with pytest.raises(InputError, match=r"4 poses, but there are 3 videos.*number 1\).*restore"):
+        load_scene(videos)
+
+
+def test_too_few_rows_are_refused(videos):
+    np.save(videos / "poses_bounds.npy", np.load(videos / "poses_bounds.npy")[:3])
+    with pytest.raises(InputError, match=r"poses_bounds\.npy: has 3 poses, but there are 4 videos"):
+        load_scene(videos)
+
+
+def test_a_damaged_video_is_named(videos):
+    (videos / "cam01.mp4").write_bytes(b"not a video")
+    with pytest.raises(InputError, match=r"cam01\.mp4: cannot be read as a video"):
+        load_scene(videos)
+
+
+def rewritten(clips, tmp_path, change):
+    folder = shutil.copytree(clips / "nerfstudio", tmp_path / "clip")
+    for path in folder.glob("transforms_*.json"):
+        document = json.loads(path.read_text())
+        change(document)
+        path.write_text(json.dumps(document))
+    return folder
+
+
+def test_times_in_any_unit_run_from_0_to_1(clips, tmp_path):
+    def in_seconds(document):
+        for frame in document["frames"]:
+            frame["time"] = str(100 + 8 * frame["time"])
+
+    scenes = load_scene(rewritten(clips, tmp_path, in_seconds)), load_scene(clips / "nerfstudio")
+    assert len({tuple(view.camera.time for view in scene.views) for scene in scenes}) == 1
+
+
+def test_frames_without_a_time_are_named(clips, tmp_path):
+    folder = rewritten(clips, tmp_path, lambda document: document["frames"][1].pop("time"))
+    assert "3 of 24 frames, such as images/cam00/" in describe_capture(folder)["warnings"][0]
+    assert not load_scene(folder).is_clip
+
+
+def test_one_moving_camera_trains_as_in_d_nerf(make_scene, tmp_path):
+    folder = shutil.copytree(make_scene(layout="blender", cut_out="alpha"), tmp_path / "scene")
+    for path in folder.glob("transforms_*.json"):
+        document = json.loads(path.read_text())
+        for index, frame in enumerate(document["frames"]):
+            frame["time"] = index / (len(document["frames"]) - 1)
+        path.write_text(json.dumps(document))
+    flags = ["--scene", folder, "--out", tmp_path / "run", "--eval", "--steps", 150]
+    assert main(["train", *map(str, flags), "--max-gaussians", "3000"]) == 0
+    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["psnr"] > 17
+    assert 'method = "dynamic"' in (tmp_path / "run" / "config.toml").read_text()
+
+
+def test_synth_refuses_the_other_kinds_flags(tmp_path):
+    assert main(["synth", "dynamic", str(tmp_path / "a"), "--depths"]) == 2
+    assert main(["synth", "object", str(tmp_path / "a"), "--frames", "3"]) == 2
+
+
+def test_a_real_clip():
+    facts = describe_capture(shared_path("data/balance_4cam"))
+    assert (facts["images"], facts["instants"]) == (136, 34)
