@@ -7,7 +7,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
 from splatkit.fields.specs import MOST_COLUMNS, GridSpec, check_choice, span
 
-_COARSEST = 16
+_COARSEST, _WIDEST_SPAN = 16, 128
 # Levels and features. The dense two are those of "Hardware Acceleration of Neural Graphics".
 _SHAPES = {"hash": (8, 4), "probes": (8, 4), "dense": (8, 2), "coarse": (2, 8)}
 _MOST_DENSE_VERTICES = {"dense": 173**3, "coarse": 128**3}
@@ -70,7 +70,7 @@ class GridSettings:
 
     def spec(self, dimensions: int) -> GridSpec:
         """Of settings that are sized."""
-        coarsest = self.resolution if self.kind == "coarse" else _COARSEST
+        coarsest = self.resolution if self.kind == "coarse" else max(_COARSEST, self.resolution // _WIDEST_SPAN)
         return GridSpec(
             dimensions,
             self.levels,

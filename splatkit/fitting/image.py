@@ -15,7 +15,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.fields.fitted import Domain, FittedField
 from splatkit.fitting.pixels import PixelRows
-from splatkit.fitting.target import Advice, integers, psnr
+from splatkit.fitting.target import Advice, Sweep, integers, psnr
 
 _RESIDENT_BYTES = 320 * 2**20
 # Pixels that are read from the scratch file for each one that is trained on.
@@ -37,6 +37,7 @@ class ImageTarget:
         self.domain = Domain((0, 0), max(height, width), (height, width), span=self._white)
         count = min(height, max(1, _RESIDENT_BYTES // pixels.row_bytes))
         self._numbers = torch.arange(count, device=device) * height // count
+        self._sweep = Sweep(count * width)
         self._rows = self._read(0).new_empty(count, width, self.channels, device=device)
         for place, number in enumerate(self._numbers.tolist()):
             self._rows[place] = self._read(number)
@@ -56,9 +57,9 @@ class ImageTarget:
             targets, numbers = (integers(n, fresh, generator).tolist() for n in (held, height))
             for place, number in zip(targets, numbers, strict=True):
                 self._rows[place], self._numbers[place] = self._read(number), number
-        places, columns = integers(held, count, generator), integers(width, count, generator)
-        values = self._rows.flatten(0, 1).index_select(0, places * width + columns)
-        points = torch.stack([columns, self._numbers.index_select(0, places)], 1)
+        taken = self._sweep.take(count, generator)
+        values = self._rows.flatten(0, 1).index_select(0, taken)
+        points = torch.stack([taken % width, self._numbers.index_select(0, taken // width)], 1)
         return (points + 0.5) / self.domain.side, (values.int() & self._white) / self._white
 
     def loss(self, found: Tensor, wanted: Tensor) -> Tensor:

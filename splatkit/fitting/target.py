@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,26 @@ class Target(Protocol):
         """The errors by name, and a picture."""
 
     def close(self) -> None: ...
+
+
+class Sweep:
+    """Batches that take each of `total` items once before any comes again.
+
+    A batch has one item from every run of neighbours, so it is spread evenly and lies in order.
+    """
+
+    def __init__(self, total: int) -> None:
+        self._total, self._batches = total, 0
+        self._phases: Tensor | None = None
+
+    def take(self, count: int, generator: torch.Generator) -> Tensor:
+        run = -(-self._total // count)
+        if self._phases is None:
+            self._phases = integers(run, count, generator)
+        stride = next(n for n in itertools.count(round(0.618 * run)) if math.gcd(n, run) == 1)
+        self._batches += 1
+        firsts = torch.arange(count, device=generator.device) * self._total // count
+        return (firsts + (self._phases + self._batches * stride) % run).clamp_max_(self._total - 1)
 
 
 def psnr(mean_squared_error: float) -> float:

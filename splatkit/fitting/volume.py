@@ -15,7 +15,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.fields.fitted import Domain, FittedField
 from splatkit.fitting.pictures import lit_volume
-from splatkit.fitting.target import Advice, integers, psnr
+from splatkit.fitting.target import Advice, Sweep, psnr
 from splatkit.formats.reading import reading
 
 _VOXELS_PER_ROW = 64
@@ -30,6 +30,7 @@ class VolumeTarget:
         if not math.isfinite(high - low):
             raise InputError(path, "holds NaN or infinity", "Replace those with numbers")
         self.domain = Domain((0, 0, 0), max(values.shape), values.shape, low, high - low or 1.0)
+        self._sweep = Sweep(values.size)
         self._values = torch.from_numpy(values).to(device).sub_(low).div_(self.domain.span)
 
     def advice(self, on_gpu: bool) -> Advice:
@@ -39,7 +40,7 @@ class VolumeTarget:
         return Advice(int(self.domain.side), log2_rows, samples)
 
     def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        z, y, x = (integers(size, count, generator) for size in self.domain.shape)
+        z, y, x = torch.unravel_index(self._sweep.take(count, generator), self.domain.shape)
         return (torch.stack([x, y, z], 1) + 0.5) / self.domain.side, self._values[z, y, x, None]
 
     def loss(self, found: Tensor, wanted: Tensor) -> Tensor:
