@@ -45,7 +45,7 @@ class ImageTarget:
     def advice(self, on_gpu: bool) -> Advice:
         pixels = math.prod(self.domain.shape)
         log2_rows = min(max(round(math.log2(pixels / _PIXELS_PER_ROW)), 12), 24)
-        samples = max(2**29, 8 * pixels) if on_gpu else max(min(32 * pixels, 2**25), 2 * pixels)
+        samples = max(2**29, 8 * pixels) if on_gpu else max(min(32 * pixels, 2**25), 3 * pixels)
         return Advice(
             max(int(self.domain.side) // 2, min(int(self.domain.side), 256)), log2_rows, samples
         )

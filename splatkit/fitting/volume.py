@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,11 @@ class VolumeTarget:
     def assess(self, model: FittedField, decoded: Path) -> tuple[dict[str, Any], Tensor]:
         """The peak of the PSNR is the range of the values."""
         errors: list[float] = []
-        write_volume(model, decoded, self._values, errors)
+
+        def look(z: int, values: Tensor) -> None:
+            errors.append(float((values - self._values[z]).square().mean()))
+
+        write_volume(model, decoded, look)
         facts = {"psnr": psnr(float(np.mean(errors))), "raw_bytes": self._values.nbytes}
         return facts, lit_volume(model)
 
@@ -58,9 +62,9 @@ class VolumeTarget:
 
 
 def write_volume(
-    model: FittedField, path: Path, truth: Tensor | None = None, errors: list[float] | None = None
+    model: FittedField, path: Path, look: Callable[[int, Tensor], None] | None = None
 ) -> None:
-    """As float32, a slice at a time. With `truth`, each slice's squared error joins `errors`."""
+    """As float32, a slice at a time. `look` sees each slice, scaled from 0 to 1, and its number."""
     if path.suffix.lower() != ".npy":
         raise InputError(
             path, "is not a format that a fitted volume is decoded to", "End it in .npy"
@@ -71,8 +75,8 @@ def write_volume(
         np.lib.format.write_array_header_1_0(file, header)
         for z, values in enumerate(_slices(model)):
             file.write((domain.low + domain.span * values).cpu().numpy().data)
-            if truth is not None and errors is not None:
-                errors.append(float((values - truth[z]).square().mean()))
+            if look:
+                look(z, values)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import format_size
 from splatkit.fields.field import FieldSpec
@@ -75,6 +75,8 @@ class FieldRun(Run):
                     name == "batch"
                 )
                 raise InputError(f"{flag} {value}", "cannot go with --method nerf", remedy)
+        if config.splats != Config().splats:
+            log.warning("The settings of splats do nothing for a field, whose own are --nerf.*")
 
     def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:
         initial = read_any(Path(config.init))

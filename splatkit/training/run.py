@@ -132,6 +132,8 @@ class Run:
             return Result(metrics, folder.path, held, team.rank)
 
     def _check_method(self, config: Config) -> None:
+        if config.nerf != Config().nerf:
+            log.warning("The settings of nerf do nothing without --method nerf.")
         self._factory = self._request.method or find_method(config.method)
 
     def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:

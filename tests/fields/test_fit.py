@@ -11,6 +11,7 @@ from PIL import Image
 import splatkit
 from splatkit.cli.main import main
 from splatkit.fitting.pixels import PixelRows
+from splatkit.fitting.target import Sweep
 
 SMALL = ["--steps", "120", "--batch", "1024", "--width", "32", "--device", "cpu"]
 
@@ -70,6 +71,13 @@ def test_an_image_is_fitted_and_decoded(tmp_path, monkeypatch, kind, channels, d
     )
     assert main(["export", str(out), str(tmp_path / "again.tif")]) == 0
     assert (tmp_path / "again.tif").read_bytes() == (out / "decoded.tif").read_bytes()
+
+
+@pytest.mark.parametrize(("total", "count"), [(1000, 50), (1003, 64), (7, 20)])
+def test_a_sweep_takes_everything_before_it_repeats(total, count):
+    sweep, generator = Sweep(total), torch.Generator()
+    taken = torch.cat([sweep.take(count, generator) for _ in range(-(-total // count))])
+    assert taken.unique().tolist() == list(range(total))
 
 
 def save_turned(image, path):
