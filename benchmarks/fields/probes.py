@@ -41,7 +41,7 @@ def image(bench):
 
     pixels = torch.cartesian_prod(torch.arange(533), torch.arange(800)).flip(1).to(bench.device)
     points = (pixels + 0.5) / 800
-    grids = _plain(12, 14, 15, 16) + _probed((8, 14), (10, 16))
+    grids = _plain(12, 14, 16) + _probed((8, 14), (10, 16))
     return _compare(bench, "image", grids, train, lambda model: model.field(points))
 
 
@@ -61,14 +61,14 @@ def lego(bench):
         start_run(settings, out=out, overwrite=True, watchers=[stopwatch])
         return moments[1] - moments[0]
 
-    grids = _probed((8, 14)) + _plain(12, 14) + _probed((10, 16)) + _plain(16)
+    grids = _plain(12, 14, 16) + _probed((8, 14), (8, 16))
     return _compare(
         bench, "lego", grids, train, lambda model: splatkit.render(model, model.viewpoints[0])
     )
 
 
 def _compare(bench, name, grids, train, infer):
-    """Each probed run is set against the plain curve, read off at its PSNR."""
+    """Each probed run is set against the plain curve, read off at its PSNR, if that is on it."""
     runs, models = [], []
     for grid in grids:
         out = bench.work / "-".join(map(str, [name, *grid.values()]))
@@ -84,14 +84,13 @@ def _compare(bench, name, grids, train, infer):
     for run, seconds in zip(runs, timed, strict=True):
         run["inference_seconds"] = seconds
     plain = sorted((run for run in runs if run["kind"] == "hash"), key=lambda run: run["psnr"])
-    for run in (run for run in runs if run["kind"] == "probes"):
-        run["over_plain"] = {
-            key: run[key]
-            / np.exp(
-                np.interp(run["psnr"], [p["psnr"] for p in plain], np.log([p[key] for p in plain]))
-            )
-            for key in ("model_bytes", "training_seconds", "inference_seconds")
-        }
+    scores = [run["psnr"] for run in plain]
+    for run in runs:
+        if run["kind"] == "probes" and scores[0] <= run["psnr"] <= scores[-1]:
+            run["over_plain"] = {
+                key: run[key] / np.exp(np.interp(run["psnr"], scores, np.log([p[key] for p in plain])))
+                for key in ("model_bytes", "training_seconds", "inference_seconds")
+            }
     return runs
 
 

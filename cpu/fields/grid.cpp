@@ -71,35 +71,29 @@ void interpolate(const FieldGrid grid, const Corners<DIMENSIONS>& corners, int c
   }
 }
 
-// With probes, the forward pass read one candidate; this pretends it read their softmax mixture.
 template <int FEATURES, int PROBES, int DIMENSIONS>
 void scatter(const EncodeBackwardArguments args, const Corners<DIMENSIONS>& corners, int count,
              const float* gradients) {
   using Row = Floats<FEATURES>;
+  const FieldGrid& grid = args.forward.grid;
   for (int n = 0; n < count; ++n, gradients += args.forward.columns) {
     const typename Row::Vector gradient = Row::at(gradients);
     for (int corner = 0; corner < corners.COUNT; ++corner) {
       const typename Row::Vector pull = corners.weights[corner][n] * gradient;
-      const size_t first = size_t(corners.rows[corner][n]) * FEATURES;
-      if constexpr (PROBES == 1) {
-        Row::at(args.table_gradients + first) += pull;
-      } else {
-        const size_t slot = size_t(corners.slots[corner][n]) * PROBES;
-        const float* candidates = args.forward.grid.table + first;
-        typename Floats<PROBES>::Vector d_shares = {};
+      const size_t row = corners.template chosen_row<(PROBES > 1)>(grid.offsets, corner, n);
+      Row::at(args.table_gradients + row * FEATURES) += pull;
+      if (PROBES == 1 || !args.share_gradients) continue;
+      const float* candidates = grid.table + size_t(corners.rows[corner][n]) * FEATURES;
+      typename Floats<PROBES>::Vector d_shares = {};
+      UNROLL
+      for (int f = 0; f < FEATURES; ++f) {
+        typename Floats<PROBES>::Vector column;
         UNROLL
-        for (int f = 0; f < FEATURES; ++f) {
-          typename Floats<PROBES>::Vector column;
-          UNROLL
-          for (int k = 0; k < PROBES; ++k) column[k] = candidates[k * FEATURES + f];
-          d_shares += pull[f] * column;
-        }
-        Floats<PROBES>::at(args.share_gradients + slot) += d_shares;
-        UNROLL
-        for (int k = 0; k < PROBES; ++k) {
-          Row::at(args.table_gradients + first + k * FEATURES) += args.shares[slot + k] * pull;
-        }
+        for (int k = 0; k < PROBES; ++k) column[k] = candidates[k * FEATURES + f];
+        d_shares += pull[f] * column;
       }
+      Floats<PROBES>::at(args.share_gradients + size_t(corners.slots[corner][n]) * PROBES) +=
+          d_shares;
     }
   }
 }

@@ -49,13 +49,13 @@ struct EncodeArguments {
   int columns;
 };
 
-// Gradients are added to. Those of the table, or of the points, may be null.
+// Gradients are added to, and may be null. Only the probe that was read gets one, but the shares,
+// which are the softmax of the probes' logits, get theirs as if their mixture had been read.
 struct EncodeBackwardArguments {
   EncodeArguments forward;
-  const float* shares;  // [slots, probes]: the softmax of the probes' logits
   const float* encoded_gradients;
   float* table_gradients;
-  float* share_gradients;
+  float* share_gradients;  // [slots, probes]; only with the table's
   float* point_gradients;
 };
 

@@ -28,21 +28,21 @@ extern "C" __global__ void __launch_bounds__(FIELD_THREADS) encode(EncodeArgumen
                                         blockIdx.y * GRID_FEATURES);
 }
 
-// With probes, the forward pass read one candidate; this pretends it read their softmax mixture.
 MATH void scatter(const EncodeBackwardArguments& args, const Corners& corners, int corner,
                   const Features& gradient) {
+  const FieldGrid& grid = args.forward.grid;
   const float weight = corners.cell.weight(corner);
-  const long long first = (long long)corners.rows[corner] * GRID_FEATURES;
-  if (!corners.has_probes) return add_scaled(args.table_gradients + first, gradient, weight);
-  const long long slot = (long long)corners.slots[corner] * GRID_PROBES;
-  Floats<GRID_PROBES> shares = Floats<GRID_PROBES>::at(args.shares + slot);
+  add_scaled(args.table_gradients + corners.chosen_row(grid, corner) * GRID_FEATURES, gradient,
+             weight);
+  if (!corners.has_probes || !args.share_gradients) return;
+  const float* candidates = grid.table + (long long)corners.rows[corner] * GRID_FEATURES;
+  float d_shares[GRID_PROBES];
   UNROLL
   for (int k = 0; k < GRID_PROBES; ++k) {
-    const long long at = first + k * GRID_FEATURES;
-    add_scaled(args.table_gradients + at, gradient, weight * shares.values[k]);
-    shares.values[k] = weight * dot(gradient, Features::at(args.forward.grid.table + at));
+    d_shares[k] = weight * dot(gradient, Features::at(candidates + k * GRID_FEATURES));
   }
-  add_atomically<GRID_PROBES>(args.share_gradients + slot, shares.values);
+  add_atomically<GRID_PROBES>(args.share_gradients + (long long)corners.slots[corner] * GRID_PROBES,
+                              d_shares);
 }
 
 extern "C" __global__ void __launch_bounds__(FIELD_THREADS)

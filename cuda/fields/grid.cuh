@@ -29,9 +29,12 @@ struct Corners {
     if (has_probes) cell.slots(level, slots);
   }
 
+  MATH long long chosen_row(const FieldGrid& grid, int corner) const {
+    return rows[corner] + (has_probes ? grid.offsets[slots[corner]] : 0);
+  }
+
   MATH Features features(const FieldGrid& grid, int corner) const {
-    const long long row = rows[corner] + (has_probes ? grid.offsets[slots[corner]] : 0);
-    return Features::at(grid.table + row * GRID_FEATURES);
+    return Features::at(grid.table + chosen_row(grid, corner) * GRID_FEATURES);
   }
 
   MATH Features interpolated(const FieldGrid& grid) const {

@@ -58,10 +58,7 @@ def grid_errors(spec: GridSpec, device: torch.device, count: int = 150) -> Error
         return Grid(spec, table, None if offsets is None else offsets.to(device), shares)(points)
 
     def expected(points: Tensor, table: Tensor, shares: Tensor | None = None) -> Tensor:
-        # The straight-through mixture is for the rows alone: points move over what was read.
-        still = reference.encode(spec, table, points.detach(), offsets, shares)
-        moving = reference.encode(spec, table.detach(), points, offsets)
-        return still + moving - moving.detach()
+        return reference.encode(spec, table, points, offsets, shares)
 
     return _compared(found, expected, inputs, device)
 

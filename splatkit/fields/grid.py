@@ -35,14 +35,7 @@ class Grid:
 
     def __call__(self, points: Tensor, columns: int = 0) -> Tensor:
         """Points [N, D] in the unit cube to features, followed by zeros up to `columns`."""
-        shares = self.shares
-        if shares is None and self.offsets is not None and self.is_learning:
-            shares = torch.nn.functional.one_hot(self.offsets.long(), self.spec.probes).float()
-        return _Encode.apply(self, points, self.table, shares, columns or self.spec.columns)
-
-    @property
-    def is_learning(self) -> bool:
-        return torch.is_grad_enabled() and self.table.requires_grad
+        return _Encode.apply(self, points, self.table, self.shares, columns or self.spec.columns)
 
     def struct(self) -> Arguments:
         spec = self.spec
@@ -119,7 +112,6 @@ class _Encode(torch.autograd.Function):
         arguments = Arguments(
             "EncodeBackwardArguments",
             forward=_arguments(grid, points, None, gradient.shape[1]),
-            shares=None if shares is None else operand(shares),
             encoded_gradients=operand(gradient),
             table_gradients=d_table,
             share_gradients=d_shares,

@@ -74,8 +74,8 @@ def _features(
     if shares is None:
         return chosen
     candidates = _rows(table, rows[..., None] + torch.arange(spec.probes, device=rows.device))
-    mixture = (_rows(shares, slots)[..., None] * candidates).sum(-2)
-    return chosen.detach() + (mixture - mixture.detach())
+    mixture = (_rows(shares, slots)[..., None] * candidates.detach()).sum(-2)
+    return chosen + (mixture - mixture.detach())
 
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:

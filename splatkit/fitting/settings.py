@@ -17,7 +17,8 @@ class FitSettings:
     """Samples in each step. 0: chosen."""
     rate: float = 0.0
     """Adam's learning rate. 0: chosen."""
-    probe_rate: float = 0.1
+    probe_rate: float = 0.04
+    """The same, for the choices of learned probes."""
     width: int = 64
     """Neurons in a hidden layer: 16, 32, 64 or 128."""
     hidden_layers: int = 2

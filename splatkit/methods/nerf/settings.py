@@ -30,7 +30,8 @@ class NerfSettings:
     """Parts of space, each with a grid and a batch of its own. 0: one for each rank."""
     rate: float = 0.03
     """Adam's learning rate for the grids."""
-    probe_rate: float = 0.1
+    probe_rate: float = 0.04
+    """The same, for the choices of learned probes."""
     distortion: float = 0.002
     """The weight of the loss that draws each ray's samples together."""
     appearance: bool = False
