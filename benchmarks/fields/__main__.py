@@ -41,10 +41,12 @@ class Bench:
             name, "train", "--scene", self.data / name, "--method", "nerf", "--eval", *flags
         )
 
-    def fit(self, name: str, kind: str, file: str, write) -> dict:
+    def fit(self, name: str, kind: str, file: str, write, on_cpu: str = "") -> dict:
         if not (self.work / file).exists():
             write(self.work / file)
-        return self.run(name, "fit", kind, self.work / file)
+        return self.run(
+            name, "fit", kind, self.work / file, *([] if self.on_gpu else on_cpu.split())
+        )
 
 
 def frames(bench: Bench) -> dict:
@@ -63,13 +65,19 @@ def frames(bench: Bench) -> dict:
 
 
 FIGURES = {
-    "lego": lambda bench: bench.nerf("lego", "--downscale 2 --time-limit 60", "--time-limit 30"),
-    "bonsai": lambda bench: bench.nerf("bonsai", "--downscale 4 --steps 3000", "--time-limit 120"),
+    "lego": lambda bench: bench.nerf("lego", "--downscale 2 --time-limit 30", "--time-limit 30"),
+    "bonsai": lambda bench: bench.nerf(
+        "bonsai", "--downscale 4 --time-limit 30", "--time-limit 120"
+    ),
     "gigapixel": lambda bench: bench.fit(
         "gigapixel", "image", "mosaic.tif", lambda path: subjects.write_mosaic(bench.data, path)
     ),
-    "sdf": lambda bench: bench.fit("sdf", "sdf", "lattice.ply", subjects.write_lattice),
-    "volume": lambda bench: bench.fit("volume", "volume", "cloud.npy", subjects.write_cloud),
+    "sdf": lambda bench: bench.fit(
+        "sdf", "sdf", "lattice.ply", subjects.write_lattice, "--steps 600 --batch 16384"
+    ),
+    "volume": lambda bench: bench.fit(
+        "volume", "volume", "cloud.npy", subjects.write_cloud, "--steps 1200 --batch 16384"
+    ),
     "probes_image": probes.image,
     "probes_lego": probes.lego,
     "kernels": speed.kernels,

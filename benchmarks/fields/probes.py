@@ -88,7 +88,8 @@ def _compare(bench, name, grids, train, infer):
     for run in runs:
         if run["kind"] == "probes" and scores[0] <= run["psnr"] <= scores[-1]:
             run["over_plain"] = {
-                key: run[key] / np.exp(np.interp(run["psnr"], scores, np.log([p[key] for p in plain])))
+                key: run[key]
+                / np.exp(np.interp(run["psnr"], scores, np.log([p[key] for p in plain])))
                 for key in ("model_bytes", "training_seconds", "inference_seconds")
             }
     return runs

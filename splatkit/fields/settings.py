@@ -70,7 +70,11 @@ class GridSettings:
 
     def spec(self, dimensions: int) -> GridSpec:
         """Of settings that are sized."""
-        coarsest = self.resolution if self.kind == "coarse" else max(_COARSEST, self.resolution // _WIDEST_SPAN)
+        coarsest = (
+            self.resolution
+            if self.kind == "coarse"
+            else max(_COARSEST, self.resolution // _WIDEST_SPAN)
+        )
         return GridSpec(
             dimensions,
             self.levels,
