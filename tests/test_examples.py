@@ -36,3 +36,8 @@ def test_a_method_from_outside_the_package(example, tiny_scene, tmp_path):
 
 def test_a_gsplat_script(example):
     assert example("03_from_gsplat.py")[0] > 25
+
+
+def test_a_lidar_sweep_meets_the_scene(example, tiny_run, tmp_path):
+    returned, beams, distance = example("04_lidar.py", tiny_run, tmp_path / "a.png")
+    assert returned > 0.8 * beams and 0.5 < distance < 3 and (tmp_path / "a.png").exists()

@@ -88,10 +88,9 @@ class Environment(BudgetGrowth):
         cameras = torch.stack([view.camera.position for view in self.setup.scene.views])
         centre = base.means.nanmedian(0).values.nan_to_num()
         distances = (base.means - centre).norm(dim=1).nan_to_num(0, 0)
-        most_rows = distances.sort().values[int(0.9 * len(base)) :][:1]
-        radius = (
-            _DOME_RADII
-            * torch.cat([(cameras.to(centre) - centre).norm(dim=1), most_rows]).max().item()
+        most_rows = distances.kthvalue(math.ceil(0.9 * len(base))).values.item()
+        radius = _DOME_RADII * max(
+            most_rows, (cameras.to(centre) - centre).norm(dim=1).max().item()
         )
         size = math.log(0.7 * radius * math.sqrt(4 * math.pi / count))
         return Gaussians(

@@ -21,16 +21,19 @@ from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.raster.render import Frame
 from splatkit.raster.surfels.render import SurfelFrame
 
-_FIRST_BLEND = 0.01
-_BLEND_RATE = 0.05
-_ENVIRONMENT_SPEED = 2
-_HARMONICS_START = 0.25
-_LAST_SHAPING = 0.1
+_FIRST_BLEND, _BLEND_RATE = 0.01, 0.05
+# It keeps surfaces that gain nothing from a reflection from costing rays.
 _BLEND_PENALTY = 0.001
 # The share of the other pixels that is traced too, or a low blend weight could never rise.
 _EXPLORED_SHARE = 0.1
+# The environment starts late and far from its answer, so its means and colours learn faster.
+_ENVIRONMENT_SPEED = 2
+_HARMONICS_START = 0.25
+_LAST_SHAPING = 0.1
+# Propagation enlarges surfels whose blend weight is above the first, and disturbs those below the
+# second.
 _REFLECTIVE, _DIFFUSE = 0.1, 0.05
-_SPREAD, _LEAST_OPACITY, _SABOTAGE = 1.5, 0.0, 0.4
+_SPREAD, _SABOTAGE = 1.5, 0.4
 _SIDES, _SIDE_INTERVAL = "seen_from_the_front", 5
 
 
@@ -114,7 +117,7 @@ class ReflectiveMethod(SurfaceMethod):
             self._environment.refine(table, clock, max(0, census.rows + census.room - len(table)))
             if self._propagates_at(clock):
                 self._propagate(table, clock)
-        elif clock.progress >= self._reflections.start:
+        elif len(table) and clock.progress >= self._reflections.start:
             seeds = self._environment.seeded(Gaussians.from_columns(table.columns), clock)
             self._environment.put(table, Table(seeds.columns()))
 
@@ -139,9 +142,6 @@ class ReflectiveMethod(SurfaceMethod):
         blends = table[BLEND].sigmoid()
         reflective = blends >= _REFLECTIVE
         table["log_scales"][reflective, :2] += math.log(_SPREAD)
-        if _LEAST_OPACITY:
-            logits = table["opacity_logits"]
-            logits[reflective] = logits[reflective].clamp_min(logit(_LEAST_OPACITY))
         generator = self.setup.generator("sabotage", clock.step)
         noise = torch.empty_like(table["sh0"]).uniform_(-_SABOTAGE, _SABOTAGE, generator=generator)
         table["sh0"].add_(noise * (blends <= _DIFFUSE)[:, None])

@@ -18,6 +18,8 @@ from splatkit.raster.surfels.project import FLAT_LOG_SCALE
 from splatkit.raster.surfels.render import SurfelFrame, normal_inconsistency, render_surfels
 
 _DEPTH_SAMPLE_STRIDE = 7
+# Distortion beyond this counts by its logarithm, or silhouettes would drag the background forward.
+_WIDE_SPREAD = 1e-4
 
 
 class SurfaceMethod(SplatMethod):
@@ -58,7 +60,8 @@ class SurfaceMethod(SplatMethod):
             errors = normal_inconsistency(frame, sample.camera) * weights[1:-1, 1:-1]
             loss = loss + errors.sum() * (settings.normal_weight / weights.numel())
         if settings.distortion_weight:
-            spread = (frame.distortion * weights).mean() * typical_depth.square()
+            spreads = frame.distortion.clamp_min(0) * (typical_depth.square() / _WIDE_SPREAD)
+            spread = _WIDE_SPREAD * (spreads.log1p() * weights).mean()
             loss = loss + settings.distortion_weight * spread
         return loss
 

@@ -49,7 +49,7 @@ def generate_scene(
     """Write a scene with known ground truth into the new or empty folder `out`.
 
     Args:
-        kind: `object`, a still life, or `city`, an aerial survey that grows with `views`.
+        kind: `object` or `mirror`, still lifes, or `city`, a survey that grows with `views`.
         views, width, height: as in scenes/KIND.toml unless given. One side implies the other.
         seed: decides the cameras, the points and the flaws.
         layout: how cameras and points are stored; see `LAYOUTS`.

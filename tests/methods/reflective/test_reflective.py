@@ -15,8 +15,12 @@ from splatkit.cli.main import main
 from splatkit.core import transforms
 from splatkit.core.harmonics import rgb_to_sh0
 from splatkit.core.rays import camera_rays
+from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.drawing import painter_of
 from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
+from splatkit.methods.splats.settings import SplatSettings
+from splatkit.methods.surface.method import SurfaceMethod
+from splatkit.methods.surface.settings import SurfaceSettings
 from splatkit.methods.surface.shapes import normals_of
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import SceneOptions, load_scene
@@ -263,3 +267,20 @@ def test_unusable_priors_are_refused(scene, tmp_path, fault, message):
     splats = {"surface": {"normals": str(tmp_path / "maps")}}
     with pytest.raises(splatkit.InputError, match=message):
         splatkit.train(scene, out=tmp_path / "run", method="surface", splats=splats, **RUN)
+
+
+def test_a_silhouette_pulls_far_less_than_its_distortion(scene):
+    """Or the background would be dragged up to the subject, and stand in other views' way."""
+    capture, clock = load_scene(scene, SceneOptions()), Clock(1, 0.5)
+    settings = SplatSettings(surface=SurfaceSettings(distortion_weight=5))
+    method = SurfaceMethod(Setup(capture, settings, torch.device("cpu")))
+    table, sample = (
+        method.initial_table(),
+        Sample(0, capture.views[0].camera, capture.views[0].read()),
+    )
+    frame = dataclasses.replace(method.render(table, sample, clock), depth=torch.ones(36, 48))
+    distortion = torch.full((36, 48), 1e-6)
+    distortion[0, 0] = 0.05
+    frame = dataclasses.replace(frame, distortion=distortion.requires_grad_())
+    method.loss(table, frame, sample, clock).backward()
+    assert 0 < distortion.grad[0, 0] < 0.01 * distortion.grad[1, 1]
