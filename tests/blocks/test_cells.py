@@ -1,0 +1,75 @@
+"""The ground, its cells, and which of them a view needs."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+from splatkit.blocks.blending import blended
+from splatkit.blocks.cells import Cells
+from splatkit.blocks.ground import Ground, rays
+from splatkit.core.camera import Camera
+from splatkit.products.drawable import Drawing
+
+GROUND = Ground(np.zeros(3), np.eye(3), -1.0, 3.0, 10.0)
+
+
+def looking(x, y, height=10.0, tilt=0.0, heading=0.0, lens="pinhole"):
+    turn = Rotation.from_euler("xz", [180 + tilt, heading], degrees=True).as_matrix()
+    focal = 4 if lens == "orthographic" else 40
+    K = [[focal, 0, 20], [0, focal, 15], [0, 0, 1]]
+    return Camera(np.column_stack([turn.T, -turn.T @ (x, y, height)]), K, 40, 30, lens=lens)
+
+
+def grid_of_cells(side):
+    places = 20.0 * np.stack(np.meshgrid(range(side), range(side)), 2).reshape(-1, 2)
+    return Cells(GROUND, places + np.random.default_rng(0).normal(0, 3, places.shape))
+
+
+@pytest.mark.parametrize("lens", ["pinhole", "orthographic", "fisheye"])
+def test_no_cell_in_view_is_left_out(lens):
+    cells, random = grid_of_cells(6), np.random.default_rng(1)
+    for _ in range(40):
+        place, turns = random.uniform(-10, 110, 2), random.uniform(0, (110, 360))
+        camera = looking(*place, random.uniform(1, 30), *turns, lens)
+        origins, directions = rays(camera, random.random((400, 2)))
+        points = origins + random.uniform(0.1, 1, (400, 1)) ** 3 * 150 * directions
+        points = points[(points[:, 2] > GROUND.low) & (points[:, 2] < GROUND.high)]
+        assert set(cells.owners(points[:, :2])) <= set(cells.needed_by(camera))
+
+
+def test_a_view_needs_as_few_cells_in_a_large_city_and_more_towards_the_horizon():
+    for side in (4, 30):
+        assert 1 <= len(grid_of_cells(side).needed_by(looking(30, 30, tilt=20))) <= 4
+    cells, level = grid_of_cells(30), looking(300, 300, tilt=85)
+    assert GROUND.footprint(level) is None and 20 < len(cells.needed_by(level)) < len(cells) / 2
+
+
+def test_clusters_overlap_and_leave_no_photo_out():
+    cameras = [looking(x, y) for x in range(0, 40, 4) for y in range(0, 40, 4)]
+    cells = Cells.clustered(GROUND, cameras, 4)
+    memberships = [cells.trained_by(camera) for camera in cameras]
+    counts = np.bincount(np.concatenate(memberships))
+    assert min(map(len, memberships)) == 1 and counts.min() > 25 and counts.max() < 50
+    assert len(Cells.clustered(GROUND, cameras[:1] * 9, 3)) == 1
+
+
+class Flat:
+    """Ground of one shade, 10 below the camera."""
+
+    def __init__(self, shade):
+        self.shade, self.pixels = shade, 0
+
+    def draw(self, camera, background, depth):
+        ones = torch.ones(camera.height, camera.width)
+        self.pixels += ones.numel()
+        return Drawing(self.shade * ones[..., None].expand(-1, -1, 3), ones, 10 * ones)
+
+
+def test_blocks_fade_into_each_other_and_draw_only_their_windows():
+    cells, camera = Cells(GROUND, np.array([[-5.0, 0], [5.0, 0]])), looking(0, 0)
+    blocks = {0: Flat(0.0), 1: Flat(1.0)}
+    drawn = blended(blocks, cells, camera, camera, (0, 0, 0), "expected", torch.device("cpu"))
+    row = drawn.rgb[15, :, 0]
+    assert row[:15].max() < 1e-3 and row[25:].min() > 0.999 and row.diff().abs().max() < 0.2
+    assert torch.allclose(drawn.alpha, torch.ones(())) and blocks[0].pixels < 40 * 30

@@ -1,0 +1,246 @@
+"""Whole runs with --blocks and --update."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import splatkit
+from splatkit.blocks import training
+from splatkit.blocks.manifest import Manifest
+from splatkit.blocks.model import BlockedModel
+from splatkit.cli.main import main
+from splatkit.products.poses import world_cameras
+from splatkit.raster.checks import relative_error
+from splatkit.scenes import load_scene
+from splatkit.scenes.sfm.registering import Anchors, write_placed
+from splatkit.scenes.synth import generate_scene
+from splatkit.training.signals import Interrupted
+from tests.distributed.threads import CPU, train_on
+from tests.scene_fixtures import QUICK, metrics_of
+
+SETTINGS = {
+    "blocks": "4",
+    "eval": True,
+    "steps": 60,
+    "device": "cpu",
+    "splats": QUICK,
+    "max_gaussians": 3000,
+}
+
+
+@pytest.fixture(scope="module")
+def city(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blocks") / "city"
+    generate_scene("city", folder, views=81, width=32, layout="nerfstudio")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def finished(city):
+    splatkit.train(city, out=city.parent / "run", **SETTINGS)
+    return city.parent / "run"
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def reddened(city):
+    """The photos of one corner, taken again after it has turned red."""
+    folder, content = city.parent / "again", json.loads((city / "transforms.json").read_text())
+    frames = sorted(content["frames"], key=lambda frame: frame["file_path"])
+    content["frames"] = [frames[index] for index in (0, 1, 2, 15, 16, 17, 18, 19, 20)]
+    del content["ply_file_path"]
+    for frame in content["frames"]:
+        (folder / frame["file_path"]).parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.array(Image.open(city / frame["file_path"]).convert("RGB"))
+        pixels[..., 0] = 255
+        Image.fromarray(pixels).save(folder / frame["file_path"])
+    shutil.copy(next(city.glob("*.ply")), folder)
+    (folder / "transforms.json").write_text(json.dumps(content))
+    return folder
+
+
+def files(folder, pattern="**/*"):
+    found = (path for path in folder.glob(pattern) if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in found}
+
+
+def stop_at_block(monkeypatch, number):
+    run, trained = training._run, []
+
+    def stopping(request, scene):
+        if len(trained) == number:
+            raise Interrupted
+        trained.append(request.folder.path.name)
+        run(request, scene)
+
+    monkeypatch.setattr(training, "_run", stopping)
+    return trained
+
+
+def test_the_blocks_in_view_draw_what_the_merged_model_does(finished, city, tmp_path, capsys):
+    whole, model = splatkit.load(finished / "scene.ply"), BlockedModel(finished, CPU)
+    assert len(whole) == metrics_of(finished)["gaussians"] and metrics_of(finished)["psnr"] > 17
+    for camera in world_cameras(load_scene(city))[::9]:
+        assert relative_error(model.draw(camera).rgb, splatkit.render(whole, camera).rgb) < 0.02
+    assert main(["eval", str(finished), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["psnr"] == metrics_of(finished)["psnr"]
+    assert main(["info", str(finished), "--json"]) == 0
+    assert (
+        json.loads(capsys.readouterr().out).items()
+        >= {"blocks": 4, "gaussians": len(whole)}.items()
+    )
+    assert (
+        main(
+            [
+                "render",
+                str(finished),
+                f"--out={tmp_path}/f",
+                "--path=orbit",
+                "--frames=2",
+                "--width=32",
+            ]
+        )
+        == 0
+    )
+    assert main(["export", str(finished), str(tmp_path / "all.spz")]) == 0
+    assert len(splatkit.load(tmp_path / "all.spz")) == len(whole)
+
+
+def test_held_out_photos_train_no_block(finished, city):
+    held_out = {view.name for view in load_scene(city).split(True)[1]}
+    trained = [
+        set(json.loads(c)["positions"]) for c in files(finished, "blocks/*/cameras.json").values()
+    ]
+    assert len(set.union(*trained)) == 81 - len(held_out) and not held_out & set.union(*trained)
+    assert all(len(each) < 50 for each in trained) and trained[0] & set.union(*trained[1:])
+
+
+def test_finished_blocks_survive_and_ranks_train_the_rest_alike(
+    finished, city, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="--resume"):
+        stop_at_block(patch, 2)
+        splatkit.train(city, out=tmp_path, **SETTINGS)
+    with pytest.raises(splatkit.InputError, match="other photos"):
+        splatkit.train(out=tmp_path, resume=True, blocks="3")
+    trained = stop_at_block(monkeypatch, 9)
+    train_on(2, {"blocks": "4"}, out=tmp_path, resume=True)
+    assert sorted(trained) == ["002", "003"]
+    assert files(tmp_path, "scene.ply") == files(finished, "scene.ply")
+
+
+def test_an_update_changes_its_blocks_alone_and_all_at_once(copied, reddened, city, monkeypatch):
+    before, cameras = files(copied), world_cameras(load_scene(city))
+
+    def redness(camera):
+        return BlockedModel(copied, CPU).draw(camera).rgb[8:16, 12:20, 0].mean()
+
+    near, far = redness(cameras[16]), redness(cameras[-1])
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="as it was"):
+        patch.setattr(
+            training, "evaluate", lambda *_: (_ for _ in ()).throw(Interrupted("as it was"))
+        )
+        splatkit.train(reddened, update=copied, steps=200)
+    assert files(copied).items() >= before.items()
+
+    trained = stop_at_block(monkeypatch, 0)
+    splatkit.train(reddened, update=copied, steps=200)
+    assert (
+        not trained
+        and near < 0.7
+        and redness(cameras[16]) > 0.85
+        and redness(cameras[-1]) == pytest.approx(far, abs=0.02)
+    )
+    manifest, after = Manifest.read(copied), files(copied)
+    kept = [name for name in manifest.folders if "update" not in name]
+    assert 0 < len(kept) < 4 and len(list(copied.glob("blocks/0*"))) == 4
+    for name in kept:
+        assert all(after[path] == data for path, data in before.items() if name in path.parts)
+    assert main(["eval", str(copied)]) == 0
+
+
+def test_fields_train_in_blocks(city, tmp_path, capsys):
+    nerf = {"batch": 2048, "grid": {"log2_rows": 10}}
+    flags = {
+        "method": "nerf",
+        "blocks": 2,
+        "eval": True,
+        "steps": 40,
+        "device": "cpu",
+        "nerf": nerf,
+    }
+    model = splatkit.train(city, out=tmp_path, **flags)
+    assert metrics_of(tmp_path)["psnr"] > 14 and not (tmp_path / "scene.ply").exists()
+    frame = splatkit.render(model, world_cameras(load_scene(city))[40])
+    assert frame.rgb.shape == (24, 32, 3) and frame.alpha.min() > 0.5
+    assert main(["export", str(tmp_path), str(tmp_path / "a.ply")]) == 2
+    assert "in blocks" in capsys.readouterr().err
+
+
+def test_overwriting_leaves_no_block_behind(copied, city):
+    (copied / "blocks/notes.txt").write_text("mine")
+    splatkit.train(city, out=copied, overwrite=True, steps=1)
+    assert not (copied / "blocks.json").exists() and list(files(copied / "blocks")) == [
+        Path("notes.txt")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--blocks=0"], "or auto"),
+        (["--blocks=40"], "too many for 81 photos"),
+        (["--blocks=2", "--method=elastic"], "--method elastic"),
+        (["--blocks=2", "--offload=store"], "--offload"),
+        (["--blocks=2", "--viewer", "--port=0"], "--viewer"),
+        (["--update=nowhere"], "not a finished run of --blocks"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(city, tmp_path, capsys, monkeypatch, flags, named):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--scene", str(city), *flags]) == 2
+    assert named in capsys.readouterr().err and not list(tmp_path.rglob("config.toml"))
+
+
+def test_a_damaged_manifest_or_a_lost_block_is_named(copied, capsys):
+    shutil.rmtree(copied / "blocks/002")
+    assert main(["eval", str(copied)]) == 2 and "002" in capsys.readouterr().err
+    text = (copied / "blocks.json").read_text()
+    for damaged in (text[:99], text.replace('"001"', '"../x"'), text.replace('n": 1', 'n": 2')):
+        (copied / "blocks.json").write_text(damaged)
+        assert main(["info", str(copied)]) == 2 and "blocks.json" in capsys.readouterr().err
+
+
+def test_a_manifest_of_version_1_is_read():
+    manifest = Manifest.read(Path(__file__).parent / "version-1")
+    assert manifest.folders == ("000", "001-update-1") and len(manifest.updates) == 1
+    assert manifest.cells.owners(np.array([[-3.0, 0], [3, 0]])).tolist() == [0, 1]
+
+
+def test_new_photos_are_placed_in_the_models_frame(tmp_path):
+    pytest.importorskip("pycolmap")
+    generate_scene("city", tmp_path / "city", views=4, width=240, layout="nerfstudio")
+    scene = load_scene(tmp_path / "city")
+    Image.new("RGB", (240, 180)).save(blank := tmp_path / "blank.png")
+    turned = Image.open(scene.views[2].path).rotate(180)
+    turned.save(tmp_path / "turned.png")
+    photos = [tmp_path / "turned.png", blank]
+    with Anchors(scene, lambda camera: torch.full((camera.height, camera.width), 120.0)) as anchors:
+        placed = anchors.place(photos)
+    write_placed(tmp_path, photos, placed, tmp_path / "transforms.json")
+    assert placed[1] is None
+    found, true = load_scene(tmp_path / "transforms.json"), world_cameras(scene)[2]
+    (camera,) = world_cameras(found)
+    assert (camera.position - true.position).norm() < 3
+    assert camera.world_to_camera[0, :3] @ true.world_to_camera[0, :3] < -0.999
+    with pytest.raises(splatkit.InputError, match="no photo that matches"):
+        write_placed(tmp_path, [blank], [None], tmp_path / "none.json")
