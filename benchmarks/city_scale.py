@@ -37,7 +37,7 @@ from splatkit.products.poses import world_cameras
 from splatkit.scenes import SceneOptions
 from splatkit.scenes.synth import generate_scene
 from splatkit.training.checkpoint import Checkpoint
-from splatkit.training.evaluation import world_camera
+from splatkit.training.evaluation import evaluate, world_camera
 from splatkit.training.memory import peak_bytes
 
 MATRIXCITY_PIXELS = 258_000 * 1920 * 1080
@@ -121,6 +121,11 @@ def blocks(
         print(
             f"| {name} | {metrics['seconds']:.0f} | {metrics['psnr']:.2f} | {near:.2f} | {far:.2f} |"
         )
+    if method == "splats":
+        photos = scene_for(run, None, None, SceneOptions(), [])
+        model = splatkit.load(run / "model.safetensors").to(choose_device())
+        merged = evaluate(model, photos, photos.split(True)[1], perceptual=False)
+        print(f"The blocks merged into one model: {merged['psnr']:.2f} dB")
 
 
 def border_scores(run: Path, blocked: BlockedModel) -> tuple[float, float]:

@@ -30,7 +30,9 @@ class Cells:
         ranks = list(range(1, min(_NEIGHBOURS + 1, len(centres)) + 1))
         gaps, nearest = map(np.asarray, self._tree.query(centres, ranks))
         self._neighbours = nearest[:, 1:]
-        self.margin = _MARGIN * float(np.median(gaps[:, 1])) if len(centres) > 1 else 1.0
+        self.margin = (
+            _MARGIN * float(np.median(gaps[:, 1])) if len(centres) > 1 else ground.distance
+        )
 
     @classmethod
     def clustered(cls, ground: Ground, cameras: Sequence[Camera], count: int) -> Cells:

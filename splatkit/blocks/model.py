@@ -17,9 +17,8 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
-from splatkit.core.transforms import merge
 from splatkit.formats import read_any
-from splatkit.products.drawable import Depth, DrawableSplats, Drawing
+from splatkit.products.drawable import Depth, Drawable, DrawableSplats, Drawing
 from splatkit.products.drawable_field import DrawableField
 from splatkit.training import evaluation
 from splatkit.training.run_folder import RunFolder
@@ -30,7 +29,7 @@ _OUTLINE_SIDE = 5
 
 
 class BlockedModel:
-    """Each splat block gives the Gaussians in its cell. Fields are drawn apart and feathered.
+    """Blocks are drawn apart and feathered. To merge, each gives the Gaussians in its cell.
 
     Attributes:
         loads: how many times a block has been read.
@@ -41,9 +40,8 @@ class BlockedModel:
     ) -> None:
         self._folder, self.device, self.loads = folder, device, 0
         self.manifest = manifest or Manifest.read(folder)
-        self._held: OrderedDict[int, Any] = OrderedDict()
-        self._joined: tuple[list[int], DrawableSplats] | None = None
-        first = self._blocks([0])[0]
+        first = self._read(0)
+        self._held = OrderedDict({0: self._drawable(first)})
         self.is_splats, self.background = isinstance(first, Gaussians), first.background
         self.method: str = first.method
 
@@ -51,10 +49,7 @@ class BlockedModel:
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Drawing:
         cells, local = self.manifest.cells, camera.with_origin(self.manifest.offset)
-        needed = cells.needed_by(local).tolist()
-        if self.is_splats:
-            return self._splats(needed or [0]).draw(camera, background, depth)
-        drawables = dict(zip(needed, map(DrawableField, self._blocks(needed)), strict=True))
+        drawables = self._blocks(cells.needed_by(local).tolist())
         color = self.background if background is None else background
         return blended(drawables, cells, camera, local, color, depth, self.device)
 
@@ -90,23 +85,26 @@ class BlockedModel:
 
     def parts(self) -> Iterator[Gaussians]:
         """Of splats: every block's own Gaussians, one block at a time."""
-        return map(self._read, range(len(self.manifest.folders)))
+        cells = self.manifest.cells
+        for block in range(len(cells)):
+            model = self._read(block)
+            means = model.means.double().numpy() + np.subtract(model.offset, self.manifest.offset)
+            owners = cells.owners(cells.ground.places(np.nan_to_num(means)))
+            yield replace(model[torch.from_numpy(owners == block)], shared={})
 
-    def _splats(self, needed: list[int]) -> DrawableSplats:
-        if self._joined is None or self._joined[0] != needed:
-            self._joined = None
-            self._joined = needed, DrawableSplats(merge(self._blocks(needed)))
-        return self._joined[1]
-
-    def _blocks(self, needed: Sequence[int]) -> list[Any]:
+    def _blocks(self, needed: Sequence[int]) -> dict[int, Drawable]:
         spare = [block for block in self._held if block not in needed]
         for block in spare[:-_SPARE_BLOCKS]:
             del self._held[block]
         for block in needed:
             if block not in self._held:
-                self._held[block] = self._read(block).to(self.device)
+                self._held[block] = self._drawable(self._read(block))
             self._held.move_to_end(block)
-        return [self._held[block] for block in needed]
+        return {block: self._held[block] for block in needed}
+
+    def _drawable(self, model: Any) -> Drawable:
+        kind = DrawableSplats if isinstance(model, Gaussians) else DrawableField
+        return kind(model.to(self.device))
 
     def _read(self, block: int) -> Any:
         path = self.manifest.folder_of(self._folder, block) / "model.safetensors"
@@ -114,12 +112,7 @@ class BlockedModel:
             remedy = "Put it back; if an update has just replaced it, open the model again"
             raise InputError(path, "is missing, and the model lists it", remedy)
         self.loads += 1
-        model, cells = read_any(path), self.manifest.cells
-        if not isinstance(model, Gaussians):
-            return model
-        means = model.means.double().numpy() + np.subtract(model.offset, self.manifest.offset)
-        owners = cells.owners(cells.ground.places(np.nan_to_num(means)))
-        return replace(model[torch.from_numpy(owners == block)], shared={})
+        return read_any(path)
 
 
 def open_blocked(path: Path, device: torch.device) -> BlockedModel | None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from splatkit.blocks.cells import Cells
 from splatkit.blocks.ground import Ground
 from splatkit.blocks.manifest import Manifest, folder_name
+from splatkit.blocks.method import SmallSplats
 from splatkit.blocks.model import BlockedModel
 from splatkit.blocks.survey import members, part_for
 from splatkit.core.errors import InputError, log
@@ -41,6 +43,7 @@ from splatkit.training.trained_cameras import TrainedCameras
 # With the overlap, a block then trains on about twice as many.
 _PHOTOS_PER_BLOCK = 150
 _FEWEST_PHOTOS_PER_BLOCK = 3
+_LARGEST_SCALE = 1.5  # In margins.
 _UNSUPPORTED = ("init", "offload", "splats.refine_poses")
 
 
@@ -52,17 +55,23 @@ class Crew:
     device: torch.device
 
     def train(
-        self, request: Request, scene: Scene, blocks: Mapping[Path, Sequence[View]], again: str
+        self,
+        request: Request,
+        scene: Scene,
+        cells: Cells,
+        blocks: Mapping[Path, Sequence[View]],
+        again: str,
     ) -> None:
         """Finished blocks are left alone, and others go on from their checkpoints."""
         config, team, was_stopped = request.config, self.team, False
         turns = math.ceil(len(blocks) / team.size)
         own = replace(config, blocks="", update="", ranks=1, eval=False, device=str(self.device))
         own = replace(own, time_limit=config.time_limit / turns)
+        method = partial(SmallSplats, largest_scale=_LARGEST_SCALE * cells.margin)
         try:
             for path, views in list(blocks.items())[team.rank :: team.size]:
                 if not _is_finished(folder := RunFolder(path), views):
-                    block = Request(own, request.method, folder, resume=True, overwrite=False)
+                    block = Request(own, method, folder, resume=True, overwrite=False)
                     _run(block, part_for(scene, views))
         except Interrupted:
             was_stopped = True
@@ -96,7 +105,7 @@ def train_blocks(request: Request, crew: Crew) -> Result:
     with ExitStack() as stack:
         team.lead(open_folder)
         blocks = {manifest.folder_of(folder.path, n): group for n, group in enumerate(groups)}
-        crew.train(replace(request, config=config), scene, blocks, "add --resume")
+        crew.train(replace(request, config=config), scene, cells, blocks, "add --resume")
         metrics = team.lead(
             lambda: publish(manifest, folder, scene, test_views, crew.device, began)
         )

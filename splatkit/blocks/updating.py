@@ -61,7 +61,9 @@ def update_blocks(request: Request, crew: Crew) -> Result:
                 folders[block] = folder_name(block, number)
                 blocks[folder.blocks / folders[block]] = group
         log.info(f"The new photos touch {len(blocks)} of {len(folders)} blocks.")
-        crew.train(request, scene, blocks, "run the same command again; the model is as it was")
+        crew.train(
+            request, scene, old.cells, blocks, "run the same command again; the model is as it was"
+        )
         new = replace(old, folders=tuple(folders), updates=(*old.updates, update))
 
         def finish() -> dict[str, object]:
