@@ -18,6 +18,9 @@ from splatkit.distributed.start import joined
 from splatkit.training.config import Config
 
 TOLERANCE = 1e-5
+# Ranks sum a splat's pixels in another order. The rotation's gradient is what is left when
+# large terms cancel, so rounding counts for more in it.
+TOLERANCES = {"quaternions": 1e-4}
 
 
 def main() -> int:
@@ -37,7 +40,7 @@ def main() -> int:
         if ranks.rank == 0:
             print(f"{ranks.size} ranks over {ranks.transport}, largest relative errors:")
             print("\n".join(f"  {name:18}{error:.1e}" for name, error in worst.items()))
-    return 0 if all(error < TOLERANCE for error in worst.values()) else 1
+    return int(not all(error < TOLERANCES.get(name, TOLERANCE) for name, error in worst.items()))
 
 
 if __name__ == "__main__":
