@@ -40,7 +40,7 @@ def start_run(
         return run_launched(seat, asked, overrides, method, watchers)
     request = asked()
     settings = request.config
-    if settings.ranks > 1 and not settings.offload:
+    if settings.ranks > 1:
         return run_spawned(request, watchers)
     if settings.blocks:
         return run_blocks(request, Alone(), choose_device(settings.device), watchers)

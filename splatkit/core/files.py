@@ -30,7 +30,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     except OSError as error:
         raise WriteError(path, error) from error
     finally:
@@ -49,7 +49,7 @@ def remove_partial_files(folder: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     # Makes the rename itself durable. Windows and some network file systems cannot do this.
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -26,7 +26,7 @@ from splatkit.training.protocols import Finish
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.team import Team
 
-_MOST_PREVIEW_ROWS = 1_000_000
+MOST_PREVIEW_ROWS = 1_000_000
 # It indexes one shard's rows, and is sorted again where it is missing.
 _UNSHAREABLE = f"state/{GRID_ORDER}"
 
@@ -73,7 +73,7 @@ class Sharded:
 
     def preview(self) -> Table:
         if self._preview is None:
-            stride = math.ceil(len(self) / _MOST_PREVIEW_ROWS) or 1
+            stride = math.ceil(len(self) / MOST_PREVIEW_ROWS) or 1
             self._preview = Table.joined(list(self._parts(["columns"], stride)))
         return self._preview
 

@@ -19,6 +19,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.distributed.cluster import Seat, meet, own_address
 from splatkit.distributed.placer import ShardPlacer, device_of
+from splatkit.distributed.pooled.placer import PooledPlacer
 from splatkit.distributed.ranks import Ranks
 from splatkit.distributed.tiles import TilePlacer
 from splatkit.distributed.watchdog import Watchdog
@@ -73,6 +74,8 @@ def run_rank(
             return run_blocks(request, ranks, device_of(local_rank, request.config), watchers)
         if request.config.method == "nerf":
             return FieldRun(request, TilePlacer(ranks, local_rank)).execute(watchers)
+        if request.config.offload:
+            return Run(request, PooledPlacer(ranks, local_rank, request)).execute(watchers)
         placer = ShardPlacer(ranks, local_rank)
         result = Run(request, placer).execute(watchers)
     return dataclasses.replace(result, held=placer.shards.own_model) if ranks.rank else result
@@ -98,8 +101,6 @@ def run_launched(
             cause = "were given different settings, and together they train one scene"
             raise InputError(f"The {seat.size} ranks", cause, "Run the same command on each")
         request = ranks.lead(lambda: dataclasses.replace(_restarted(resolve), method=None))
-        if request.config.offload:
-            raise InputError("--offload", "cannot go with several ranks", "Leave one of them out")
         own = {name: os.fspath(overrides[name]) for name in _PER_HOST if name in overrides}
         config = dataclasses.replace(request.config, **own) if seat.rank else request.config
         # The folder may be resumed on another machine, so it must not ask for these ranks.

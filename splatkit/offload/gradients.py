@@ -17,7 +17,7 @@ from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.offload.layout import MOMENTS
 from splatkit.offload.placement import Paged
-from splatkit.offload.split_view import GRADIENT_WIDTHS, SplitView
+from splatkit.offload.split_view import GRADIENT_WIDTHS, PartedView
 from splatkit.raster import structs
 from splatkit.raster.blend import Depth
 from splatkit.raster.loss import photometric_loss
@@ -49,9 +49,9 @@ class PagedGradients:
         plan = self._method.plan(table, sample, clock)
         step = state(plan)
         if self._placement.is_split:
-            self._loss += self._split_step(plan, step, sample, clock)
+            self._loss += self._split_step(plan, step, sample, clock) / self._placement.team.size
         else:
-            self._loss += self._whole_step(plan, tensors, step)
+            self._loss += self._whole_step(table, sample, clock, plan, tensors, step)
             self._pager.history.record(step.values["rates"], self._method.rates(clock))
         self._steps += 1
 
@@ -66,7 +66,15 @@ class PagedGradients:
         """Its buffers go too, since whatever comes next needs their memory."""
         self._fused = None
 
-    def _whole_step(self, plan: StepPlan, tensors: AdamTensors, step: Arguments) -> float:
+    def _whole_step(
+        self,
+        table: Table,
+        sample: Sample,
+        clock: Clock,
+        plan: StepPlan,
+        tensors: AdamTensors,
+        step: Arguments,
+    ) -> float:
         fused = self._fused = self._fused or FusedStep(self._device)
         # A GPU computes while the host looks ahead. On the CPU only the I/O threads can.
         if self._device.type == "cpu":
@@ -88,7 +96,7 @@ class PagedGradients:
         if camera.world_to_camera.requires_grad:
             pose_sums = camera_state.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
 
-        with closing(SplitView(camera, pager.budget, pager.store.folder)) as view:
+        with closing(self._placement.view_of(camera)) as view:
             view.add_all(
                 self._project(table, plan, camera_state)[0]
                 for table in pager.padded_tables([blocks for _, blocks in parts])
@@ -111,6 +119,7 @@ class PagedGradients:
                 self._placement.directory.replace(indices, saved)
             pager.history = after
         if pose_sums is not None:
+            pose_sums = self._placement.team.total(pose_sums)
             camera.world_to_camera.backward(
                 structs.pose_gradient(camera.world_to_camera, pose_sums)
             )
@@ -154,7 +163,7 @@ class PagedGradients:
         self._backend.update(arguments)
 
 
-def _loss_and_gradients(view: SplitView, plan: StepPlan, device: torch.device) -> float:
+def _loss_and_gradients(view: PartedView, plan: StepPlan, device: torch.device) -> float:
     background = torch.tensor(plan.background, dtype=torch.float32, device=device)
     depth: Depth | None = "expected" if plan.with_depth else None
     drawn = view.blend(background, depth, trains=True, absolute=plan.absolute)

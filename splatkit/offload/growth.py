@@ -13,25 +13,30 @@ from splatkit.methods.context import Census
 from splatkit.offload.cutting import cut
 from splatkit.offload.directory import Directory
 from splatkit.offload.pager import Pager
+from splatkit.training.team import Team
+
+
+def surveyed(pager: Pager, directory: Directory, survey: Callable[[Table], Tensor]) -> Tensor:
+    regions = _regions(directory.blocks, pager.budget.part_blocks)
+    nothing = survey(pager.layout.empty_table(0, pager.budget.device))
+    return sum(map(survey, pager.tables(regions, with_state=True)), nothing)
 
 
 def regrown(
     pager: Pager,
     directory: Directory,
-    room: int,
-    survey: Callable[[Table], Tensor],
+    census: Census,
     change: Callable[[Table, Census], None],
+    team: Team,
 ) -> Directory:
-    """No block may be on the device. `room` is how many rows may be added."""
+    """No block may be on the device."""
     regions = _regions(directory.blocks, pager.budget.part_blocks)
     if not regions:
         return directory
-    surveys = map(survey, pager.tables(regions, with_state=True))
-    census = Census(directory.rows, room, sum(surveys, next(surveys)))
     # Backwards, so that the regions still in the cache come first.
     regions.reverse()
     for number, table in enumerate(pager.tables(regions, with_state=True)):
-        blocks, table.part = regions[number], number
+        blocks, table.part = regions[number], number * team.size + team.rank
         before = None if blocks["trained"].any() else _fingerprint(table)
         change(table, census)
         if before is None or _fingerprint(table) != before:

@@ -137,6 +137,11 @@ class BlockLog:
 
     def commit(self, write_index: Callable[[dict[int, Place]], None]) -> None:
         """Make the current places durable. No write may be under way."""
+        self.prepare(write_index)
+        self.confirm()
+
+    def prepare(self, write_index: Callable[[dict[int, Place]], None]) -> None:
+        """The first half of a commit, after which both the old places and the new are whole."""
         for number, segment in list(self._segments.items()):
             if segment.live and not segment.is_synced:
                 try:
@@ -145,13 +150,18 @@ class BlockLog:
                 except OSError as error:
                     raise WriteError(self._path(number), error) from error
                 segment.is_synced = True
-        current = {number for number, segment in self._segments.items() if segment.live}
         # Until the index is known to be replaced, either one may be the one on disk.
-        self._committed |= current
+        self._committed |= self._live_segments()
         self._head += 1
         write_index(self._places)
-        self._committed = current
+
+    def confirm(self) -> None:
+        """The second half, with no write since the first."""
+        self._committed = self._live_segments()
         self.delete_unused()
+
+    def _live_segments(self) -> set[int]:
+        return {number for number, segment in self._segments.items() if segment.live}
 
     def delete_unused(self) -> None:
         with self._lock:

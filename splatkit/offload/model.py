@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,13 @@ from splatkit.core.transforms import merge
 from splatkit.formats.dispatch import read_model_parts
 from splatkit.offload import drawing
 from splatkit.offload.budget import Budget, share_out
+from splatkit.offload.directory import Directory
 from splatkit.offload.pager import Pager
 from splatkit.offload.saved import Saved, check_same_run, read_pointer
-from splatkit.offload.store import INDEX, Store
+from splatkit.offload.split_view import SplitView
+from splatkit.offload.store import Store, first_store, store_folder
 from splatkit.products.drawable import Depth, Drawing, thickened
+from splatkit.raster import blend
 from splatkit.training import evaluation
 from splatkit.training.placement import WORKING_BYTES_PER_ROW
 from splatkit.training.run_folder import RunFolder
@@ -44,14 +46,15 @@ class PagedModel:
         most_rows: how many rows could be loaded, and worked on, within those limits.
     """
 
-    def __init__(self, store_folder: Path, device: torch.device, run: str | None = None) -> None:
+    def __init__(self, root: Path, device: torch.device, run: str | None = None) -> None:
         with ExitStack() as stack:
-            store = stack.enter_context(Store(store_folder, writable=False))
-            found = Saved.of(store.snapshot, device) if store.snapshot else None
-            saved = check_same_run(run, found, store.folder)
-            described, self._directory = saved.description, saved.directory
+            self._stores = _opened(root, device, run, stack)
+            saved = self._stores[0][1]
+            described = saved.description
+            self._blocks = np.concatenate([each.directory.blocks for _, each in self._stores])
+            self._in_use: tuple[int, Pager] | None = None
             layout, self._attributes = described.layout, described.attributes
-            self._store, self._saved, self.device = store, saved, device
+            self._saved, self.device = saved, device
             self._pixels, self._pagers = _USUAL_PIXELS, stack.enter_context(ExitStack())
             self._budget = budget = self._budget_for(_USUAL_PIXELS)
             self.close: Callable[[], object] = weakref.finalize(self, stack.pop_all().close)
@@ -64,25 +67,27 @@ class PagedModel:
         )
 
     def __len__(self) -> int:
-        return self._directory.rows
+        return int(self._blocks["rows"].sum())
 
     def parts(self, box: np.ndarray | None = None) -> Iterator[Gaussians]:
         """All rows, in at least one part, or those of the blocks near a world `box` [2, 3]."""
-        blocks = self._directory.blocks
-        if box is not None:
-            low, high = np.sort(box, axis=0) - self.empty.offset
-            blocks = blocks[(blocks["bounds"][:, :6] >= np.concatenate([-high, low])).all(1)]
-        yield from self._parts(blocks)
+        if box is None:
+            return self._parts(lambda blocks: blocks)
+        low, high = np.sort(box, axis=0) - self.empty.offset
+        least = np.concatenate([-high, low])
+        return self._parts(lambda blocks: blocks[(blocks["bounds"][:, :6] >= least).all(1)])
 
     def sample(self) -> Gaussians:
         """A few rows from all over the model."""
-        blocks = self._directory.blocks[:: -(-max(1, len(self._directory)) // _SAMPLED_BLOCKS)]
-        stride = -(-max(1, int(blocks["rows"].sum())) // min(_SAMPLED_ROWS, self.most_rows))
-        return merge([part[::stride].map_columns(torch.clone) for part in self._parts(blocks)])
+        step = -(-max(1, len(self._blocks)) // _SAMPLED_BLOCKS)
+        rows = int(self._blocks["rows"][::step].sum())
+        stride = -(-max(1, rows) // min(_SAMPLED_ROWS, self.most_rows))
+        parts = self._parts(lambda blocks: blocks[::step])
+        return merge([part[::stride].map_columns(torch.clone) for part in parts])
 
     def describe(self) -> dict[str, Any]:
         """Ready for JSON. The bounds include each Gaussian's extent."""
-        empty, blocks = self.empty, self._directory.blocks
+        empty, blocks = self.empty, self._blocks
         bounds = blocks["bounds"].max(0, initial=-np.inf)
         return {
             "method": empty.method,
@@ -95,14 +100,14 @@ class PagedModel:
             "steps": self.steps,
             "blocks": len(blocks),
             "trained_blocks": int(blocks["trained"].sum()),
-            "stored_bytes": self._store.log.live_bytes,
+            "stored_bytes": sum(store.log.live_bytes for store, _ in self._stores),
         }
 
     def draw(
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Drawing:
         self._make_room_for(camera)
-        draw = partial(drawing.draw, self._pager, self._directory)
+        draw = self._draw
         view = draw(self._finish, camera, background, None if depth == "surface" else depth)
         depths = view.depth
         if depth == "surface":
@@ -120,13 +125,28 @@ class PagedModel:
             self.device,
         )
 
-    @cached_property
-    def _pager(self) -> Pager:
-        """On first use, since a GPU's pins its cache."""
-        layout, history = self._saved.description.layout, self._saved.history
-        return self._pagers.enter_context(
-            closing(Pager(self._store, layout, history, self._budget))
-        )
+    def _draw(
+        self,
+        finish: Callable[[Table], Gaussians],
+        camera: Camera,
+        background: Vector | None,
+        depth: blend.Depth | None,
+    ) -> blend.Blended:
+        with closing(SplitView(camera, self._budget, self._stores[0][0].folder)) as view:
+            return drawing.draw_into(view, self._paged(), finish, camera, background, depth)
+
+    def _paged(self) -> Iterator[tuple[Pager, Directory]]:
+        """One pager at a time, since each takes the whole budget, and a GPU's pins its cache."""
+        for number, (store, saved) in enumerate(self._stores):
+            if self._in_use is None or self._in_use[0] != number:
+                self._close_pager()
+                pager = Pager(store, saved.description.layout, saved.history, self._budget)
+                self._in_use = number, self._pagers.enter_context(closing(pager))
+            yield self._in_use[1], saved.directory
+
+    def _close_pager(self) -> None:
+        self._pagers.close()
+        self._in_use = None
 
     def _budget_for(self, pixels: int) -> Budget:
         described = self._saved.description
@@ -139,27 +159,48 @@ class PagedModel:
             pixels=int(_DRAWING_SHARE * pixels),
             photo_bytes=0,
         )
-        return replace(budget, cache_slots=min(budget.cache_slots, len(self._directory) + 2))
+        return replace(budget, cache_slots=min(budget.cache_slots, len(self._blocks) + 2))
 
     def _make_room_for(self, camera: Camera) -> None:
         if camera.width * camera.height <= self._pixels:
             return
         self._pixels = camera.width * camera.height
-        self._pagers.close()
-        vars(self).pop("_pager", None)
+        self._close_pager()
         try:
             self._budget = self._budget_for(self._pixels)
         except InputError:
             size = f"{camera.width}x{camera.height}"
             log.warning(f"A {size} frame takes more memory than the run's limit leaves.")
 
-    def _parts(self, blocks: np.ndarray) -> Iterator[Gaussians]:
-        if not len(blocks):
+    def _parts(self, pick: Callable[[np.ndarray], np.ndarray]) -> Iterator[Gaussians]:
+        if not len(pick(self._blocks)):
             yield self.empty
-        yield from map(self._finish, self._pager.tables(self._pager.in_parts(blocks), False))
+            return
+        for pager, directory in self._paged():
+            parts = pager.in_parts(pick(directory.blocks))
+            yield from map(self._finish, pager.tables(parts, False))
 
     def _finish(self, table: Table) -> Gaussians:
         return Gaussians.from_columns(table.columns, **self._attributes)
+
+
+def _opened(
+    root: Path, device: torch.device, run: str | None, stack: ExitStack
+) -> list[tuple[Store, Saved]]:
+    """Every rank's store, at the checkpoint of rank 0's."""
+
+    def open_one(folder: Path, run: str | None, commit: str | None) -> tuple[Store, Saved]:
+        store = stack.enter_context(Store(folder, writable=False, commit=commit))
+        found = Saved.of(store.snapshot, device) if store.snapshot else None
+        return store, check_same_run(run, found, folder, commit)
+
+    stores = [open_one(first_store(root) or root, run, None)]
+    first = stores[0][1]
+    for rank in range(1, ranks := len(first.record.shards)):
+        if not (folder := store_folder(root, rank, ranks)).is_dir():
+            raise InputError(folder, "is missing", f"Copy it here from the host of rank {rank}")
+        stores.append(open_one(folder, first.description.run, first.commit))
+    return stores
 
 
 def open_paged(path: Path, device: torch.device) -> PagedModel | None:
@@ -170,8 +211,8 @@ def open_paged(path: Path, device: torch.device) -> PagedModel | None:
     folder, run, store = RunFolder(path), None, path
     with suppress(InputError):
         run, named = read_pointer(folder.checkpoint)
-        store = path if (path / INDEX).is_file() else named
-    if not (store / INDEX).is_file():
+        store = path if first_store(path) else named
+    if not first_store(store):
         if run and not folder.model.is_file():
             remedy = "Put the store back, or pass its new folder in place of the run"
             raise InputError(path, f"keeps its Gaussians in {store}, which is gone", remedy)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from splatkit.methods.context import Census, Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.offload import disk, drawing
 from splatkit.offload.directory import Directory, Frustum
-from splatkit.offload.growth import regrown
+from splatkit.offload.growth import regrown, surveyed
 from splatkit.offload.pager import Pager
 from splatkit.offload.saved import Description, Saved, pointing
+from splatkit.offload.split_view import PartedView, SplitView
 from splatkit.offload.working_set import WorkingSet
 from splatkit.training.checkpoint import Record
 from splatkit.training.evaluation import Drawing
@@ -90,7 +91,7 @@ class Paged:
             with torch.no_grad():
                 camera = self._method.plan(self.with_shared(self._no_rows), batch[0], clock).camera
             self._needed, fits = self._set.hold(Frustum(camera))
-            self.is_split = not fits
+            self.is_split = not self._fits_everywhere(fits)
             self._count_view()
             yield self.with_shared(self._set.slots.table if self._set.slots else self._no_rows)
 
@@ -115,7 +116,8 @@ class Paged:
         self._release()
         with self._changing():
             room = disk.room_for_rows(self.pager.store, self.pager.layout, self.directory.blocks)
-            self._set.use(regrown(self.pager, self.directory, room, survey, change))
+            census = self._census(room, surveyed(self.pager, self.directory, survey))
+            self._set.use(regrown(self.pager, self.directory, census, change, self.team))
             self._ahead = {}
 
     def parts(self) -> Iterator[Table]:
@@ -147,12 +149,9 @@ class Paged:
         if self._is_torn:
             log.warning("The step was cut short, so the run will resume from its last checkpoint.")
             return
-        pager = self.pager
-        directory = self._set.saved_directory()
-        pager.flush()
-        saved = Saved(self._description, directory, pager.history, self._shared, record)
-        with pointing(path, self._description.run, pager.store.folder):
-            pager.store.commit(saved.snapshot())
+        snapshot, store = self._flushed(record).snapshot(), self.pager.store
+        with pointing(path, self._description.run, store.folder):
+            store.commit(snapshot)
 
     def write_model(self, finish: Finish, folder: RunFolder) -> None:
         size = len(self) * (self.pager.layout.table_row_bytes(False) + 12)
@@ -172,7 +171,9 @@ class Paged:
     def drawing(self, finish: Finish) -> Drawing:
         def draw(camera: Camera) -> Tensor:
             self._release()
-            image = drawing.draw(self.pager, self.directory, finish, camera).image
+            sources = [(self.pager, self.directory)]
+            with closing(self.view_of(camera)) as view:
+                image = drawing.draw_into(view, sources, finish, camera).image
             return image.clamp_(0, 1).mul_(255).round_().byte()
 
         return Drawing(draw, self._description.attributes["background"], self.pager.budget.device)
@@ -185,7 +186,7 @@ class Paged:
             "store": str(pager.store.folder),
             "blocks": len(blocks),
             "share_trained": float(blocks["trained"].mean()) if len(blocks) else 0.0,
-            "bytes_per_row": pager.store.log.live_bytes / max(1, len(self)),
+            "bytes_per_row": pager.store.log.live_bytes / max(1, self.directory.rows),
             "split_views": self._split_views,
             "rows_in_view": self._rows_in_view / views,
             "bytes_in_view": self._bytes_in_view / views,
@@ -195,6 +196,20 @@ class Paged:
         }
         per_step = {name: count / views for name, count in used.items() if name.startswith("bytes")}
         return {"offload": offload | per_step}
+
+    def view_of(self, camera: Camera) -> PartedView:
+        return SplitView(camera, self.pager.budget, self.pager.store.folder)
+
+    def _fits_everywhere(self, fits: bool) -> bool:
+        return fits
+
+    def _census(self, room: int, survey: Tensor) -> Census:
+        return Census(len(self), room, survey)
+
+    def _flushed(self, record: Record) -> Saved:
+        directory = self._set.saved_directory()
+        self.pager.flush()
+        return Saved(self._description, directory, self.pager.history, self._shared, record)
 
     def _count_view(self) -> None:
         rows = self.directory.blocks["rows"][self._needed]

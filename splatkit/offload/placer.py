@@ -6,6 +6,7 @@ import dataclasses
 import secrets
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ from splatkit.offload.saved import (
     recover_pointer,
 )
 from splatkit.offload.seeding import Seeds
-from splatkit.offload.store import INDEX, Store
+from splatkit.offload.store import Store, facts_of, first_store, run_of, store_folder, stores_in
 from splatkit.offload.trajectory import Trajectory
 from splatkit.training import memory
 from splatkit.training.checkpoint import Record
@@ -60,7 +61,9 @@ class PagedPlacer(Placer):
         self._request = request
         self._factory = request.method or find_method(request.config.method)
         self._resumed: Saved | None = None
-        recover_pointer(request.folder.checkpoint, Path(request.config.offload))
+        self._root = Path(request.config.offload)
+        self._folder = store_folder(self._root, self.team.rank, self.team.size)
+        self.team.lead(lambda: recover_pointer(request.folder.checkpoint, self._root))
 
     def initial_model(self, path: Path) -> Gaussians:
         """Only its first rows, which say what kind of model it is."""
@@ -74,24 +77,20 @@ class PagedPlacer(Placer):
         self._method: SplatMethod = check_method(method)
 
     def trainer(self, start: Start) -> Trainer:
-        folder, request = Path(start.config.offload), self._request
-        if folder.exists() and not folder.is_dir():
-            raise InputError(folder, "is not a folder", "Pass a folder as --offload")
-        if start.continues and not (folder / INDEX).exists():
-            check_same_run(read_pointer(start.folder.checkpoint)[0], None, folder)
-        if (folder / INDEX).exists() and not start.continues:
-            _check_replaceable(folder, request)
+        if self._root.exists() and not self._root.is_dir():
+            raise InputError(self._root, "is not a folder", "Pass a folder as --offload")
+        self._run, self._commit = self.team.lead(lambda: self._find_run(start))
+        if not start.continues and self.team.rank and run_of(self._folder) not in (None, self._run):
+            raise _taken(self._folder)
         self._store = start.stack.enter_context(
-            Store(folder, writable=True, fresh=not start.continues)
+            Store(self._folder, writable=True, fresh=not start.continues, commit=self._commit)
         )
         return super().trainer(start)
 
     def restore(self, start: Start) -> Record:
         store = self._store
         saved = Saved.of(store.snapshot, start.setup.device) if store.snapshot else None
-        self._resumed = check_same_run(
-            read_pointer(start.folder.checkpoint)[0], saved, store.folder
-        )
+        self._resumed = check_same_run(self._run, saved, store.folder, self._commit)
         return self._resumed.record
 
     def photo_cache_bytes(self, start: Start) -> int:
@@ -113,21 +112,22 @@ class PagedPlacer(Placer):
         if resumed:
             layout = _continued_layout(resumed.description.layout, layout, self._store.folder)
         history = resumed.history if resumed else History()
-        rows = resumed.directory.rows if resumed else self.count_seeds(start)
+        rows = resumed.directory.rows if resumed else -(-self.count_seeds(start) // self.team.size)
         self._require_disk(start, layout, rows, history.steps)
 
         limits = Limits(config.bytes_of("host_memory"), config.bytes_of("gpu_memory"))
         budget = share_out(
             layout,
             config.paging,
-            limits,
+            self._own_limits(limits),
             setup.device,
-            rows=max(rows, config.max_gaussians),
+            rows=max(rows, config.max_gaussians // self.team.size),
             pixels=max(view.camera.width * view.camera.height for view in setup.scene.views),
             photo_bytes=feed.promised_bytes,
         )
         if not resumed:
             self._store.clear()
+            self.team.lead(self._clear_stores_of_other_ranks)
         next_key = int(resumed.directory.blocks["key"].max(initial=-1)) + 1 if resumed else 0
         pager = start.stack.enter_context(
             closing(Pager(self._store, layout, history, budget, next_key))
@@ -141,10 +141,12 @@ class PagedPlacer(Placer):
         shared = resumed.shared if resumed else Table({}, shared=template.shared)
         model = self._method.model(template)
         names = "antialiased", "offset", "background", "method"
-        run = resumed.description.run if resumed else secrets.token_hex(8)
+        run = resumed.description.run if resumed else self.team.lead(lambda: secrets.token_hex(8))
         attributes = {name: getattr(model, name) for name in names}
         description = Description(run, layout, attributes, limits, config.paging)
-        self._placement = Paged(pager, directory, shared, description, self._method, self._order)
+        self._placement = self._paged(
+            pager, directory, shared, description, self._method, self._order
+        )
         return self._placement
 
     def gradients(self, start: Start, placement: Placement) -> Gradients:
@@ -163,6 +165,37 @@ class PagedPlacer(Placer):
         )
         return np.concatenate([np.zeros(0, BLOCK), *map(pager.append, tables)])
 
+    def _paged(self, *parts: Any) -> Paged:
+        return Paged(*parts)
+
+    def _own_limits(self, limits: Limits) -> Limits:
+        return limits
+
+    def _find_run(self, start: Start) -> tuple[str | None, str | None]:
+        """The run to go on with or to replace, and its last commit."""
+        root, first = self._root, first_store(self._root)
+        if not start.continues:
+            if first:
+                _check_replaceable(root, self._request)
+            return run_of(root), None
+        run, facts = read_pointer(start.folder.checkpoint)[0], facts_of(root)
+        if not first:
+            check_same_run(run, None, root)
+        ranks = len(facts.get("record", {}).get("shards", ())) or 1
+        if facts.get("run") == run and ranks != self.team.size:
+            remedy = f"Resume with --ranks {ranks}, or start a new run from it with --init"
+            raise InputError(root, f"was not trained on {self.team.size} ranks", remedy)
+        return run, facts.get("commit")
+
+    def _clear_stores_of_other_ranks(self) -> None:
+        """Those of the replaced run, if it had another number of ranks."""
+        size = self.team.size
+        in_use = {store_folder(self._root, rank, size) for rank in range(size)}
+        for folder in set(stores_in(self._root)) - in_use:
+            if self._run and run_of(folder) == self._run:
+                with Store(folder, writable=True, fresh=True) as store:
+                    store.clear()
+
     def _template(self, start: Start) -> Table:
         """A table of no rows, with every tensor that the method keeps."""
         setup, scene = start.setup, start.setup.scene
@@ -170,7 +203,9 @@ class PagedPlacer(Placer):
             scene, points=scene.points[:_FEW_ROWS], colors=scene.colors[:_FEW_ROWS]
         )
         settings = dataclasses.replace(setup.settings, sky=False)
-        method = self._factory(dataclasses.replace(setup, scene=few, settings=settings))
+        method = self._factory(
+            dataclasses.replace(setup, scene=few, settings=settings, part=0, parts=1)
+        )
         table, clock = method.initial_table(), Clock(1, 0.0)
         table.take_rows(torch.zeros(0, dtype=torch.int64, device=setup.device))
         self._method.plan(table, Sample(0, scene.views[0].camera, Photo(torch.zeros(0))), clock)
@@ -185,7 +220,7 @@ class PagedPlacer(Placer):
         config, scene = start.config, start.setup.scene
         share = disk.share_seen(scene, self._order, range(done, config.steps or 2**62))
         grows = config.splats.growth.strategy != "none"
-        trained = share * rows + grows * max(0, config.max_gaussians - rows)
+        trained = share * rows + grows * max(0, config.max_gaussians // self.team.size - rows)
         needed = disk.needed_bytes(layout, rows, trained, grows)
         disk.require_room(self._store, needed, layout)
 
@@ -193,11 +228,15 @@ class PagedPlacer(Placer):
 def _check_replaceable(store: Path, request: Request) -> None:
     """Only --overwrite on the store's own run may empty it."""
     if not (request.overwrite and points_to(request.folder.checkpoint, store)):
-        remedy = "Pass another --offload, or delete that folder"
-        raise InputError(store, "already holds the blocks of a run", remedy)
+        raise _taken(store)
     if request.config.init and Path(request.config.init).resolve() == store.resolve():
         cause = "is the model to start from, and --overwrite would delete it before step 1"
         raise InputError(store, cause, "Pass another --offload")
+
+
+def _taken(store: Path) -> InputError:
+    remedy = "Pass another --offload, or delete that folder"
+    return InputError(store, "already holds the blocks of a run", remedy)
 
 
 def _continued_layout(stored: Layout, wanted: Layout, store: Path) -> Layout:

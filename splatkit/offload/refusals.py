@@ -10,7 +10,6 @@ def check_settings(config: Config) -> None:
     splats = config.splats
     unsupported = {
         f"--optimizer {config.optimizer}": config.optimizer != "adam",
-        f"--ranks {config.ranks}": config.ranks != 1,
         f"--batch {config.batch}": config.batch != 1,
         "--splats.growth.strategy mcmc": splats.growth.strategy == "mcmc",
         f"--splats.smoothness {splats.smoothness:g}": splats.smoothness > 0,

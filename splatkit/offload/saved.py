@@ -43,13 +43,14 @@ class Description:
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """`shared` has the tensors that belong to no row."""
+    """`shared` has the tensors that belong to no row. `commit` is the same in all ranks' stores."""
 
     description: Description
     directory: Directory
     history: History
     shared: Table
     record: Record
+    commit: str | None = None
 
     def snapshot(self) -> Snapshot:
         described = self.description
@@ -60,6 +61,7 @@ class Saved:
             "limits": vars(described.limits),
             "settings": vars(described.settings),
             "record": vars(self.record),
+            "commit": self.commit,
         }
         tensors = self.directory.tensors() | self.shared.flattened(SHARED_GROUPS)
         return Snapshot(tensors | {"drift": torch.from_numpy(self.history.drift)}, metadata)
@@ -84,6 +86,7 @@ class Saved:
             History(tensors["drift"].numpy()),
             Table.from_flattened(tensors, device),
             Record(**stored["record"]),
+            stored.get("commit"),
         )
 
 
@@ -119,8 +122,13 @@ def read_pointer(path: Path) -> tuple[str, Path]:
     return metadata["run"], Path(metadata["store"])
 
 
-def check_same_run(run: str | None, saved: Saved | None, store: Path) -> Saved:
+def check_same_run(
+    run: str | None, saved: Saved | None, store: Path, commit: str | None = None
+) -> Saved:
     if saved is None or run not in (None, saved.description.run):
         cause = "holds no checkpoint" if saved is None else "holds the blocks of another run"
         raise InputError(store, cause, "Pass this run's own store as --offload")
+    if commit not in (None, saved.commit):
+        remedy = "Put back the folders of all ranks as they were at one time"
+        raise InputError(store, "holds another checkpoint than rank 0's store", remedy)
     return saved

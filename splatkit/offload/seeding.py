@@ -69,10 +69,13 @@ class Seeds:
         setup = dataclasses.replace(setup, device=_CPU)
         seeds = self
         if self.count > most and setup.settings.sky and setup.initial is None:
-            yield (sky := _sky(setup, factory))
+            sky = _sky(dataclasses.replace(setup, part=0, parts=1), factory)
+            left = setup.max_gaussians - len(sky)
+            sky.take_rows(torch.arange(len(sky))[setup.part :: setup.parts])
+            yield sky
             settings = dataclasses.replace(setup.settings, sky=False)
             setup = dataclasses.replace(setup, settings=settings)
-            if setup.max_gaussians and (left := setup.max_gaussians - len(sky)) < self.count:
+            if setup.max_gaussians and left < self.count:
                 seeds = Seeds(lambda: _thinned(self.source(), self.count, left), left, self.width)
         for number, rows in enumerate(sorted_regions(seeds.source, seeds.count, most, folder)):
             own = self._region(setup, torch.from_numpy(rows))
@@ -80,6 +83,7 @@ class Seeds:
 
     def _region(self, setup: Setup, rows: torch.Tensor) -> Setup:
         if (model := setup.initial) is not None:
+            rows = rows[setup.part :: setup.parts]
             shapes = {name: getattr(model, name).shape[1:] for name in STANDARD_COLUMNS}
             pieces = rows.split([shape.numel() for shape in shapes.values()], 1)
             columns = {

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -58,9 +58,23 @@ class _Drawn:
     planes: list[Tensor]
 
 
-class SplitView:
+class PartedView(Protocol):
     """Call `add_all`, then `blend`; to train, then `backward` and `gradients`."""
 
+    def add_all(self, parts: Iterable[Splats]) -> None: ...
+
+    def blend(
+        self, background: Tensor, depth: Depth | None, trains: bool = False, absolute: bool = False
+    ) -> Blended: ...
+
+    def backward(self) -> None: ...
+
+    def gradients(self, part: int) -> Tensor | None: ...
+
+    def close(self) -> None: ...
+
+
+class SplitView:
     def __init__(self, camera: Camera, budget: Budget, folder: Path) -> None:
         """Splats that the device has no room for go to a temporary file in `folder`."""
         self._whole, self._device = Region(0, 0, camera.width, camera.height), budget.device

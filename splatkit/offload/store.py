@@ -1,4 +1,8 @@
-"""A store's folder: its lock, its log, and the index that is its checkpoint."""
+"""A store's folder: its lock, its log, and the index that is its checkpoint.
+
+Ranks have a store each, and commit as one. All prepare an index, and the commit has happened once
+rank 0 has confirmed its own. A store that missed the news catches up when it is next opened.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, remove_partial_files
+from splatkit.core.files import WriteError, remove_partial_files, sync_folder
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.offload.log import BlockLog, Place, segment_files
 
 INDEX = "index.safetensors"
+_PREPARED = "prepared.safetensors"
 _KIND, _VERSION = "block index", 1
 _SORT_FOLDER = "sorting.partial"
 
@@ -38,8 +43,13 @@ class Store:
         snapshot: that of the last commit, or None if there was none.
     """
 
-    def __init__(self, folder: Path, *, writable: bool, fresh: bool = False) -> None:
-        """With `fresh`, what it holds is not read, and stays until `clear`."""
+    def __init__(
+        self, folder: Path, *, writable: bool, fresh: bool = False, commit: str | None = None
+    ) -> None:
+        """With `fresh`, what it holds is not read, and stays until `clear`.
+
+        `commit` names the last commit of rank 0's store.
+        """
         self.folder, self.sort_folder = folder, folder / _SORT_FOLDER
         self.snapshot: Snapshot | None = None
         self._lock = FileLock(folder / "store.lock", timeout=0, thread_local=False)
@@ -54,7 +64,7 @@ class Store:
             if writable:
                 raise WriteError(folder, error) from error
         try:
-            self.log = BlockLog(folder, {}) if fresh else self._open(writable)
+            self.log = BlockLog(folder, {}) if fresh else self._open(writable, commit)
         except BaseException:
             self.close()
             raise
@@ -69,16 +79,18 @@ class Store:
         self._lock.release()
 
     def commit(self, snapshot: Snapshot) -> None:
-        def write_index(places: dict[int, Place]) -> None:
-            rows = np.array([(key, *place) for key, place in places.items()], np.int64)
-            tensors = snapshot.tensors | {"places": torch.from_numpy(rows.reshape(-1, 5))}
-            write_tensor_file(self.folder / INDEX, _KIND, _VERSION, tensors, snapshot.metadata)
-
-        # On a full disk, the commit is what frees space.
-        with suppress(WriteError):
-            self.log.compact(before_commit=True)
-        self.log.commit(write_index)
+        self._write(snapshot, INDEX)
+        self.log.confirm()
         self.snapshot = snapshot
+
+    def prepare(self, snapshot: Snapshot) -> None:
+        self._write(snapshot, _PREPARED)
+        self._prepared = snapshot
+
+    def confirm(self) -> None:
+        self._promote()
+        self.log.confirm()
+        self.snapshot = self._prepared
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.folder).free
@@ -88,12 +100,35 @@ class Store:
 
     def clear(self) -> None:
         """Delete what the store holds, and nothing else in its folder."""
-        for path in (self.folder / INDEX, *segment_files(self.folder).values()):
+        for path in (
+            *(self.folder / name for name in (INDEX, _PREPARED)),
+            *segment_files(self.folder).values(),
+        ):
             path.unlink(missing_ok=True)
         self.log = self._open(writable=True)
 
-    def _open(self, writable: bool) -> BlockLog:
+    def _write(self, snapshot: Snapshot, name: str) -> None:
+        def write_index(places: dict[int, Place]) -> None:
+            rows = np.array([(key, *place) for key, place in places.items()], np.int64)
+            tensors = snapshot.tensors | {"places": torch.from_numpy(rows.reshape(-1, 5))}
+            write_tensor_file(self.folder / name, _KIND, _VERSION, tensors, snapshot.metadata)
+
+        # On a full disk, the commit is what frees space.
+        with suppress(WriteError):
+            self.log.compact(before_commit=True)
+        self.log.prepare(write_index)
+
+    def _promote(self) -> None:
+        (self.folder / _PREPARED).replace(self.folder / INDEX)
+        sync_folder(self.folder)
+
+    def _open(self, writable: bool, commit: str | None = None) -> BlockLog:
         index, places = self.folder / INDEX, {}
+        if commit and commit == _metadata(self.folder / _PREPARED).get("commit"):
+            if writable:
+                self._promote()
+            else:
+                index = self.folder / _PREPARED
         if index.exists():
             tensors, metadata, _ = read_tensor_file(index, _KIND, _VERSION)
             places = {key: Place(*rest) for key, *rest in tensors.pop("places").tolist()}
@@ -106,8 +141,32 @@ class Store:
         return log
 
 
-def run_of(folder: Path) -> str | None:
-    """The name of the run whose blocks a store holds, or None where that cannot be read."""
+def store_folder(root: Path, rank: int, ranks: int) -> Path:
+    return root if ranks == 1 else root / f"rank-{rank:03}"
+
+
+def first_store(root: Path) -> Path | None:
+    """The only store in an --offload folder, or rank 0's, if it has a checkpoint."""
+    folders = (store_folder(root, 0, ranks) for ranks in (1, 2))
+    return next((folder for folder in folders if (folder / INDEX).is_file()), None)
+
+
+def stores_in(root: Path) -> list[Path]:
+    folders = root, *sorted(root.glob("rank-[0-9]*"))
+    return [folder for folder in folders if (folder / INDEX).is_file()]
+
+
+def facts_of(root: Path) -> dict[str, Any]:
+    """What the last commit in an --offload folder says of itself, where that can be read."""
+    return _metadata((first_store(root) or root) / INDEX)
+
+
+def run_of(root: Path) -> str | None:
+    """The name of the run whose blocks a folder holds."""
+    return facts_of(root).get("run")
+
+
+def _metadata(index: Path) -> dict[str, Any]:
     with suppress(InputError):
-        return str(read_tensor_file(folder / INDEX, _KIND, _VERSION)[1]["run"])
-    return None
+        return read_tensor_file(index, _KIND, _VERSION)[1]
+    return {}

@@ -114,7 +114,10 @@ def test_drawing_in_regions_gives_the_same_picture(stack, tmp_path, monkeypatch,
     budget = small_budget(CPU, part_blocks=9, splat_bytes=100_000)
     trainer = paged(stack, tmp_path, field(), PATH, 1, budget)
     placement = trainer.placement
-    ours = drawing.draw(placement.pager, placement.directory, trainer.finish, OVERVIEW, None, depth)
+    stores = [(placement.pager, placement.directory)]
+    ours = drawing.draw_into(
+        placement.view_of(OVERVIEW), stores, trainer.finish, OVERVIEW, None, depth
+    )
     expected = render_view(field(), OVERVIEW, depth=depth)
     assert len(drawn) > 8 and drawn[0][0]._spool._spilled
     for plane, whole in zip(vars(ours).values(), vars(expected).values(), strict=False):

@@ -1,0 +1,140 @@
+"""--ranks with --offload."""
+
+import errno
+import shutil
+from contextlib import closing
+
+import pytest
+import torch
+
+import splatkit
+from splatkit.cli.main import main
+from splatkit.core.files import WriteError
+from splatkit.core.transforms import merge
+from splatkit.offload.model import PagedModel
+from splatkit.offload.store import Store
+from splatkit.products.poses import world_cameras
+from splatkit.raster.checks import relative_error
+from splatkit.scenes import load_scene
+from tests.distributed.threads import train_on
+from tests.scene_fixtures import metrics_of
+
+CPU = torch.device("cpu")
+
+
+def settings(scene, folder, working_set="20MB", **splats):
+    paging = {"block_rows": 128, "working_set": working_set, "cache": "1MB"}
+    common = {"scene": str(scene), "steps": 20, "eval": True, "max_gaussians": 3000}
+    return common | {"offload": str(folder / "store"), "paging": paging, "splats": splats}
+
+
+def stored(folder):
+    with closing(PagedModel(folder / "store", CPU)) as model:
+        return merge(list(model.parts())), model.steps
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_scene, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pooled")
+    train_on(2, settings(tiny_scene, folder), out=folder / "run")
+    return folder
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+def resume(folder, ranks=2, steps=25):
+    more = {"offload": str(folder / "store"), "steps": steps}
+    return train_on(ranks, more, out=folder / "run", resume=True)
+
+
+@pytest.mark.parametrize(("working_set", "is_split"), [("20MB", False), ("450kB", True)])
+def test_steps_equal_those_of_one_rank(tiny_scene, tmp_path, working_set, is_split):
+    still = {"growth": {"strategy": "none"}, "refine_poses": True, "compensate_exposure": True}
+    one, three = tmp_path / "one", tmp_path / "three"
+    few = {"steps": 6}
+    splatkit.train(out=one, device="cpu", **settings(tiny_scene, one, **still) | few)
+    train_on(3, settings(tiny_scene, three, working_set, **still) | few, out=three)
+    assert bool(metrics_of(three)["ranks"][0]["offload"]["split_views"]) == is_split
+    assert metrics_of(three)["psnr"] == pytest.approx(metrics_of(one)["psnr"], abs=0.01)
+    camera = world_cameras(load_scene(tiny_scene))[1]
+    pictures = [splatkit.render(splatkit.load(run), camera).rgb for run in (three, one)]
+    assert relative_error(*pictures) < 1e-3
+
+
+def test_the_stores_hold_even_shares_of_the_runs_model(finished, tiny_scene):
+    model, counts = stored(finished)[0], metrics_of(finished / "run")["ranks"]
+    assert torch.equal(splatkit.load(finished / "run/scene.ply").sh_rest, model.sh_rest)
+    assert all(0.4 < rank["gaussians"] / len(model) < 0.6 for rank in counts)
+    camera = world_cameras(load_scene(tiny_scene))[0]
+    with closing(PagedModel(finished / "store", CPU)) as paged:
+        assert relative_error(paged.draw(camera).rgb, splatkit.render(model, camera).rgb) < 1e-4
+    assert main(["info", str(finished / "store")]) == 0
+
+
+def test_ranks_grow_as_one_does(tiny_scene, tmp_path):
+    one, two, more = tmp_path / "one", tmp_path / "two", {"steps": 60, "max_gaussians": 6000}
+    splatkit.train(out=one, device="cpu", **settings(tiny_scene, one) | more)
+    train_on(2, settings(tiny_scene, two) | more, out=two)
+    assert metrics_of(two)["gaussians"] == pytest.approx(metrics_of(one)["gaussians"], rel=0.05)
+    assert metrics_of(two)["psnr"] == pytest.approx(metrics_of(one)["psnr"], abs=0.5)
+
+
+@pytest.mark.parametrize(("dying", "steps"), [("rank-000", 20), ("rank-001", 25)])
+def test_a_death_inside_a_commit_leaves_one_checkpoint_on_all_ranks(
+    copied, monkeypatch, dying, steps
+):
+    confirm = Store.confirm
+
+    def die(store):
+        if store.folder.name == dying:
+            raise SystemError
+        confirm(store)
+
+    with monkeypatch.context() as patch, pytest.raises(Exception):  # noqa: B017
+        patch.setattr(Store, "confirm", die)
+        resume(copied)
+    assert stored(copied)[1] == steps
+    resume(copied, steps=30)
+    assert stored(copied)[1] == 30
+
+
+def test_one_full_disk_leaves_the_last_checkpoint(copied, monkeypatch):
+    prepare, before = Store.prepare, stored(copied)[0]
+
+    def fail(store, snapshot):
+        if store.folder.name == "rank-001":
+            error = OSError(errno.ENOSPC, "No space left on device")
+            raise WriteError(store.folder, error) from error
+        prepare(store, snapshot)
+
+    monkeypatch.setattr(Store, "prepare", fail)
+    with pytest.raises(splatkit.InputError, match=r"rank-001.*No space"):
+        resume(copied)
+    assert torch.equal(stored(copied)[0].means, before.means)
+
+
+def test_stores_that_do_not_belong_together_are_named(copied, finished):
+    with pytest.raises(splatkit.InputError, match="Resume with --ranks 2"):
+        resume(copied, ranks=3)
+    resume(copied)
+    shutil.rmtree(copied / "store/rank-001")
+    with pytest.raises(splatkit.InputError, match=r"rank-001.*is missing"):
+        stored(copied)
+    shutil.copytree(finished / "store/rank-001", copied / "store/rank-001")
+    for use in (stored, lambda folder: resume(folder, steps=30)):
+        with pytest.raises(splatkit.InputError, match=r"rank-001.*another checkpoint"):
+            use(copied)
+
+
+def test_other_ranks_start_from_it_or_replace_it(copied, tiny_scene):
+    new, still = copied / "new", {"growth": {"strategy": "none"}}
+    first = {"init": str(copied / "store"), "steps": 1}
+    train_on(3, settings(tiny_scene, new, **still) | first, out=new)
+    assert len(stored(new)[0]) == len(stored(copied)[0])
+    again = settings(tiny_scene, copied) | {"steps": 2}
+    splatkit.train(out=copied / "run", device="cpu", overwrite=True, **again)
+    assert stored(copied)[1] == 2 and not list(copied.glob("store/rank-*/index*"))
