@@ -1,9 +1,9 @@
 """Fields in tiles, and surveys in blocks. Each command prints a table, and keeps its runs in WORK.
 
-    python benchmarks/city_scale.py tiles WORK                  PSNR and rays a second, by ranks
-    python benchmarks/city_scale.py blocks WORK SCENE           four blocks against one model
-    python benchmarks/city_scale.py larger WORK RUN             a view's cost in a city ten times as large
-    python benchmarks/city_scale.py update WORK RUN             a changed area, from photos with no poses
+    python benchmarks/city_scale.py tiles WORK          PSNR and rays a second, by ranks
+    python benchmarks/city_scale.py blocks WORK SCENE   four blocks against one model
+    python benchmarks/city_scale.py larger WORK RUN     a view's cost in a city ten times as large
+    python benchmarks/city_scale.py update WORK RUN     a changed area, from photos with no poses
 
 RUN is a run of --blocks. With OMP_NUM_THREADS=1, times are one core's processor time.
 """
@@ -67,12 +67,10 @@ def tiles(
     batch: int = 4096,
     width: int = 96,
 ) -> None:
-    """Rays a second are by rank 0's clock: with a core or a GPU for each rank, that is the run's."""
+    """Rays a second are by rank 0's clock: the run's, if each rank has a core or a GPU."""
     if not (scene := work / f"city-{width}").exists():
         generate_scene("city", scene, views=100, width=width)
-    print(
-        "| Ranks | PSNR | Rays a step | Rays a second | Bytes a ray | Projected: one pass over MatrixCity |"
-    )
+    print("| Ranks | PSNR | Rays a step | Rays a second | Bytes a ray | MatrixCity, projected |")
     print("|---" * 6 + "|")
     for count in ranks:
         nerf, out = {"batch": batch, "grid": {"log2_rows": log2_rows}}, work / f"tiles-{count}"
@@ -85,10 +83,8 @@ def tiles(
         speed = each * steps / metrics["seconds"]
         sent = metrics["ranks"][0]["exchanged_bytes"] / steps / each if count > 1 else 0
         days = MATRIXCITY_PIXELS / speed / 86400
-        print(
-            f"| {count} | {metrics['psnr']:.2f} | {each} | {speed:,.0f} | {sent:.0f} | {days:,.1f} days |",
-            flush=True,
-        )
+        cells = f"{metrics['psnr']:.2f} | {each} | {speed:,.0f} | {sent:.0f} | {days:,.1f} days"
+        print(f"| {count} | {cells} |", flush=True)
 
 
 def blocks(
@@ -101,7 +97,7 @@ def blocks(
     downscale: float = 4,
     capacity: int = 0,
 ) -> None:
-    """`capacity` is a block's Gaussians, or its log2_rows. One model trains `longer` times as long."""
+    """`capacity` is a block's Gaussians or log2_rows. One model trains `longer` times as long."""
     settings: dict[str, Any] = {"method": method, "downscale": downscale}
     if method == "nerf":
         settings["nerf"] = {"batch": 4096, "grid": {"log2_rows": capacity or 11}}
@@ -118,9 +114,8 @@ def blocks(
     print("| Model | Seconds | PSNR | Near borders | Elsewhere |\n" + "|---" * 5 + "|")
     for name, (out, metrics) in rows.items():
         near, far = border_scores(out, BlockedModel(run, choose_device()))
-        print(
-            f"| {name} | {metrics['seconds']:.0f} | {metrics['psnr']:.2f} | {near:.2f} | {far:.2f} |"
-        )
+        scores = f"{metrics['psnr']:.2f} | {near:.2f} | {far:.2f}"
+        print(f"| {name} | {metrics['seconds']:.0f} | {scores} |")
     if method == "splats":
         photos = scene_for(run, None, None, SceneOptions(), [])
         model = splatkit.load(run / "model.safetensors").to(choose_device())
@@ -200,7 +195,7 @@ def view_costs(folder: Path, run: Path) -> dict[str, float]:
 
 
 def update(work: Path, run: Path, /) -> None:
-    """A patch of ground in the first block is painted blue, in copies of the photos that show it."""
+    """A patch of ground in the first block is painted blue, in copies of its photos."""
     model = BlockedModel(run, choose_device())
     cells, photos, copy = model.manifest.cells, work / "new photos", work / "updated"
     scene = scene_for(run, None, 1, SceneOptions(), [])

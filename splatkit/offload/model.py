@@ -19,6 +19,7 @@ from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.table import Table
 from splatkit.core.transforms import merge
 from splatkit.formats.dispatch import read_model_parts
+from splatkit.methods.splats.poses import settled
 from splatkit.offload import drawing
 from splatkit.offload.budget import Budget, share_out
 from splatkit.offload.directory import Directory
@@ -181,7 +182,8 @@ class PagedModel:
             yield from map(self._finish, pager.tables(parts, False))
 
     def _finish(self, table: Table) -> Gaussians:
-        return Gaussians.from_columns(table.columns, **self._attributes)
+        model = Gaussians.from_columns(table.columns, **self._attributes)
+        return settled(model, self._saved.way_back)
 
 
 def _opened(

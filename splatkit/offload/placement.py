@@ -15,6 +15,7 @@ from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
+from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import format_size
 from splatkit.core.table import Table
 from splatkit.formats.native import write_native_parts
@@ -169,11 +170,14 @@ class Paged:
                 )
 
     def drawing(self, finish: Finish) -> Drawing:
+        def with_shared(rows: Table) -> Gaussians:
+            return finish(self.with_shared(rows))
+
         def draw(camera: Camera) -> Tensor:
             self._release()
             sources = [(self.pager, self.directory)]
             with closing(self.view_of(camera)) as view:
-                image = drawing.draw_into(view, sources, finish, camera).image
+                image = drawing.draw_into(view, sources, with_shared, camera).image
             return image.clamp_(0, 1).mul_(255).round_().byte()
 
         return Drawing(draw, self._description.attributes["background"], self.pager.budget.device)
@@ -209,7 +213,14 @@ class Paged:
     def _flushed(self, record: Record) -> Saved:
         directory = self._set.saved_directory()
         self.pager.flush()
-        return Saved(self._description, directory, self.pager.history, self._shared, record)
+        return Saved(
+            self._description,
+            directory,
+            self.pager.history,
+            self._shared,
+            record,
+            self._method.way_back(self._shared),
+        )
 
     def _count_view(self) -> None:
         rows = self.directory.blocks["rows"][self._needed]

@@ -43,13 +43,19 @@ class Description:
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """`shared` has the tensors that belong to no row. `commit` is the same in all ranks' stores."""
+    """
+    Attributes:
+        shared: the tensors that belong to no row.
+        way_back: see `SplatMethod.way_back`.
+        commit: a random name, which the stores of all ranks have in common.
+    """
 
     description: Description
     directory: Directory
     history: History
     shared: Table
     record: Record
+    way_back: torch.Tensor | None = None
     commit: str | None = None
 
     def snapshot(self) -> Snapshot:
@@ -62,6 +68,7 @@ class Saved:
             "settings": vars(described.settings),
             "record": vars(self.record),
             "commit": self.commit,
+            "way_back": None if self.way_back is None else self.way_back.tolist(),
         }
         tensors = self.directory.tensors() | self.shared.flattened(SHARED_GROUPS)
         return Snapshot(tensors | {"drift": torch.from_numpy(self.history.drift)}, metadata)
@@ -86,6 +93,7 @@ class Saved:
             History(tensors["drift"].numpy()),
             Table.from_flattened(tensors, device),
             Record(**stored["record"]),
+            torch.tensor(back, dtype=torch.float64) if (back := stored.get("way_back")) else None,
             stored.get("commit"),
         )
 

@@ -7,19 +7,19 @@ rank 0 has confirmed its own. A store that missed the news catches up when it is
 from __future__ import annotations
 
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError, remove_partial_files, sync_folder
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
+from splatkit.offload.locking import locked
 from splatkit.offload.log import BlockLog, Place, segment_files
 
 INDEX = "index.safetensors"
@@ -37,7 +37,7 @@ class Snapshot:
 
 
 class Store:
-    """One process at a time has it open. The system drops the lock of one that dies.
+    """One process writes it, or several read it.
 
     Attributes:
         snapshot: that of the last commit, or None if there was none.
@@ -52,17 +52,8 @@ class Store:
         """
         self.folder, self.sort_folder = folder, folder / _SORT_FOLDER
         self.snapshot: Snapshot | None = None
-        self._lock = FileLock(folder / "store.lock", timeout=0, thread_local=False)
-        try:
-            if writable:
-                folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            remedy = "Wait for it to end, or stop it"
-            raise InputError(folder, "is in use by another process", remedy) from None
-        except OSError as error:
-            if writable:
-                raise WriteError(folder, error) from error
+        self._held = ExitStack()
+        self._held.enter_context(locked(folder, writable))
         try:
             self.log = BlockLog(folder, {}) if fresh else self._open(writable, commit)
         except BaseException:
@@ -76,7 +67,7 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self._lock.release()
+        self._held.close()
 
     def commit(self, snapshot: Snapshot) -> None:
         self._write(snapshot, INDEX)

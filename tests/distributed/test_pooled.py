@@ -53,7 +53,7 @@ def resume(folder, ranks=2, steps=25):
 
 @pytest.mark.parametrize(("working_set", "is_split"), [("20MB", False), ("450kB", True)])
 def test_steps_equal_those_of_one_rank(tiny_scene, tmp_path, working_set, is_split):
-    still = {"growth": {"strategy": "none"}, "refine_poses": True, "compensate_exposure": True}
+    still = {"growth": {"strategy": "none"}, "refine_poses": True, "exposure": True}
     one, three = tmp_path / "one", tmp_path / "three"
     few = {"steps": 6}
     splatkit.train(out=one, device="cpu", **settings(tiny_scene, one, **still) | few)
@@ -63,6 +63,7 @@ def test_steps_equal_those_of_one_rank(tiny_scene, tmp_path, working_set, is_spl
     camera = world_cameras(load_scene(tiny_scene))[1]
     pictures = [splatkit.render(splatkit.load(run), camera).rgb for run in (three, one)]
     assert relative_error(*pictures) < 1e-3
+    assert torch.equal(stored(three)[0].means, splatkit.load(three / "scene.ply").means)
 
 
 def test_the_stores_hold_even_shares_of_the_runs_model(finished, tiny_scene):

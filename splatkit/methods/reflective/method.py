@@ -15,6 +15,7 @@ from splatkit.methods.context import Census, Clock, Sample, Setup
 from splatkit.methods.reflective.environment import SH_DEGREE, Environment
 from splatkit.methods.reflective.parts import BLEND, ENVIRONMENT, as_shared, environment_columns
 from splatkit.methods.reflective.shading import LEAST_BLEND, with_reflections
+from splatkit.methods.splats.poses import settled
 from splatkit.methods.splats.seeding import logit
 from splatkit.methods.surface import shapes
 from splatkit.methods.surface.method import SurfaceMethod
@@ -98,7 +99,7 @@ class ReflectiveMethod(SurfaceMethod):
         )
         environment = Gaussians.from_columns(environment_columns(table.shared))
         environment.log_scales = shapes.thinned(environment.log_scales)
-        environment = self._corrections.settled(table, environment)
+        environment = settled(environment, self.way_back(table))
         shared = model.shared | as_shared(environment.columns())
         return dataclasses.replace(model, quaternions=quaternions, shared=shared)
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.splats.poses import PoseRefiner
@@ -79,9 +78,8 @@ class PhotoCorrections:
             poses[view.name] = refined.world_to_camera.tolist()
         return {"poses.json": {"version": 1, "world_to_camera": poses}}
 
-    def settled(self, table: Table, model: Gaussians) -> Gaussians:
-        """The model without the drift that it has had along with its cameras."""
-        return self._poses.settled_model(table[POSE], model) if POSE in self.names else model
+    def way_back(self, table: Table) -> Tensor | None:
+        return self._poses.way_back(table[POSE]) if POSE in self.names else None
 
     @cached_property
     def _poses(self) -> PoseRefiner:

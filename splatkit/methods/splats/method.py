@@ -22,6 +22,7 @@ from splatkit.methods.splats.classic import ClassicGrowth
 from splatkit.methods.splats.corrections import PhotoCorrections, depth_loss
 from splatkit.methods.splats.growth import Growth
 from splatkit.methods.splats.mcmc import McmcGrowth
+from splatkit.methods.splats.poses import settled
 from splatkit.methods.splats.seeding import initial_model
 from splatkit.raster.blend import Blended
 from splatkit.raster.loss import photometric_loss
@@ -168,7 +169,11 @@ class SplatMethod:
             background=self.settings.background,
             method=self.name,
         )
-        return self._corrections.settled(table, model)
+        return settled(model, self.way_back(table))
+
+    def way_back(self, table: Table) -> Tensor | None:
+        """[4, 4]: the similarity that undoes the scene's drift under refined poses."""
+        return self._corrections.way_back(table)
 
     def attachments(self, table: Table) -> dict[str, Any]:
         """Further results, as JSON by file name."""

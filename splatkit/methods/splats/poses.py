@@ -49,17 +49,14 @@ class PoseRefiner:
         return _motion(correction, self._depths[index]) @ camera.world_to_camera.double()
 
     def settled_poses(self, corrections: Tensor) -> Tensor:
-        """[photos, 4, 4]: the refined poses that go with `settled_model`."""
+        """[photos, 4, 4]: the refined poses that go with `settled`."""
         refined, back = self._refined(corrections)
         poses = refined @ back.inverse()
         poses[:, :3] *= back[:3, :3].det() ** (1 / 3)
         return poses
 
-    def settled_model(self, corrections: Tensor, model: Gaussians) -> Gaussians:
-        back = self._refined(corrections)[1]
-        affine = back[:3].to(model.means)
-        means = model.means @ affine[:, :3].T + affine[:, 3]
-        return dataclasses.replace(transform(model, back[:3, :3]), means=means, offset=model.offset)
+    def way_back(self, corrections: Tensor) -> Tensor:
+        return self._refined(corrections)[1]
 
     def _refined(self, corrections: Tensor) -> tuple[Tensor, Tensor]:
         """The poses, and the similarity that takes them back to where the given ones stand.
@@ -98,3 +95,12 @@ def _subject_depth(camera: Camera, points: Tensor) -> float:
     x, y, z = ((points @ pose[:3, :3].T + pose[:3, 3]) @ camera.K.double().T).unbind(1)
     seen = z[(x > 0) & (x < camera.width * z) & (y > 0) & (y < camera.height * z)]
     return seen.median().item() if len(seen) else 0.0
+
+
+def settled(model: Gaussians, way_back: Tensor | None) -> Gaussians:
+    """The model without the drift that it has had along with its cameras."""
+    if way_back is None:
+        return model
+    affine = way_back[:3].to(model.means)
+    means = model.means @ affine[:, :3].T + affine[:, 3]
+    return dataclasses.replace(transform(model, way_back[:3, :3]), means=means, offset=model.offset)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import splatkit
-from splatkit.methods.splats.poses import PoseRefiner
+from splatkit.methods.splats.poses import PoseRefiner, settled
 from splatkit.methods.splats.sky import is_sky
 from splatkit.scenes import SceneOptions, load_scene
 from splatkit.training.evaluation import world_camera
@@ -68,9 +68,9 @@ def test_settling_puts_the_cameras_back_and_changes_no_picture(tiny_run, tiny_sc
     assert torch.linalg.cross(given - given.mean(0), shifts).mean(0).norm() < 1e-3
     before = camera.replace(world_to_camera=refiner.pose(corrections, 3, camera))
     after = camera.replace(world_to_camera=poses[3])
-    settled = splatkit.render(refiner.settled_model(corrections, model), after).rgb
-    assert (settled - splatkit.render(model, before).rgb).abs().mean() < 1e-4
-    assert (settled - splatkit.render(model, after).rgb).abs().mean() > 1e-3
+    moved = splatkit.render(settled(model, refiner.way_back(corrections)), after).rgb
+    assert (moved - splatkit.render(model, before).rgb).abs().mean() < 1e-4
+    assert (moved - splatkit.render(model, after).rgb).abs().mean() > 1e-3
 
 
 def test_depth_maps_bring_the_depth_closer(make_scene, tmp_path):
