@@ -15,7 +15,7 @@ from splatkit.cli import view
 from splatkit.cli.main import main
 from splatkit.distributed.start import run_rank
 from splatkit.scenes import load_scene
-from splatkit.scenes.synth import generate_scene
+from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.registry import _BUILT_IN
 from splatkit.viewer.ports import address_of
 from tests.distributed.threads import on_ranks
@@ -53,7 +53,7 @@ def ranks_as_threads():
 @pytest.fixture(scope="module")
 def train(tiny_scene, tmp_path_factory):
     clip = tmp_path_factory.mktemp("clip") / "scene"
-    generate_scene("dynamic", clip, views=4, width=32, frames=3)
+    generate_clip(clip, views=4, width=32, frames=3)
 
     @functools.cache
     def train(flags, scene=None):
@@ -112,8 +112,8 @@ def test_an_output_is_made_or_refused(train, tmp_path, monkeypatch, capsys, row,
     command, *name = column.split()
     out, pages = tmp_path / (name[0] if name else "a.ply" if command == "mesh" else "frames"), []
     flags = {
-        "export": [out, *["--steps", 2] * (out.suffix in (".skz", ".html"))],
-        "render": ["--out", out, "--frames", 2, "--width", 32],
+        "export": [out, *["--steps", 2] * (out.suffix == ".skz" and "dynamic" not in row)],
+        "render": ["--out", out, "--path", "orbit", "--frames", 2, "--width", 32],
         "mesh": [out, "--min-views", 1, "--min-fragment", 1],
         "view": ["--port", 0],
     }[command]
@@ -130,7 +130,7 @@ def test_an_output_is_made_or_refused(train, tmp_path, monkeypatch, capsys, row,
     if not works:
         assert "field" in error and not out.exists()
     elif command == "view":
-        assert pages == [200]
+        assert pages in ([200], [302])  # The server's own view has another address.
     elif command == "export" and out.suffix != ".html":
         assert len(splatkit.load(out))
     else:
