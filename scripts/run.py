@@ -1,7 +1,7 @@
 """Set up splatkit in .venv, and run it. Needs only Python and a C++ compiler.
 
 python scripts/run.py demo [FLAGS]     any splatkit command
-python scripts/run.py test [FLAGS]     the tests; flags go to pytest
+python scripts/run.py test [FLAGS]     all tests, side by side; or pytest with these flags
 python scripts/run.py lint             formatting, lint and types; the browser's code needs npm
 """
 
@@ -13,6 +13,7 @@ import sys
 import venv
 from pathlib import Path
 
+SIDE_BY_SIDE = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
@@ -35,7 +36,7 @@ def main(arguments: list[str]) -> int:
     if command == "test":
         if install_viewer_tools():
             print("Without npm's packages, the ONNX and three.js tests skip.", file=sys.stderr)
-        return run("python", "-m", "pytest", *flags, cwd=ROOT)
+        return run("python", "-m", "pytest", *(flags or SIDE_BY_SIDE), cwd=ROOT)
     if command == "lint":
         return lint()
     return run("splatkit", *arguments)
@@ -82,6 +83,7 @@ def lint() -> int:
         ("ruff", "check", "."),
         ("ruff", "format", "--check", "."),
         ("mypy",),
+        ("lint-imports", "--no-cache"),
         ("clang-format", "--dry-run", "--Werror", *native),
     ]
     statuses = [run(*check, cwd=ROOT) for check in checks]

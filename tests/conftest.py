@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -9,6 +10,12 @@ from splatkit.kernels.cuda.backend import CudaBackend
 
 pytest_plugins = ["tests.scene_fixtures"]
 CPU = torch.device("cpu")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers inherit this. They fill the cores, so more threads would only wait."""
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @functools.cache

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from splatkit.cli.output import printable
 from splatkit.cli.parsing import parse
 from splatkit.cli.train import print_result
 from splatkit.core.errors import InputError, log
+from splatkit.core.terminal import printable
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Literal
 
 import tyro
 
-from splatkit.cli.output import printable
 from splatkit.cli.parsing import parse
+from splatkit.core.terminal import printable
 from splatkit.viewer.onnx_runtime import VERSION, fetch_runtime, runtime_files, runtime_folder
 
 

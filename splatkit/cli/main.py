@@ -72,7 +72,7 @@ class _StderrHandler(logging.Handler):
     """Writes to whatever standard error is now, since the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from splatkit.cli.output import printable
+        from splatkit.core.terminal import printable
 
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         try:

@@ -12,10 +12,10 @@ import tyro
 
 from splatkit.cli.inputs import open_drawable, optional_scene_for, scene_for
 from splatkit.cli.keep import kept, parse_keep
-from splatkit.cli.output import printable
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
 from splatkit.core.limits import check_fields
+from splatkit.core.terminal import printable
 from splatkit.scenes.options import SceneOptions
 
 if TYPE_CHECKING:

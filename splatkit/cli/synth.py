@@ -7,9 +7,9 @@ from typing import Literal
 
 import tyro
 
-from splatkit.cli.output import command_line
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError
+from splatkit.core.terminal import command_line
 
 _CLIP_FLAGS = ("views", "frames", "width", "height", "seed", "layout")
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from splatkit.cli.output import command_line, printable
 from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
+from splatkit.core.terminal import command_line, printable
 from splatkit.training.config import Config
 from splatkit.viewer.access import LOOPBACK
 from splatkit.viewer.ports import DEFAULT_PORT, listen

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import viser
 
-from splatkit.cli.output import command_line
 from splatkit.core.errors import InputError
+from splatkit.core.terminal import command_line
 from splatkit.viewer.exporting import tell, unused_path
 from splatkit.viewer.flight import FPS, Flight
 from splatkit.viewer.frusta import GoTo, add_frustum

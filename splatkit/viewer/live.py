@@ -10,8 +10,8 @@ from datetime import timedelta
 
 import viser
 
-from splatkit.cli.output import command_line
 from splatkit.core.errors import InputError
+from splatkit.core.terminal import command_line
 from splatkit.fields.radiance import RadianceField
 from splatkit.products.drawable_field import DrawableField
 from splatkit.training.loop import Progress

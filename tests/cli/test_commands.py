@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from splatkit.cli.main import COMMANDS, main
-from splatkit.cli.output import command_line, printable
+from splatkit.core.terminal import command_line, printable
 from splatkit.scenes.synth import generate_scene
 from tests.scene_fixtures import metrics_of
 

@@ -45,7 +45,10 @@ def damaged_files(folder):
     yield "billions.spz", gzip.compress(content[:8] + struct.pack("<I", 4 * 10**9) + content[12:])
     header, chunk = records(folder / "whole.skz")
     header = json.dumps(json.loads(header) | {"chunks": [65536] * 60_000}).encode()
-    yield "billions.skz", container.start(1) + container.record([header]) + container.record([chunk])
+    yield (
+        "billions.skz",
+        container.start(1) + container.record([header]) + container.record([chunk]),
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")

@@ -87,7 +87,8 @@ class Pooled(Paged):
         return PooledView(self._ranks, camera)
 
     def _fits_everywhere(self, fits: bool) -> bool:
-        is_split, self._is_due = self._ranks.share([not fits, super().wants_checkpoint()]).any(0)
+        votes = self._ranks.share([not fits, super().wants_checkpoint()])
+        is_split, self._is_due = bool(votes[:, 0].any()), bool(votes[:, 1].any())
         if is_split:
             self._set.release()
         return not is_split

@@ -1,0 +1,125 @@
+"""Install splatkit as a user would, outside the checkout and without Node or nvcc, and use it.
+
+python scripts/check_install.py wheel            from a wheel that is built from the sdist
+python scripts/check_install.py git              from this repository's last commit
+python scripts/check_install.py wheel --extras   and then with every extra
+"""
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import tomllib
+import urllib.request
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+HIDDEN_PROGRAMS = {"node", "nodejs", "npm", "npx", "nvcc"}
+MODULES_OF_EXTRAS = "OpenEXR, pillow_heif, lpips, open3d, onnxscript, tensorboardX"
+HAS_CUDA_SOURCES = """
+from splatkit.core.resources import resource_folder
+assert list(resource_folder("cuda").glob("*.cu"))
+"""
+
+
+class Home:
+    """A folder with a new environment, where commands run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.programs = folder, folder / "environment" / "bin"
+        venv.create(self.programs.parent, with_pip=True)
+        path = f"{self.programs}{os.pathsep}{_programs_of_a_user(folder / 'programs')}"
+        self.environment = {n: v for n, v in os.environ.items() if not n.startswith("PYTHON")}
+        self.environment |= {"PATH": path, "PYTHONUNBUFFERED": "1"}
+
+    def run(self, *words: object, fails: bool = False) -> str:
+        command = list(map(str, words))
+        print(" ".join(command), flush=True)
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.environment, capture_output=True, text=True
+        )
+        if bool(done.returncode) != fails:
+            sys.exit(f"{done.stdout}{done.stderr}It ended with status {done.returncode}.")
+        return done.stdout + done.stderr
+
+    def pip(self, *words: object) -> None:
+        self.run("pip", "install", "--constraint", ROOT / "scripts/constraints.txt", *words)
+
+
+def _programs_of_a_user(links: Path) -> Path:
+    links.mkdir()
+    for folder in map(Path, os.get_exec_path()):
+        for program in folder.iterdir() if folder.is_dir() and ROOT not in folder.parents else ():
+            link = links / program.name
+            if program.name not in HIDDEN_PROGRAMS and not link.is_symlink():
+                link.symlink_to(program)
+    return links
+
+
+def built_wheel(home: Home) -> Path:
+    home.pip("build")
+    # By default it builds the sdist, and the wheel from that.
+    home.run("python", "-m", "build", "--outdir", "dist", ROOT)
+    return next(home.folder.glob("dist/*.whl"))
+
+
+def use(home: Home) -> None:
+    home.run("python", "-c", HAS_CUDA_SOURCES)
+    home.run("splatkit", "demo", "--out", "demo", "--steps", 30)
+    flags = "--scene demo/scene --out run --config classic --steps 30 --downscale 2"
+    home.run("splatkit", "train", *flags.split())
+    for name in ("small.skz", "page.html"):
+        home.run("splatkit", "export", "run", name, "--steps", 2)
+    view(home)
+    if 'pip install ".[mesh]"' not in home.run("splatkit", "mesh", "run", "a.ply", fails=True):
+        sys.exit("The error for a missing extra does not say how to add it.")
+
+
+def view(home: Home) -> None:
+    command = ["splatkit", "view", "small.skz", "--port", "0", "--no-open"]
+    print(" ".join(command), flush=True)
+    with subprocess.Popen(
+        command, cwd=home.folder, env=home.environment, stdout=subprocess.PIPE, text=True
+    ) as viewer:
+        try:
+            assert viewer.stdout
+            address = next(found[0] for line in viewer.stdout if (found := _address(line)))
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            page = opener.open(address, timeout=30).read().decode()
+            scripts = re.findall(r'src="([^"]+\.js)"', page)
+            if not scripts or not all(opener.open(f"{address}/{s}").read() for s in scripts):
+                sys.exit("The viewer's page has no script.")
+        finally:
+            viewer.send_signal(signal.SIGINT)
+
+
+def _address(line: str) -> re.Match[str] | None:
+    return re.search(r"http://127\.0\.0\.1:\d+", line)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("source", choices=["wheel", "git"])
+    parser.add_argument("--extras", action="store_true")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        home = Home(Path(folder))
+        source = built_wheel(home).as_uri() if flags.source == "wheel" else f"git+{ROOT.as_uri()}"
+        home.pip(f"splatkit @ {source}")
+        use(home)
+        if flags.extras:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            extras = ",".join(project["optional-dependencies"].keys() - {"dev"})
+            home.pip(f"splatkit[{extras}] @ {source}")
+            home.run("python", "-c", f"import {MODULES_OF_EXTRAS}")
+    print("The installed package works.")
+
+
+if __name__ == "__main__":
+    main()
