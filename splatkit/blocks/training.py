@@ -43,7 +43,7 @@ from splatkit.training.trained_cameras import TrainedCameras
 # With the overlap, a block then trains on about twice as many.
 _PHOTOS_PER_BLOCK = 150
 _FEWEST_PHOTOS_PER_BLOCK = 3
-_LARGEST_SCALE = 1.5  # In margins.
+_LARGEST_SCALE = 3.0  # In margins.
 _UNSUPPORTED = ("init", "offload", "splats.refine_poses")
 
 
