@@ -43,12 +43,13 @@ RUNS: dict[str, dict[str, Any]] = {
     "neither": {"dynamic": {"prune": 0, "masks": False}},
     "unmasked": {"dynamic": {"masks": False}},
     "unpruned": {"dynamic": {"prune": 0}},
+    "lighter": {"dynamic": {"prune": 0.65}},
     "unguided": {"dynamic": {"guided": False}},
     "full": {"dynamic": {"model": "full"}},
     "static": {"method": "splats"},
 }
 # These are the same run until growth ends, so they go on from one checkpoint.
-GROWN_ALIKE = ("lite", "neither", "unmasked", "unpruned")
+GROWN_ALIKE = ("lite", "neither", "unmasked", "unpruned", "lighter")
 CLOCK = time.perf_counter if torch.cuda.is_available() else time.process_time
 
 

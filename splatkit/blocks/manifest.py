@@ -61,12 +61,13 @@ class Manifest:
             if not (folders and all(map(_FOLDER.fullmatch, folders))):
                 raise ValueError("its blocks are not folders of this model")
             x, y, z = map(float, stored["offset"])
+            ground = Ground.from_json(stored["ground"])
+            if not np.isfinite([x, y, z, *centres.flat, *ground.axes.flat, ground.distance]).all():
+                raise ValueError("it has a number that is not finite")
             updates = tuple(
                 Update(str(u["capture"]), dict(u["options"])) for u in stored["updates"]
             )
-            return cls(
-                Cells(Ground.from_json(stored["ground"]), centres), (x, y, z), folders, updates
-            )
+            return cls(Cells(ground, centres), (x, y, z), folders, updates)
 
     def write(self, model: Path) -> None:
         pairs = zip(self.folders, self.cells.centres.tolist(), strict=True)

@@ -212,7 +212,13 @@ def test_a_damaged_manifest_or_a_lost_block_is_named(copied, capsys):
     shutil.rmtree(copied / "blocks/002")
     assert main(["eval", str(copied)]) == 2 and "002" in capsys.readouterr().err
     text = (copied / "blocks.json").read_text()
-    for damaged in (text[:99], text.replace('"001"', '"../x"'), text.replace('n": 1', 'n": 2')):
+    lost = json.dumps(json.loads(text) | {"offset": [float("nan"), 0, 0]})
+    for damaged in (
+        lost,
+        text[:99],
+        text.replace('"001"', '"../x"'),
+        text.replace('n": 1', 'n": 2'),
+    ):
         (copied / "blocks.json").write_text(damaged)
         assert main(["info", str(copied)]) == 2 and "blocks.json" in capsys.readouterr().err
 

@@ -1,0 +1,163 @@
+"""Runs the manual's commands and Python, on tiny stand-ins for their inputs and for a few steps."""
+
+import itertools
+import json
+import re
+import runpy
+import shlex
+import shutil
+import signal
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import trimesh
+from PIL import Image
+
+import splatkit
+from splatkit.cli import view
+from splatkit.cli.main import main
+from splatkit.methods.context import Sample
+from splatkit.scenes import load_scene, sfm, synth
+from tests.test_combinations import ranks_as_threads  # noqa: F401
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("[dos]*/README.md")),
+]
+BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.S)
+# These need a download, or photos that a solver can place. They have tests of their own.
+NEEDS_MORE = re.compile(r"fetch|\.onnx|--update|export walk\.mp4")
+FIELD = "--nerf.batch 2048 --nerf.grid.log2-rows 10"
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+class Desk:
+    """Makes what a page takes for granted, as the page names it."""
+
+    def __init__(self, scene, run):
+        self.scene, self.run = scene, run
+
+    def provide(self, word):
+        path = Path(word)
+        if path.exists():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if word == "runs/lego":
+            self.command(f"splatkit train --scene data/lego --method nerf --out {word}")
+        elif word.startswith("runs/"):
+            shutil.copytree(self.run, Path(*path.parts[:2]), dirs_exist_ok=True)
+        elif path.suffix in (".ply", ".spz"):
+            splatkit.save(splatkit.load(self.run)[::8], path)
+        elif path.suffix == ".tif":
+            Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 20).save(path)
+        elif path.suffix == ".stl":
+            trimesh.creation.icosphere(1).export(path)
+        elif path.suffix == ".npy":
+            np.save(path, np.random.default_rng(0).random((8, 8, 8), np.float32))
+        elif path.suffix == ".json":
+            key = {"camera_to_world": np.eye(4).flatten().tolist(), "fov": 50}
+            path.write_text(json.dumps({"camera_path": [key, key], "fps": 24}))
+        else:
+            shutil.copytree(self.scene, path)
+
+    def command(self, line):
+        _, command, *words = shlex.split(re.sub(r"[][]", "", line), comments=True)
+        words = [word.replace("/ssd/", "") for word in words]
+        named = dict(itertools.pairwise(words))
+        inputs = [named.get(flag) for flag in ("--scene", "--init")]
+        inputs += [words[command == "fit"]] * (command not in ("train", "synth"))
+        inputs += [word for word in words if word.endswith(".json")]
+        for word in filter(None, inputs):
+            self.provide(word)
+        shutil.rmtree("site.colmap", ignore_errors=True)
+        assert main([command, *words, *_shorter(command, words).split()]) == 0, line
+
+
+def _shorter(command, words):
+    if command == "train":
+        size = FIELD if "nerf" in words else "--max-gaussians 1500"
+        return f"--steps 8 {size}" + " --overwrite" * ("--out" in words)
+    if command == "synth":
+        return "--width 32 " + ("--views 4 --frames 3" if "dynamic" in words else "--views 9")
+    if command == "render":
+        is_orbit = "orbit" in words or "orbit.mp4" in words or "cameras" in words
+        return "--width 32" + " --frames 2" * is_orbit
+    is_tuned = words[1:2] and words[1].endswith(".skz") and "toys" not in words[1]
+    return {
+        "view": "--port 0",
+        "fit": "--steps 3 --batch 256",
+        "export": "--steps 2" * bool(is_tuned),
+    }.get(command, "")
+
+
+@pytest.fixture
+def desk(tiny_scene, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SSH_CONNECTION", raising=False)
+    monkeypatch.setattr(view, "open_browser", lambda _: signal.raise_signal(signal.SIGINT))
+    train, generate = splatkit.train, synth.generate_scene
+    few = {"views": 9, "width": 32}
+    monkeypatch.setattr(splatkit, "train", lambda *a, **k: train(*a, **k | {"steps": 8}))
+    monkeypatch.setattr(synth, "generate_scene", lambda *a, **k: generate(*a, **k | few))
+    monkeypatch.setattr(sfm, "solve_capture", lambda path: Path(path).stat())
+    return Desk(tiny_scene, tiny_run)
+
+
+@pytest.fixture
+def names(tiny_scene, tiny_run, monkeypatch, desk):
+    """What the Python snippets take as given."""
+    module = types.ModuleType("my_module")
+    module.Labelled = runpy.run_path(str(ROOT / "examples/02_new_method.py"))["Labelled"]
+    monkeypatch.setitem(sys.modules, "my_module", module)
+    scene, model, rays = load_scene(tiny_scene), splatkit.load(tiny_run), torch.eye(3)
+    camera = scene.views[0].camera
+    network = {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1}
+    encoding = {"otype": "HashGrid", "log2_hashmap_size": 10}
+    Path("config_hash.json").write_text(json.dumps({"encoding": encoding, "network": network}))
+    return {
+        "splatkit": splatkit,
+        "Labelled": module.Labelled,
+        "scene": scene,
+        "model": model,
+        "camera": camera,
+        "cameras": [camera],
+        "world_to_camera": camera.world_to_camera,
+        "K": camera.K,
+        "sample": Sample(0, camera, scene.views[0].read()),
+        "path": Path("a.sog"),
+        "importance": torch.ones(len(model)),
+        "my_features": torch.ones(len(model), 3),
+        **dict.fromkeys(("origins", "directions", "beams", "x"), rays),
+        "sensor": rays[0],
+    }
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
+def test_a_pages_commands_and_python_run(page, desk, names):
+    for kind, text in BLOCK.findall(page.read_text()):
+        if kind == "python":
+            for word in re.findall(r'(?:load|train|load_scene|solve_capture)\("([^"]+)"', text):
+                desk.provide(word)
+            exec(text, names)
+            continue
+        for line in text.replace("\\\n", "").splitlines():
+            if line.startswith("splatkit ") and not NEEDS_MORE.search(line):
+                desk.command(line)
+            elif script := re.match(r"python (\S+\.py)", line):
+                assert (ROOT / script[1]).is_file(), line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_a_pages_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text())
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []

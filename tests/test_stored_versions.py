@@ -1,0 +1,18 @@
+"""The small files of a run folder, as version 1 wrote them."""
+
+from pathlib import Path
+
+from splatkit.offload.saved import read_pointer
+from splatkit.training.trained_cameras import TrainedCameras
+
+TESTS = Path(__file__).parent
+
+
+def test_trained_cameras():
+    cameras = TrainedCameras.read(TESTS / "training/data/cameras-v1.json")
+    assert list(cameras.positions["a.jpg"]) == [1, 2, 3]
+
+
+def test_the_checkpoint_of_a_paged_run():
+    found = read_pointer(TESTS / "offload/pointer-v1.safetensors")
+    assert found == ("0123456789abcdef", Path("/ssd/city"))
