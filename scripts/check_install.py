@@ -19,7 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 HIDDEN_PROGRAMS = {"node", "nodejs", "npm", "npx", "nvcc"}
-MODULES_OF_EXTRAS = "OpenEXR, pillow_heif, lpips, open3d, onnxscript, tensorboardX"
+# Not lpips, which installs, but imports only where torchvision and torch are from one index.
+MODULES_OF_EXTRAS = "OpenEXR, pillow_heif, open3d, onnxscript, tensorboardX"
 HAS_CUDA_SOURCES = """
 from splatkit.core.resources import resource_folder
 assert list(resource_folder("cuda").glob("*.cu"))

@@ -85,13 +85,13 @@ def main(arguments: Sequence[str]) -> None:
     from splatkit.products.mesh import open3d
     from splatkit.products.mesh_files import mesh_writer
     from splatkit.products.poses import world_cameras
-    from splatkit.products.region import choose_region
+    from splatkit.products.region import choose_region, past_haze
 
     write = mesh_writer(flags.out)
     open3d()
     model = open_drawable(flags.model, flags.device)
     scene = scene_for(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
-    cameras = world_cameras(scene)
+    cameras = past_haze(world_cameras(scene), scene)
     region = choose_region(model, cameras, box=flags.box, surroundings=flags.surroundings)
     mesh, voxel_size = fuse(
         model,

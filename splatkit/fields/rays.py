@@ -20,11 +20,14 @@ class Space:
     Attributes:
         radius: half of its side.
         near: in radii. Nothing is drawn closer to a camera.
+        slab: if given, a unit normal and two heights along it, in the cube's own coordinates.
+            Nothing is drawn outside them.
     """
 
     centre: Vector
     radius: float
     near: float = 0.0
+    slab: tuple[float, ...] = ()
 
     def to_own(self, points: Tensor) -> Tensor:
         centre = torch.tensor(self.centre, dtype=torch.float64, device=points.device)
@@ -54,4 +57,19 @@ class Space:
         ahead = gains.detach().clamp_min(1e-12 * self.radius)
         near = (camera.near / ahead).clamp(0 if camera.lens == "orthographic" else self.near, 1e9)
         far = (camera.far / ahead).clamp_max(1e9)
-        return torch.cat([origins, directions / lengths, near, far], 1), gains[:, 0]
+        directions = directions / lengths
+        if self.slab:
+            near, far = self._within_slab(origins.detach(), directions.detach(), near, far)
+        return torch.cat([origins, directions, near, far], 1), gains[:, 0]
+
+    def _within_slab(
+        self, origins: Tensor, directions: Tensor, near: Tensor, far: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        normal, heights = origins.new_tensor(self.slab).split([3, 2])
+        rises = directions @ normal[:, None]
+        rises = torch.where(rises.abs() < 1e-9, 1e-9, rises)
+        entry, leaving = ((heights - origins @ normal[:, None]) / rises).aminmax(
+            dim=1, keepdim=True
+        )
+        near = near.maximum(entry).clamp_max(1e9)
+        return near, far.minimum(leaving).maximum(near)

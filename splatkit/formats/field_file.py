@@ -137,7 +137,10 @@ def _radiance_field(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Radian
         occupied = _unpacked(bits, cells**3, 1).view(cells, cells, cells).bool()
         sampler = OccupancySampler.of(occupied, notes["step"])
         check_fields(sampler, step=(1e-5, 4))
-    space = Space(**notes["space"] | {"centre": tuple(notes["space"]["centre"])})
+    space = Space(
+        **notes["space"]
+        | {name: tuple(notes["space"].get(name, ())) for name in ("centre", "slab")}
+    )
     return RadianceField(
         _field("geometry", tensors, notes["geometry"]),
         _network("color", tensors, notes["color"]),

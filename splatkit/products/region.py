@@ -11,7 +11,10 @@ import numpy as np
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.products.drawable import Drawable
+from splatkit.scenes import Scene
+from splatkit.scenes.clearance import clearances, face_one_way
 
+_CLEAR_SHARE = 0.9  # Of the way to the nearest solved points.
 _PROBE_VIEWS = 64
 _PROBE_SIDE = 128
 _FARTHEST = 4  # In median depths. What lies beyond is sky or too coarse to fuse.
@@ -35,6 +38,16 @@ class Region:
         inside = np.abs(local) <= (self.high - self.low) / 2
         in_ball = np.einsum("...i,...i", local, local) <= self.radius**2
         return inside[..., 0] & inside[..., 1] & inside[..., 2] & in_ball
+
+
+def past_haze(cameras: Sequence[Camera], scene: Scene) -> list[Camera]:
+    """The scene's `cameras`, blind to the sheets that training hangs in front of a survey's."""
+    own = [view.camera for view in scene.views]
+    if not face_one_way(own):
+        return list(cameras)
+    nears = (_CLEAR_SHARE * clearances(own, scene.points)).tolist()
+    pairs = zip(cameras, nears, strict=True)
+    return [camera.replace(near=max(camera.near, near)) for camera, near in pairs]
 
 
 def choose_region(

@@ -25,7 +25,8 @@ class Lpips:
         except ModuleNotFoundError as error:
             self.unavailable = f'{error.name} is not installed; pip install ".[lpips]" adds it'
         except Exception as error:  # A metric is never worth losing a run's other results.
-            self.unavailable = f"the VGG weights could not be loaded ({error})"
+            self.unavailable = f"VGG could not be loaded ({error}); it needs a download, "
+            self.unavailable += "and a torchvision from the same index as torch"
 
     def scores(self, image: Tensor, target: Tensor) -> dict[str, float]:
         """Of two [H, W, 3] images from 0 to 1.

@@ -23,9 +23,12 @@ from splatkit.kernels.backend import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.fields import FieldMethod, annealing
 from splatkit.methods.nerf import occupancy, pool
+from splatkit.methods.nerf.relief import Relief
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.space import find_space, spread_views
 
+# The pull of a survey's relief on the depth, at the start of a run and at its end.
+_FIRST_PULL, _LAST_PULL = 0.5, 0.05
 _CODE_COLUMNS, _CODE_PENALTY = 16, 1e-3
 # Of the grid's rate. Faster networks make all space dense at once, and photos stick to the lens.
 _NETWORK_RATE = 0.15
@@ -62,6 +65,7 @@ class NerfMethod(FieldMethod):
         code = _CODE_COLUMNS * settings.appearance
         self.color_spec = NetworkSpec(32 + code, 3, output_activation="sigmoid")
         self._space: Space | None = None
+        self._relief: Relief | None = None
 
     def can_adopt(self, field: RadianceField) -> bool:
         specs = [part.spec for part in field.parts]
@@ -84,7 +88,7 @@ class NerfMethod(FieldMethod):
             space = find_space(self.setup.scene, settings)
         else:
             space = self._adopt(self._initial.to(device), tensors)
-        numbers = [*space.centre, space.radius, space.near]
+        numbers = [*space.centre, space.radius, space.near, *space.slab]
         tensors["space"] = torch.tensor(numbers, dtype=torch.float64, device=device)
         return Table({}, shared=tensors)
 
@@ -114,6 +118,9 @@ class NerfMethod(FieldMethod):
         )
         squared = errors.square().mean(1)
         losses = squared + settings.distortion * segment.distortion + shortfall
+        if space.slab:
+            pull = _FIRST_PULL * (_LAST_PULL / _FIRST_PULL) ** clock.progress
+            losses = losses + pull * self._off_the_ground(space, batch.rays, segment)
         if codes is not None:
             losses = losses + _CODE_PENALTY * codes.square().mean(1)
         (losses @ batch.weights).mul(weight / count).backward()
@@ -164,10 +171,14 @@ class NerfMethod(FieldMethod):
         back = np.negative(self.setup.scene.offset)
         return tuple(view.camera.with_origin(back) for view in spread_views(self.setup.scene))
 
+    def _off_the_ground(self, space: Space, rays: Tensor, segment: Segment) -> Tensor:
+        self._relief = self._relief or Relief(space, self.setup.scene.points, rays.device)
+        return (segment.distance - segment.opacity * self._relief.distances(rays)).abs()
+
     def _space_of(self, table: Table) -> Space:
         if self._space is None:
-            x, y, z, radius, near = table["space"].tolist()
-            self._space = Space((x, y, z), radius, near)
+            x, y, z, radius, near, *slab = table["space"].tolist()
+            self._space = Space((x, y, z), radius, near, tuple(slab))
         return self._space
 
     def _field(self, table: Table) -> RadianceField:

@@ -17,6 +17,9 @@ from splatkit.scenes import Scene, View
 _MOST_VIEWS, _MOST_POINTS = 24, 20_000
 _HULL_CELLS, _THUMBNAIL = 48, 96
 _MARGIN = 1.05
+_FEWEST_POINTS, _LEAST_DESCENT = 100, 0.1
+# In heights of the cameras above the lowest points.
+_THICKEST, _SLAB_MARGIN = 0.6, 0.03
 
 
 def spread_views(scene: Scene) -> list[View]:
@@ -42,7 +45,33 @@ def find_space(scene: Scene, settings: NerfSettings) -> Space:
     radius = radius or scene.extent or 1.0
     # Space right before a lens is seen by that photo alone, and would be painted to match it.
     near = float(torch.cdist(positions, points).quantile(0.002, 1).min()) / (2 * radius)
-    return Space(tuple(centre.tolist()), radius, min(near, 0.3))
+    space = Space(tuple(centre.tolist()), radius, min(near, 0.3))
+    return (
+        replace(space, slab=_slab(space, views, points)) if settings.space != "bounded" else space
+    )
+
+
+def _slab(space: Space, views: list[View], points: Tensor) -> tuple[float, ...]:
+    """The layer that holds the points, where all photos look down on it from well above.
+
+    Each part of the air in between is seen by so few photos that it would fill with clouds.
+    """
+    own = space.to_own(points)
+    if len(own) < _FEWEST_POINTS:
+        return ()
+    normal = torch.linalg.eigh(own.T.cov()).eigenvectors[:, 0]
+    rays = torch.cat([space.rays(view.camera, _corners(view))[0] for view in views])
+    normal = normal * -(rays[:, 3:6] @ normal).mean().sign()
+    low, high = (own @ normal).quantile(torch.tensor([0.001, 0.9995])).tolist()
+    height = float((rays[:, :3] @ normal).median()) - low
+    if (rays[:, 3:6] @ normal).max() > -_LEAST_DESCENT or high - low > _THICKEST * height:
+        return ()
+    return (*normal.tolist(), low - _SLAB_MARGIN * height, high + _SLAB_MARGIN * height)
+
+
+def _corners(view: View) -> Tensor:
+    width, last_row = view.camera.width, view.camera.width * (view.camera.height - 1)
+    return torch.tensor([0, width - 1, last_row, last_row + width - 1])
 
 
 def _hull(views: list[View], centre: Tensor, reach: float) -> Tensor:
