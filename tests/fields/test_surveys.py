@@ -36,7 +36,7 @@ def test_only_a_survey_gets_a_slab_and_it_holds_the_points(town, tiny_scene):
 
 
 def test_rays_meet_the_relief_at_its_points(town):
-    space = dataclasses.replace(find_space(town, UNBOUNDED), slab=(0, 0, 1, -0.1, 0.3))
+    space = dataclasses.replace(find_space(town, UNBOUNDED), slab=(0.0, 0.0, 1.0, -0.1, 0.3))
     grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 50)] * 2)
     own = torch.cat([grid, 0.2 * (grid[:, :1] > 0)], 1)
     points = own * space.radius + torch.tensor(space.centre)
