@@ -23,14 +23,12 @@ from splatkit.kernels.backend import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.fields import FieldMethod, annealing
 from splatkit.methods.nerf import occupancy, pool
-from splatkit.methods.nerf.relief import Relief
+from splatkit.methods.nerf.relief import Relief, opacity_demand
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.space import find_space, spread_views
 
 # The pull of a survey's relief on the depth, at the start of a run and at its end.
 _FIRST_PULL, _LAST_PULL = 0.1, 0.05
-# The share of a run by which a slab must be opaque.
-_OPAQUE_BY = 0.25
 _CODE_COLUMNS, _CODE_PENALTY = 16, 1e-3
 # Of the grid's rate. Faster networks make all space dense at once, and photos stick to the lens.
 _NETWORK_RATE = 0.15
@@ -116,9 +114,7 @@ class NerfMethod(FieldMethod):
         knows_opacity = self.setup.scene.has_alpha or not self._is_bounded
         background = noise[:3].T if knows_opacity else noise.new_tensor(settings.background)
         if space.slab:
-            # Asked to be opaque at once, a slab would turn solid throughout and show only its top.
-            share = min(1.0, clock.progress / _OPAQUE_BY)
-            background = torch.lerp(batch.colors.mean(0), background, share)
+            background = torch.lerp(batch.colors.mean(0), background, opacity_demand(clock))
         errors = (
             segment.color - batch.colors + (batch.alphas - segment.opacity)[:, None] * background
         )

@@ -12,9 +12,15 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from splatkit.fields.rays import Space
+from splatkit.methods.context import Clock
 
 _MOST_POINTS, _LARGEST_SIDE = 500_000, 512
 _NEIGHBOURS, _STOPS = 3, 64
+
+
+def opacity_demand(clock: Clock) -> float:
+    """From 0 to 1. Demanded in full while rates are high, opacity fills a slab to its top."""
+    return 0.3 * min(1.0, clock.progress / 0.1) + 0.7 * clock.progress**6
 
 
 class Relief:
