@@ -28,7 +28,7 @@ from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.space import find_space, spread_views
 
 # The pull of a survey's relief on the depth, at the start of a run and at its end.
-_FIRST_PULL, _LAST_PULL = 0.1, 0.05
+_FIRST_PULL, _LAST_PULL = 0.1, 0.02
 _CODE_COLUMNS, _CODE_PENALTY = 16, 1e-3
 # Of the grid's rate. Faster networks make all space dense at once, and photos stick to the lens.
 _NETWORK_RATE = 0.15
@@ -175,7 +175,9 @@ class NerfMethod(FieldMethod):
 
     def _off_the_ground(self, space: Space, rays: Tensor, segment: Segment) -> Tensor:
         self._relief = self._relief or Relief(space, self.setup.scene.points, rays.device)
-        return (segment.distance - segment.opacity * self._relief.distances(rays)).abs()
+        depths = segment.distance / segment.opacity.clamp_min(1e-3)
+        # A ray must not escape the pull by turning clear.
+        return segment.opacity.detach() * (depths - self._relief.distances(rays)).abs()
 
     def _space_of(self, table: Table) -> Space:
         if self._space is None:
