@@ -18,6 +18,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+GIT_URL = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
 HIDDEN_PROGRAMS = {"node", "nodejs", "npm", "npx", "nvcc"}
 # Not lpips, which installs, but imports only where torchvision and torch are from one index.
 MODULES_OF_EXTRAS = "OpenEXR, pillow_heif, open3d, onnxscript, tensorboardX"
@@ -111,7 +112,7 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
-        source = built_wheel(home).as_uri() if flags.source == "wheel" else f"git+{ROOT.as_uri()}"
+        source = built_wheel(home).as_uri() if flags.source == "wheel" else GIT_URL
         home.pip(f"splatkit @ {source}")
         use(home)
         if flags.extras:

@@ -75,7 +75,7 @@ class Subject:
                     "psnr_before": before["psnr"],
                     "ssim": after["ssim"],
                     "ssim_before": before["ssim"],
-                    "scored_on": f"{after['test_images']} held-out photos",
+                    "scored_on": f"{after['test_images']} photos that the export did not use",
                 }
         cameras = evenly([view.camera for view in views], _SCORED_RENDERS)
         if self.merged or not cameras:
