@@ -31,8 +31,8 @@ PAGES = [
     *sorted(ROOT.glob("[dos]*/README.md")),
 ]
 BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.S)
-# These need a download, or photos that a solver can place. They have tests of their own.
-NEEDS_MORE = re.compile(r"fetch|\.onnx|--update|export walk\.mp4")
+# These need a download, photos that a solver can place, or long. They have tests of their own.
+NEEDS_MORE = re.compile(r"doctor|fetch|\.onnx|--update|export walk\.mp4")
 FIELD = "--nerf.batch 2048 --nerf.grid.log2-rows 10"
 
 

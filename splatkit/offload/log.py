@@ -135,13 +135,8 @@ class BlockLog:
             self._evacuate(number)
             excess -= dead
 
-    def commit(self, write_index: Callable[[dict[int, Place]], None]) -> None:
-        """Make the current places durable. No write may be under way."""
-        self.prepare(write_index)
-        self.confirm()
-
     def prepare(self, write_index: Callable[[dict[int, Place]], None]) -> None:
-        """The first half of a commit, after which both the old places and the new are whole."""
+        """Make the current places durable, beside the old ones. No write may be under way."""
         for number, segment in list(self._segments.items()):
             if segment.live and not segment.is_synced:
                 try:
@@ -156,7 +151,7 @@ class BlockLog:
         write_index(self._places)
 
     def confirm(self) -> None:
-        """The second half, with no write since the first."""
+        """Let the old places go. Nothing may have been written since `prepare`."""
         self._committed = self._live_segments()
         self.delete_unused()
 

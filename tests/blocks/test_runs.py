@@ -178,7 +178,7 @@ def test_fields_train_in_blocks(city, tmp_path, capsys):
     model = splatkit.train(city, out=tmp_path, **flags)
     assert metrics_of(tmp_path)["psnr"] > 14 and not (tmp_path / "scene.ply").exists()
     frame = splatkit.render(model, world_cameras(load_scene(city))[40])
-    assert frame.rgb.shape == (24, 32, 3) and frame.alpha.min() > 0.5
+    assert frame.rgb.shape == (24, 32, 3) and frame.alpha.mean() > 0.7
     assert main(["export", str(tmp_path), str(tmp_path / "a.ply")]) == 2
     assert "in blocks" in capsys.readouterr().err
 

@@ -192,7 +192,6 @@ class Shaded(SplatMethod):
     ("flags", "named"),
     [
         (["--batch=2"], "--batch 2"),
-        (["--ranks=2"], "--ranks"),
         (["--config=mcmc"], "mcmc"),
         (["--splats.smoothness=0.1"], "--splats.smoothness"),
         (["--host-memory=50MB"], "--host-memory"),

@@ -85,7 +85,7 @@ def counting(function, counts, place):
 def test_a_kill_at_any_moment_costs_only_the_work_since_the_checkpoint(folder):
     """Shared memory tells what the child was doing, and the last commit that it knew to be done."""
     shared, moments = np.frombuffer(mmap.mmap(-1, 32), np.int64), random.Random(0)
-    phases = {"write": 1, "_evacuate": 2, "commit": 3}
+    phases = {"write": 1, "_evacuate": 2, "prepare": 3}
     killed_in = np.zeros(4, int)
     for kill in range(50):
         shared[1:] = 0
