@@ -44,7 +44,8 @@ def main(folder: tyro.conf.Positional[Path], size: str = "2GB") -> None:
                     lambda n: [move(k, buffers[n]) for k in keys[n::_THREADS]], range(_THREADS)
                 )
             )
-        log.commit(lambda places: None)
+        log.prepare(lambda places: None)
+        log.confirm()
         return time.perf_counter() - started
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
