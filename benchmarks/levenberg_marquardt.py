@@ -21,7 +21,9 @@ import tyro
 
 import splatkit
 from splatkit.launch import start_run
-from splatkit.training.evaluation import evaluate
+from splatkit.raster.loss import photometric_loss
+from splatkit.scenes import load_scene
+from splatkit.training.evaluation import evaluate, world_camera
 from splatkit.training.request import resolve
 
 Curve = dict[str, Any]
@@ -101,6 +103,22 @@ def run(
             f"{name:15} {before + end['seconds']:6.0f} s {end['psnr']:.2f} dB, "
             f"loss {end['loss']:.4f}, {curve['gaussians']:,} Gaussians, {megabytes:.0f} MB"
         )
+    before, after = (
+        training_loss(path, scene, downscale)
+        for path in (start["init"], folder / "lm" / "model.safetensors")
+    )
+    print(f"Over all training photos, LM takes the loss from {before:.4f} to {after:.4f}.")
+
+
+def training_loss(path: Path, scene: Path, downscale: float) -> float:
+    model, capture = splatkit.load(path, device="auto"), load_scene(scene).downscaled(downscale)
+    losses = [
+        photometric_loss(
+            splatkit.render(model, world_camera(capture, view)).rgb, view.read().to(model.device)
+        ).item()
+        for view in capture.split(True)[0]
+    ]
+    return sum(losses) / len(losses)
 
 
 def plot(work: Path, out: Path, /) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from splatkit.core.camera import Camera
 from splatkit.scenes import Scene
+from splatkit.scenes.ground_plane import ground_plane
 
 _MOST_POINTS = 50_000
-_FITS = 5
 # Percentiles of the points' heights, and the share of their span that is added at both ends.
 _HEIGHTS, _HEADROOM = (0.5, 99.5), 0.1
 # Beyond this many times the usual distance, a photo shows too little of the ground to count.
@@ -40,18 +40,10 @@ class Ground:
 
         points = scene.points[:: 1 + len(scene.points) // _MOST_POINTS].double().numpy()
         positions = np.array([view.camera.position.tolist() for view in scene.views])
-        # Each fit drops the half that is farthest from the last, such as roofs and strays.
-        origin = np.median(points, 0)
-        inliers = points[_nearer_half(np.linalg.norm(points - origin, axis=1), 0.95)]
-        for _ in range(_FITS):
-            origin = inliers.mean(0)
-            axes = np.linalg.eigh(np.cov(inliers.T))[1].T[::-1]
-            inliers = points[_nearer_half(np.abs((points - origin) @ axes[2]))]
-        up = axes[2] * (1 if np.median((positions - origin) @ axes[2]) >= 0 else -1)
-        low, high = np.percentile((points - origin) @ up, _HEIGHTS)
+        origin, axes = ground_plane(points, positions)
+        low, high = np.percentile((points - origin) @ axes[2], _HEIGHTS)
         distance = float(np.median(KDTree(points).query(positions)[0])) or scene.extent
         spare = _HEADROOM * (high - low)
-        axes = np.stack([axes[0], np.cross(up, axes[0]), up])
         return cls(origin, axes, float(low - spare), float(high + spare), distance)
 
     @classmethod
@@ -119,7 +111,3 @@ def rays(camera: Camera, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         directions[:, :2] = flat
     pose = np.linalg.inv(camera.world_to_camera.detach().cpu().double().numpy())
     return origins @ pose[:3, :3].T + pose[:3, 3], directions @ pose[:3, :3].T
-
-
-def _nearer_half(distances: np.ndarray, share: float = 0.5) -> np.ndarray:
-    return distances <= np.quantile(distances, share)

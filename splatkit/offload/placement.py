@@ -149,7 +149,10 @@ class Paged:
     def write_checkpoint(self, path: Path, record: Record) -> None:
         if self._is_torn:
             log.warning("The step was cut short, so the run will resume from its last checkpoint.")
-            return
+        else:
+            self._commit(path, record)
+
+    def _commit(self, path: Path, record: Record) -> None:
         snapshot, store = self._flushed(record).snapshot(), self.pager.store
         with pointing(path, self._description.run, store.folder):
             store.commit(snapshot)

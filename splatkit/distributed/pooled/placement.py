@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import log
 from splatkit.core.files import WriteError
 from splatkit.core.table import Table
 from splatkit.distributed.pooled.view import PooledView
@@ -61,11 +60,8 @@ class Pooled(Paged):
     def wants_checkpoint(self) -> bool:
         return self._is_due
 
-    def write_checkpoint(self, path: Path, record: Record) -> None:
+    def _commit(self, path: Path, record: Record) -> None:
         record, store = dataclasses.replace(record, shards=self._counts), self.pager.store
-        if self._is_torn:
-            log.warning("The step was cut short, so the run will resume from its last checkpoint.")
-            return
         if failures := self._prepare_all(record, secrets.token_hex(8)):
             raise WriteError(*failures[0])
         with pointing(path, self._description.run, store.folder.parent):

@@ -13,6 +13,7 @@ from splatkit.core.errors import InputError
 from splatkit.fields.rays import Space
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.scenes import Scene, View
+from splatkit.scenes.ground_plane import ground_plane
 
 _MOST_VIEWS, _MOST_POINTS = 24, 20_000
 _HULL_CELLS, _THUMBNAIL = 48, 96
@@ -59,9 +60,9 @@ def _slab(space: Space, views: list[View], points: Tensor) -> tuple[float, ...]:
     own = space.to_own(points)
     if len(own) < _FEWEST_POINTS:
         return ()
-    normal = torch.linalg.eigh(own.T.cov()).eigenvectors[:, 0]
     rays = torch.cat([space.rays(view.camera, _corners(view))[0] for view in views])
-    normal = normal * -(rays[:, 3:6] @ normal).mean().sign()
+    axes = ground_plane(own.double().numpy(), rays[:, :3].numpy())[1]
+    normal = torch.from_numpy(axes[2]).float()
     low, high = (own @ normal).quantile(torch.tensor([0.001, 0.9995])).tolist()
     height = float((rays[:, :3] @ normal).median()) - low
     if (rays[:, 3:6] @ normal).max() > -_LEAST_DESCENT or high - low > _THICKEST * height:
