@@ -16,6 +16,7 @@ from splatkit.formats.reading import reading
 _BAND_ROWS = 256
 _TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION_TAG = 274
+_PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
 
 
 class PixelRows:
@@ -66,6 +67,13 @@ def _tiff_bands(path: Path) -> Iterator[np.ndarray]:
 
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
+        if page.dtype is not None and (page.dtype.kind not in "bu" or page.dtype.itemsize > 2):
+            remedy = "Convert it to unsigned numbers of 8 or 16 bits"
+            kind = "floating-point" if page.dtype.kind == "f" else page.dtype
+            raise InputError(path, f"holds {kind} numbers", remedy)
+        if page.samplesperpixel > 4:
+            cause = f"has {page.samplesperpixel} bands"
+            raise InputError(path, cause, "Keep one, three or four of them")
         if not _streams(page):
             yield from _whole_bands(path)
             return
@@ -92,8 +100,10 @@ def _streams(page: Any) -> bool:
     import tifffile
 
     grey, rgb = tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB
+    # GDAL calls bands grey unless they have 8 bits.
+    plain = ((grey, 1), (grey, 3), (grey, 4), (rgb, 3), (rgb, 4))
     return (
-        (page.photometric, page.samplesperpixel) in ((grey, 1), (rgb, 3), (rgb, 4))
+        (page.photometric, page.samplesperpixel) in plain
         and page.bitspersample in (8, 16)
         and page.dtype.kind == "u"
         and (page.planarconfig == tifffile.PLANARCONFIG.CONTIG or page.samplesperpixel == 1)
@@ -110,6 +120,7 @@ def _whole_bands(path: Path) -> Iterator[np.ndarray]:
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         with Image.open(path) as image:
+            is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode in ("F", "I") and image.format != "PNG":
                 cause = "holds floating-point or 32-bit numbers"
@@ -118,9 +129,10 @@ def _whole_bands(path: Path) -> Iterator[np.ndarray]:
             mode = "RGBA" if image.has_transparency_data else mode
             for top in range(0, image.height, _BAND_ROWS):
                 band = image.crop((0, top, image.width, min(top + _BAND_ROWS, image.height)))
-                is_deep = band.mode.startswith("I")
-                yield np.atleast_3d(
-                    np.asarray(band, np.uint16) if is_deep else np.asarray(band.convert(mode))
-                )
+                if band.mode.startswith("I"):
+                    deep = np.asarray(band, np.uint16)[..., None]
+                    yield ~deep if is_negative else deep  # Pillow turns only those of 8 bits.
+                else:
+                    yield np.atleast_3d(band.convert(mode))
     finally:
         Image.MAX_IMAGE_PIXELS = limit

@@ -1,4 +1,4 @@
-"""A closed mesh, and signed distances to it. Open3D reads it and answers the queries."""
+"""A closed mesh, and signed distances to it. Open3D answers the queries."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from splatkit.core.errors import InputError
+from splatkit.fitting.polygons import read_polygons
 from splatkit.formats.reading import reading
 from splatkit.products.mesh import open3d
 
@@ -56,11 +57,14 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     o3d = open3d()
     remedy = "Pass a whole mesh file; a point cloud or a splat model is none"
     try:
-        with o3d.utility.VerbosityContextManager(o3d.utility.VerbosityLevel.Error):
-            mesh = o3d.io.read_triangle_mesh(str(path))
-    except (RuntimeError, ValueError, IndexError) as error:
+        if path.suffix.lower() in (".obj", ".off"):
+            vertices, triangles = read_polygons(path)
+        else:
+            with o3d.utility.VerbosityContextManager(o3d.utility.VerbosityLevel.Error):
+                mesh = o3d.io.read_triangle_mesh(str(path))
+            vertices, triangles = np.array(mesh.vertices), np.array(mesh.triangles)
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
         raise InputError(path, "cannot be read as a mesh", remedy) from error
-    vertices, triangles = np.array(mesh.vertices), np.array(mesh.triangles)
     if not len(triangles):
         raise InputError(path, "holds no triangles that can be read", remedy)
     if not np.isfinite(vertices).all() or triangles.min() < 0 or triangles.max() >= len(vertices):

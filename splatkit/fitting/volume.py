@@ -98,7 +98,9 @@ def _read(path: Path) -> np.ndarray:
 
                 with tifffile.TiffFile(file) as stack:
                     is_color = stack.pages.first.samplesperpixel > 1
-                    arrays = [] if is_color else [stack.asarray(key=slice(None))]
+                    # Only its description tells channels from slices, or finds those past 4 GB.
+                    pages = None if len(stack.series) == 1 else slice(None)
+                    arrays = [] if is_color else [stack.asarray(key=pages)]
             else:
                 stored = np.load(file, allow_pickle=False)
                 arrays = [stored] if isinstance(stored, np.ndarray) else [*stored.values()]

@@ -11,7 +11,10 @@ from PIL import Image
 import splatkit
 from splatkit.cli.main import main
 from splatkit.fitting.pixels import PixelRows
+from splatkit.fitting.polygons import read_polygons
+from splatkit.fitting.solid import Solid
 from splatkit.fitting.target import Sweep
+from splatkit.fitting.volume import VolumeTarget
 
 SMALL = ["--steps", "120", "--batch", "1024", "--width", "32", "--device", "cpu"]
 
@@ -109,6 +112,54 @@ def test_every_way_of_saving_gives_the_same_pixels(tmp_path, save):
     pixels.close()
 
 
+@pytest.mark.parametrize(("channels", "photometric"), [(3, "minisblack"), (1, "miniswhite")])
+def test_deep_tiffs_keep_their_shades(tmp_path, channels, photometric):
+    image = waves(channels, np.uint16)
+    stored = image if channels > 1 else ~image[..., 0]
+    options = {"planarconfig": "contig"} if channels > 1 else {}
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric=photometric, **options)
+    pixels = PixelRows(tmp_path / "a.tif", tmp_path)
+    assert np.array_equal(pixels.read(0, 999), image)
+    pixels.close()
+
+
+def test_a_stack_has_all_its_slices_however_it_was_written(tmp_path):
+    volume = np.ones((10, 6, 7), "f4")
+    # So ImageJ writes a stack of over 4 GB.
+    tifffile.imwrite(tmp_path / "a.tif", volume, imagej=True, truncate=True)
+    for half in np.split(volume, 2):
+        tifffile.imwrite(tmp_path / "b.tif", half, append=True)
+    for name in ("a.tif", "b.tif"):
+        assert VolumeTarget(tmp_path / name, torch.device("cpu"), tmp_path).domain.shape == (
+            10,
+            6,
+            7,
+        )
+
+
+@pytest.mark.parametrize("suffix", [".obj", ".OFF"])
+def test_a_far_mesh_of_concave_faces_keeps_its_shape(tmp_path, suffix):
+    outline = [(0, 0), (3, 0), (3, 3), (2, 3), (2, 1), (1, 1), (1, 3), (0, 3), (0, 2)]
+    points = [(z + 0.1, x + 5e5, y + 4e6 + 0.1) for z in (0, 1) for x, y in outline]
+    faces = [[i, (i + 1) % 9, (i + 1) % 9 + 9, i + 9] for i in range(9)]
+    faces += [[*range(8, -1, -1)], [*range(13, 18), *range(9, 13)]]
+    lines = [" ".join(map(str, point)) for point in points]
+    if suffix == ".obj":
+        lines = ["# A U", *(f"v {line} 1 1 1" for line in lines), "vn 0 0 1"]
+        lines += ["f " + " ".join(f"{i - 18 if i % 2 else i + 1}//1" for i in f) for f in faces]
+    else:
+        lines = ["OFF", "18 11 0", *lines, *(" ".join(map(str, [len(f), *f])) for f in faces)]
+    (path := tmp_path / f"a{suffix}").write_bytes("\r\n".join(lines).encode())
+    vertices, triangles = read_polygons(path)
+    a, b, c = vertices[triangles].transpose(1, 0, 2)
+    assert np.array_equal(vertices, points)
+    assert np.linalg.norm(np.cross(b - a, c - a), axis=1).sum() / 2 == pytest.approx(2 * 7 + 16)
+    pytest.importorskip("open3d")
+    solid = Solid(path)
+    probes = (np.array([[0.5, 0.4, 2], [0.5, 1.6, 2]]) + points[0] - solid.origin) / solid.side
+    assert solid.holds(probes.astype("f4")).tolist() == [True, False]
+
+
 def test_a_volume_is_fitted_and_decoded(tmp_path):
     z, y, x = np.indices((12, 20, 26))
     np.save(
@@ -163,11 +214,18 @@ def test_a_ring_comes_back_with_its_hole(tmp_path, capsys):
             lambda path: tifffile.imwrite(path, np.zeros((4, 4), "f4")),
             "floating-point",
         ),
+        ("image", "a.tif", lambda path: tifffile.imwrite(path, np.zeros((4, 4), "i2")), "int16"),
         ("sdf", "a.txt", lambda path: path.write_text("v 0 0 0"), "no mesh format"),
         ("volume", "a.npy", lambda path: path.write_text("1 2 3"), "is damaged"),
         ("volume", "a.npy", lambda path: np.save(path, np.zeros((4, 4))), "holds float64 (4, 4)"),
         ("volume", "a.npy", lambda path: np.save(path, np.full((2, 2, 2), np.nan)), "NaN"),
         ("volume", "a.tif", lambda path: tifffile.imwrite(path, waves(3)), "no grid"),
+        (
+            "volume",
+            "channels.tif",
+            lambda path: tifffile.imwrite(path, np.zeros((5, 2, 6, 7), "f4"), imagej=True),
+            "(5, 2, 6, 7)",
+        ),
     ],
 )
 def test_bad_input_gets_one_clear_message(tmp_path, capsys, kind, name, write, cause):
