@@ -32,7 +32,7 @@ class Formula:
     alignment = 1
 
     def initial(self, generator: torch.Generator) -> Tensor:
-        return torch.zeros(0)
+        return torch.zeros(0, device=generator.device)
 
     def __call__(self, x: Tensor, params: Tensor, columns: int) -> Tensor:
         extra = columns - self.columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from splatkit.core.errors import InputError
 from splatkit.fields import network
 from splatkit.fields.field import NeuralField
-from splatkit.fields.specs import COLUMN_STEP
+from splatkit.fields.specs import COLUMN_STEP, MOST_COLUMNS
 from splatkit.kernels.backend import choose_device
 from splatkit.tcnn.config import network_spec
 from splatkit.tcnn.encodings import GridPart, parts_of, widths
@@ -24,8 +25,7 @@ class _Module(torch.nn.Module):
 
     def __init__(self, n_input_dims: int, encoding_config: Config, seed: int) -> None:
         super().__init__()
-        if not (isinstance(n_input_dims, int) and n_input_dims > 0):
-            raise InputError("n_input_dims", f"is {n_input_dims!r}", "Pass a whole number above 0")
+        n_input_dims, seed = _count("n_input_dims", n_input_dims), int(seed)
         self.n_input_dims, self.encoding_config, self.seed = n_input_dims, encoding_config, seed
         self.dtype = torch.float32
         self._parts = parts_of(encoding_config, n_input_dims)
@@ -61,7 +61,7 @@ class Encoding(_Module):
             raise InputError("dtype", f"is {dtype}", "Use torch.float32 or torch.float16")
         self.dtype = dtype or self.dtype
         self.n_output_dims = sum(widths(self._parts, 1))
-        self._start(torch.Generator().manual_seed(seed))
+        self._start(torch.Generator().manual_seed(self.seed))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._encoded(*self._checked(x), 1).to(self.dtype)
@@ -79,9 +79,13 @@ class NetworkWithInputEncoding(_Module):
         seed: int = 1337,
     ) -> None:
         super().__init__(n_input_dims, encoding_config, seed)
-        self.n_output_dims, self.network_config = n_output_dims, network_config
-        self._spec = network_spec(network_config, sum(widths(self._parts, 1)), n_output_dims)
-        generator = torch.Generator().manual_seed(seed)
+        self.n_output_dims = _count("n_output_dims", n_output_dims)
+        self.network_config, columns = network_config, sum(widths(self._parts, 1))
+        if max(columns, self.n_output_dims) > MOST_COLUMNS:
+            cause = f"would have {columns} inputs, once encoded, and {self.n_output_dims} outputs"
+            raise InputError("The network", cause, f"Give it at most {MOST_COLUMNS} of each")
+        self._spec = network_spec(network_config, columns, self.n_output_dims)
+        generator = torch.Generator().manual_seed(self.seed)
         self._start(generator, network.initial_weights(self._spec, generator))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -97,6 +101,12 @@ class Network(NetworkWithInputEncoding):
         self, n_input_dims: int, n_output_dims: int, network_config: Config, seed: int = 1337
     ) -> None:
         super().__init__(n_input_dims, n_output_dims, {"otype": "Identity"}, network_config, seed)
+
+
+def _count(name: str, value: int) -> int:
+    if not (isinstance(value, Integral) and value > 0):
+        raise InputError(name, f"is {value!r}", "Pass an integer above 0")
+    return int(value)
 
 
 def free_temporary_memory() -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -125,6 +126,15 @@ def test_a_module_learns_and_survives_pickling(encoding):
 def test_what_we_lack_is_refused_by_name(encoding, network, named):
     with pytest.raises(InputError, match=named):
         tcnn.NetworkWithInputEncoding(3, 1, HASH | encoding, MLP | network)
+
+
+def test_sizes_may_come_from_numpy_and_torch_may_have_another_default_device():
+    with torch.device("meta"):
+        module = tcnn.Network(np.int64(3), np.int64(2), MLP, np.int64(1))
+    assert module(points()).shape == (64, 2)
+    for sizes, named in (((3, 2.0), "n_output_dims"), ((200, 2), "200 inputs")):
+        with pytest.raises(InputError, match=named):
+            tcnn.Network(*sizes, MLP)
 
 
 @pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16"])
