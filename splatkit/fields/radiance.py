@@ -97,12 +97,15 @@ class RadianceField:
         This is what nerfacc's `rgb_sigma_fn` returns.
         """
         points, directions = torch.broadcast_tensors(points, directions)
-        unit = unit_points(self.space.to_own(points.reshape(-1, 3)), self.is_contracted)
+        own = self.space.to_own(points.reshape(-1, 3))
+        unit = unit_points(own, self.is_contracted)
         geometry = self.geometry(unit)
         colors = self.color(torch.cat([geometry, self._ray_inputs(directions.reshape(-1, 3))], 1))
         densities = density_of(geometry) / self.space.radius
         if isinstance(self.sampler, OccupancySampler):
             densities = densities * self.sampler.holds(unit)
+        if self.space.slab:  # Outside it, the field was never trained.
+            densities = densities * self.space.holds(own)
         return colors.view(points.shape), densities.view(points.shape[:-1])
 
     @torch.no_grad()

@@ -33,6 +33,12 @@ class Space:
         centre = torch.tensor(self.centre, dtype=torch.float64, device=points.device)
         return ((points.double() - centre) / self.radius).float()
 
+    def holds(self, own_points: Tensor) -> Tensor:
+        """Whether each lies within the slab."""
+        normal, (low, high) = own_points.new_tensor(self.slab[:3]), self.slab[3:]
+        heights = own_points @ normal
+        return (heights >= low) & (heights <= high)
+
     def rays(self, camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Rays [R, 8] through the centres of pixels, which are numbered row by row.
 

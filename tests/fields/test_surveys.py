@@ -52,6 +52,8 @@ def test_a_field_finds_the_ground_and_keeps_its_slab(town, tmp_path):
     assert field.space.slab == pytest.approx(find_space(town, UNBOUNDED).slab)
     height = float(town.views[14].camera.position[2] - town.points[:, 2].median())
     assert splatkit.render(field, camera).depth.median() > 0.9 * height
+    points = torch.stack([camera.position.float(), town.points.median(0).values])
+    assert (field.query(points, torch.eye(3)[2])[1] > 0).tolist() == [False, True]
 
 
 def test_a_mesh_looks_past_what_hangs_before_a_surveys_cameras(town, tiny_scene):
