@@ -13,8 +13,8 @@ from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Vector
 from splatkit.products.drawable import BLACK, Depth, Drawable, Drawing
 
-# Rays are judged on a grid of this many a side, at this many places each.
-_GRID, _STOPS = 33, 9
+# Rays are judged on a grid of this many a side.
+_GRID = 33
 # Where no block finds a surface in its own cell, the one that comes nearest counts most.
 _FALLBACK_WEIGHT = 1e-4
 _REACH = 20
@@ -31,11 +31,9 @@ def blended(
 ) -> Drawing:
     """`local` is `camera` in the cells' coordinates. A block draws only its own window."""
     sums = torch.zeros(camera.height, camera.width, 6, device=device)
-    grid = np.linspace(0, 1, _GRID)
-    stops = _stops(cells, local, np.stack(np.meshgrid(grid, grid), 2).reshape(-1, 2))
+    firsts, lasts = _passages(cells, local)
     for block, drawable in blocks.items():
-        nearest = cells.beyond(block, stops).reshape(_GRID, _GRID, _STOPS).min(2)
-        if not (is_near := nearest < 2 * cells.margin).any():
+        if not (is_near := _is_near(cells, block, firsts, lasts)).any():
             continue
         rows, columns = _span(is_near.any(1), camera.height), _span(is_near.any(0), camera.width)
         drawn = drawable.draw(_window(camera, rows, columns), BLACK, depth)
@@ -47,15 +45,27 @@ def blended(
     return Drawing(rgb, means[..., 3], means[..., 4])
 
 
-def _stops(cells: Cells, camera: Camera, shares: np.ndarray) -> np.ndarray:
-    """Places along each ray, where it is between the ground's heights."""
+def _passages(cells: Cells, camera: Camera) -> np.ndarray:
+    """[2, grid, grid, 2]: where each ray comes between the ground's heights, and leaves them."""
+    grid = np.linspace(0, 1, _GRID)
+    shares = np.stack(np.meshgrid(grid, grid), 2).reshape(-1, 2)
     ground, (origins, directions) = cells.ground, rays(camera, shares)
     first = np.nan_to_num(ground.lengths(origins, directions, ground.high), posinf=0)
     last = np.minimum(
         ground.lengths(origins, directions, ground.low), first + _REACH * ground.distance
     )
-    lengths = np.linspace(first, last, _STOPS, axis=1)[..., None]
-    return ground.places((origins[:, None] + lengths * directions[:, None]).reshape(-1, 3))
+    places = ground.places(origins + np.stack([first, last])[..., None] * directions)
+    return places.reshape(2, _GRID, _GRID, 2)
+
+
+def _is_near(cells: Cells, block: int, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+    """[grid, grid]: the rays that pass a cell."""
+    slack = 2 * cells.margin
+    is_near = cells.crossed(block, firsts, lasts, slack)
+    # Towards the horizon, a whole cell may lie between two rays.
+    for marks, places in ((is_near, lasts), (is_near.T, lasts.swapaxes(0, 1))):
+        marks[:-1] |= ~marks[1:] & cells.crossed(block, places[:-1], places[1:], slack)
+    return is_near
 
 
 def _weights(cells: Cells, block: int, camera: Camera, drawn: Drawing) -> torch.Tensor:

@@ -57,6 +57,18 @@ class Cells:
             return np.full(len(places), -np.inf)
         return self._past_borders(np.array([cell]), self._neighbours[[cell]], places)[0].max(0)
 
+    def crossed(self, cell: int, starts: np.ndarray, ends: np.ndarray, slack: float) -> np.ndarray:
+        """Whether each line between two places [..., 2] comes within `slack` of a cell."""
+        first, last = (
+            self._past_borders(np.array([cell]), self._neighbours[[cell]], each.reshape(-1, 2))[0]
+            - slack
+            for each in (starts, ends)
+        )
+        shares = first / np.where(first == last, 1, first - last)
+        entries = np.where(first > 0, np.where(last > 0, np.inf, shares), 0).max(0, initial=0)
+        exits = np.where(last > 0, shares, 1).min(0, initial=1)
+        return (entries <= exits).reshape(starts.shape[:-1])
+
     def trained_by(self, camera: Camera) -> np.ndarray:
         owners = self.owners(self.ground.looked_at(camera, _GRID, _GRID))
         cells, counts = np.unique(owners, return_counts=True)

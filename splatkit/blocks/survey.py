@@ -68,6 +68,23 @@ def members(cells: Cells, views: Sequence[View]) -> list[list[View]]:
     return found
 
 
+def retrained(cells: Cells, views: Sequence[View], updates: Sequence[str]) -> dict[int, list[View]]:
+    """The blocks that the last update touches, and their views. `updates` begin their names."""
+    added = [
+        (view, cells.needed_by(view.camera))
+        for view in views
+        if view.name.startswith(tuple(updates))
+    ]
+    found = {}
+    for block, group in enumerate(members(cells, views)):
+        if any(view.name.startswith(updates[-1]) for view in group):
+            # However little of the block an added photo shows, older ones are masked there.
+            names = {view.name for view in group}
+            edge = [view for view, shown in added if block in shown and view.name not in names]
+            found[block] = group + edge
+    return found
+
+
 def part_for(scene: Scene, views: Sequence[View]) -> Scene:
     """With all the points that `views` show, since a block must explain its photos whole."""
     points, seen = scene.points.numpy(), np.zeros(len(scene.points), bool)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ from splatkit.blocks.method import SmallSplats
 from splatkit.blocks.model import BlockedModel
 from splatkit.blocks.survey import members, part_for
 from splatkit.core.errors import InputError, log
-from splatkit.core.files import write_text
+from splatkit.core.files import atomic_path, write_text
 from splatkit.core.images import write_png
 from splatkit.formats.native import write_native_parts
 from splatkit.formats.ply import write_ply_parts
 from splatkit.kernels.backend import describe_device
 from splatkit.scenes import Scene, View, load_scene
 from splatkit.training.config import Config
-from splatkit.training.config_file import write_config
+from splatkit.training.config_file import read_config, write_config
 from splatkit.training.evaluation import evaluate, world_camera
 from splatkit.training.field_run import FieldRun
 from splatkit.training.placer import Placer
@@ -45,6 +46,16 @@ _PHOTOS_PER_BLOCK = 150
 _FEWEST_PHOTOS_PER_BLOCK = 3
 _LARGEST_SCALE = 3.0  # In margins.
 _UNSUPPORTED = ("init", "offload", "splats.refine_poses")
+# Blocks that differed in these would not make one model, or would train on held-out photos.
+_ALIKE = (
+    "blocks",
+    "method",
+    "eval",
+    "splats.sh_degree",
+    "splats.antialiased",
+    "splats.background",
+    "nerf.background",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,9 +129,24 @@ def check_supported(config: Config) -> None:
             f"--method {config.method}", "cannot go with --blocks", "Use splats or nerf"
         )
     for name in _UNSUPPORTED:
-        if getattr(config.splats if "." in name else config, name.rpartition(".")[2]):
+        if attrgetter(name)(config):
             flag = f"--{name.replace('_', '-')}"
             raise InputError(flag, "cannot go with --blocks", "Leave one of them out")
+
+
+def check_alike(config: Config, folder: RunFolder) -> None:
+    """For a run that adds blocks to those in `folder`."""
+    stored = read_config(folder.config, Config())
+    for name in _ALIKE:
+        before, now = (attrgetter(name)(each) for each in (stored, config))
+        if before != now:
+            flag = f"--{name.replace('_', '-')}"
+            if isinstance(before, bool) or before == "":
+                cause = f"was trained {'with' if before else 'without'} {flag}"
+            else:
+                cause = f"was trained with {flag} {before}"
+            remedy = "Leave that setting as it was, or train a new run"
+            raise InputError(folder.path, cause, remedy)
 
 
 def publish(
@@ -153,8 +179,10 @@ def publish(
         "georeference": scene.georeference,
     }
     if count is not None:
-        write_native_parts(model.parts(), count, folder.model)
-        write_ply_parts(model.parts(), count, folder.ply)
+        # Neither replaces the old model's until both are whole.
+        with atomic_path(folder.model) as native, atomic_path(folder.ply) as ply:
+            write_native_parts(model.parts(), count, native)
+            write_ply_parts(model.parts(), count, ply)
     manifest.write(folder.path)
     write_png(folder.preview, preview)
     metrics["total_seconds"] = time.perf_counter() - began
@@ -188,6 +216,8 @@ def _check_folder(request: Request) -> None:
     is_unfinished = folder.blocks.is_dir() and not folder.metrics.exists()
     if not (request.resume and is_unfinished and not request.overwrite):
         folder.check_free(request.resume, request.overwrite)
+    if request.resume and folder.config.is_file():
+        check_alike(request.config, folder)
 
 
 def _is_finished(folder: RunFolder, views: Sequence[View]) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 
 from splatkit.blocks.manifest import Manifest, Update, folder_name, is_block_folder
 from splatkit.blocks.model import BlockedModel
-from splatkit.blocks.survey import members, updated
-from splatkit.blocks.training import Crew, check_supported, publish
+from splatkit.blocks.survey import retrained, updated
+from splatkit.blocks.training import Crew, check_alike, check_supported, publish
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.products.poses import world_cameras
@@ -44,9 +44,7 @@ def update_blocks(request: Request, crew: Crew) -> Result:
             return Manifest.read(folder.path)
 
         old, stored = team.lead(open_model), read_config(folder.config, Config())
-        if config.method != stored.method:
-            cause = f"is a model of {stored.method}, not of {config.method}"
-            raise InputError(folder.path, cause, "Leave out --method")
+        team.lead(lambda: check_alike(config, folder))
         scene = load_scene(Path(stored.scene), stored.capture)
         TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
         number, scene = len(old.updates) + 1, with_updates(scene, folder, stored.eval)
@@ -56,10 +54,10 @@ def update_blocks(request: Request, crew: Crew) -> Result:
         views, test_views = scene.split(config.eval)
 
         folders, blocks = list(old.folders), {}
-        for block, group in enumerate(members(old.cells, views)):
-            if any(view.name.startswith(f"{_prefix(number)}/") for view in group):
-                folders[block] = folder_name(block, number)
-                blocks[folder.blocks / folders[block]] = group
+        prefixes = [f"{_prefix(each)}/" for each in range(1, number + 1)]
+        for block, group in retrained(old.cells, views, prefixes).items():
+            folders[block] = folder_name(block, number)
+            blocks[folder.blocks / folders[block]] = group
         log.info(f"The new photos touch {len(blocks)} of {len(folders)} blocks.")
         crew.train(
             request, scene, old.cells, blocks, "run the same command again; the model is as it was"

@@ -1,5 +1,7 @@
 """The ground, its cells, and which of them a view needs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from scipy.spatial.transform import Rotation
 from splatkit.blocks.blending import blended
 from splatkit.blocks.cells import Cells
 from splatkit.blocks.ground import Ground, rays
+from splatkit.blocks.survey import retrained
 from splatkit.core.camera import Camera
 from splatkit.products.drawable import Drawing
 
@@ -54,6 +57,15 @@ def test_clusters_overlap_and_leave_no_photo_out():
     assert len(Cells.clustered(GROUND, cameras[:1] * 9, 3)) == 1
 
 
+def test_a_retrained_block_gets_every_added_photo_that_masks_its_old_ones():
+    cells = Cells(GROUND, np.array([[-10.0, 0], [10.0, 0]]))
+    places = {"old": 9, "old-edge": -4.2, "1/edge": -4.2, "1/away": -30, "2/edge": -4.2, "2/in": 5}
+    views = [SimpleNamespace(name=name, camera=looking(x, 0)) for name, x in places.items()]
+    assert list(retrained(cells, views[:-1], ["1/", "2/"])) == [0]
+    names = {view.name for view in retrained(cells, views, ["1/", "2/"])[1]}
+    assert names == {"old", "1/edge", "2/edge", "2/in"}
+
+
 class Flat:
     """Ground of one shade, 10 below the camera."""
 
@@ -73,3 +85,33 @@ def test_blocks_fade_into_each_other_and_draw_only_their_windows():
     row = drawn.rgb[15, :, 0]
     assert row[:15].max() < 1e-3 and row[25:].min() > 0.999 and row.diff().abs().max() < 0.2
     assert torch.allclose(drawn.alpha, torch.ones(())) and blocks[0].pixels < 40 * 30
+
+
+class Numbered:
+    """The ground up to a wall at camera z `wall`, in the shade of its block's number."""
+
+    def __init__(self, number, wall):
+        self.number, self.wall = number, wall
+
+    def surface(self, camera):
+        x, y = ((np.arange(side) + 0.5) / side for side in (camera.width, camera.height))
+        origins, directions = rays(camera, np.stack(np.meshgrid(x, y), 2).reshape(-1, 2))
+        depths = GROUND.lengths(origins, directions, 0.0).clip(max=self.wall)
+        return depths, origins + depths[:, None] * directions
+
+    def draw(self, camera, background, depth):
+        depths = torch.from_numpy(self.surface(camera)[0]).float().view(camera.height, -1)
+        ones = torch.ones_like(depths)
+        return Drawing(self.number * ones[..., None].expand(-1, -1, 3), ones, depths)
+
+
+@pytest.mark.parametrize(("height", "tilt", "wall"), [(10, 75, 250), (1, 90, 62), (1, 90, 112)])
+def test_towards_the_horizon_each_place_is_drawn_by_its_own_block(height, tilt, wall):
+    cells = Cells(GROUND, grid_of_cells(14).centres * (1.5, 0.6))
+    camera = looking(200, 0, height, tilt).resized(80, 300)
+    blocks = {block: Numbered(block, wall) for block in cells.needed_by(camera).tolist()}
+    drawn = blended(blocks, cells, camera, camera, (0, 0, 0), "expected", torch.device("cpu"))
+    points = Numbered(0, wall).surface(camera)[1]
+    for block in blocks:
+        is_own = (cells.beyond(block, points[:, :2]) < -cells.margin) & (points[:, 2] < GROUND.high)
+        assert drawn.rgb[..., 0].flatten().numpy()[is_own] == pytest.approx(block, abs=0.3)

@@ -130,8 +130,16 @@ def test_finished_blocks_survive_and_ranks_train_the_rest_alike(
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="--resume"):
         stop_at_block(patch, 2)
         splatkit.train(city, out=tmp_path, **SETTINGS)
+    before = files(tmp_path)
+    for change in ({"blocks": "3"}, {"method": "nerf"}, {"splats": {"sh_degree": 2}}):
+        with pytest.raises(splatkit.InputError, match="was trained with --"):
+            splatkit.train(out=tmp_path, resume=True, **change)
+    assert files(tmp_path) == before
+    cameras = tmp_path / "blocks/000/cameras.json"
+    cameras.write_text(cameras.read_text().replace('"positions": {"', '"positions": {"x'))
     with pytest.raises(splatkit.InputError, match="other photos"):
-        splatkit.train(out=tmp_path, resume=True, blocks="3")
+        splatkit.train(out=tmp_path, resume=True)
+    cameras.write_bytes(before[cameras.relative_to(tmp_path)])
     trained = stop_at_block(monkeypatch, 9)
     train_on(2, {"blocks": "4"}, out=tmp_path, resume=True)
     assert sorted(trained) == ["002", "003"]
@@ -147,7 +155,7 @@ def test_an_update_changes_its_blocks_alone_and_all_at_once(copied, reddened, ci
     near, far = redness(cameras[16]), redness(cameras[-1])
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="as it was"):
         patch.setattr(
-            training, "evaluate", lambda *_: (_ for _ in ()).throw(Interrupted("as it was"))
+            training, "write_ply_parts", lambda *_: (_ for _ in ()).throw(Interrupted("as it was"))
         )
         splatkit.train(reddened, update=copied, steps=200)
     assert files(copied).items() >= before.items()
@@ -163,6 +171,24 @@ def test_an_update_changes_its_blocks_alone_and_all_at_once(copied, reddened, ci
     for name in kept:
         assert all(after[path] == data for path, data in before.items() if name in path.parts)
     assert main(["eval", str(copied)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"eval": False}, "with --eval"),
+        ({"blocks": "8"}, "with --blocks 4"),
+        ({"splats": {"antialiased": True}}, "without --splats.antialiased"),
+    ],
+)
+def test_an_update_keeps_what_all_blocks_share(finished, reddened, change, named):
+    with pytest.raises(splatkit.InputError, match=named):
+        splatkit.train(reddened, update=finished, **change)
+
+
+def test_blocks_do_not_resume_over_a_single_model(copied):
+    with pytest.raises(splatkit.InputError, match="without --blocks"):
+        splatkit.train(out=copied / "blocks/000", resume=True, blocks="2")
 
 
 def test_fields_train_in_blocks(city, tmp_path, capsys):
