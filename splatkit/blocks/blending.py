@@ -35,7 +35,7 @@ def blended(
     for block, drawable in blocks.items():
         if not (is_near := _is_near(cells, block, firsts, lasts)).any():
             continue
-        rows, columns = _span(is_near.any(1), camera.height), _span(is_near.any(0), camera.width)
+        rows, columns = _span(is_near.max(1), camera.height), _span(is_near.max(0), camera.width)
         drawn = drawable.draw(_window(camera, rows, columns), BLACK, depth)
         weights = _weights(cells, block, _window(local, rows, columns), drawn).to(device)
         planes = drawn.rgb, drawn.alpha[..., None], drawn.depth[..., None]

@@ -133,6 +133,6 @@ def _whole_bands(path: Path) -> Iterator[np.ndarray]:
                     deep = np.asarray(band, np.uint16)[..., None]
                     yield ~deep if is_negative else deep  # Pillow turns only those of 8 bits.
                 else:
-                    yield np.atleast_3d(band.convert(mode))
+                    yield np.atleast_3d(np.asarray(band.convert(mode)))
     finally:
         Image.MAX_IMAGE_PIXELS = limit
