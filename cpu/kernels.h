@@ -13,6 +13,7 @@ void project(const ProjectArguments& args);
 void project_backward(const ProjectBackwardArguments& args);
 void blend(TileLists& lists, const BlendArguments& args);
 void blend_backward(TileLists& lists, const BlendBackwardArguments& args);
+void play(TileLists& lists, const BlendArguments& args);
 void photometric_loss(const LossArguments& args);
 void adam(const AdamArguments& args);
 void update(const UpdateArguments& args);

@@ -81,6 +81,7 @@ DEFINE_MODULE(MODULE_NAME, module) {
   lists.def_prop_ro("nbytes", &TileLists::bytes);
   bind(lists, "blend", blend);
   bind(lists, "blend_backward", blend_backward);
+  bind(lists, "play", play);
   bind(lists, "blend_tangent", blend_tangent);
   bind(lists, "blend_curvature", blend_curvature);
   bind(lists, "blend_surfels", blend_surfels);

@@ -2,6 +2,8 @@
 //
 // The visible splats are sorted by depth, their (tile, splat) pairs are written in that order, and
 // a stable sort by tile alone finishes the job: two radix passes over the pairs instead of six.
+//
+// Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile.
 #include "arguments/tiles.h"
 #include "math/footprint.h"
 #include "row_access.cuh"
@@ -15,12 +17,12 @@ constexpr int MOST_TILES_PER_THREAD = 24;
 template <class Visit>
 MATH void for_each_tile_run(const BinArguments& args, const Splat<float>& splat, Visit visit) {
   const Outline<float> outline(footprint_of(splat));
-  const Interval<float> rows = cells_within<TILE_SIZE>(outline.y_range(), args.height);
-  const int columns = (args.width + TILE_SIZE - 1) / TILE_SIZE;
+  const Interval<float> rows = cells_within<BIN_HEIGHT>(outline.y_range(), args.height);
+  const int columns = (args.width + BIN_WIDTH - 1) / BIN_WIDTH;
   for (int row = int(rows.low); row < int(rows.high); ++row) {
-    const float top = float(row * TILE_SIZE);
+    const float top = float(row * BIN_HEIGHT);
     const Interval<float> run =
-        cells_within<TILE_SIZE>(outline.span(top + 0.5f, top + (TILE_SIZE - 0.5f)), args.width);
+        cells_within<BIN_WIDTH>(outline.span(top + 0.5f, top + (BIN_HEIGHT - 0.5f)), args.width);
     visit(row * columns + int(run.low), int(run.high - run.low));
   }
 }

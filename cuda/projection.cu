@@ -1,7 +1,10 @@
 // Projection with its activations and colours, and the backward pass that stores gradients.
+#include "half.cuh"
+#include "math/playback.h"
 #include "rows.cuh"
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) project(ProjectArguments args) {
+template <class ColorOf>
+MATH void project_row(const ProjectArguments& args, ColorOf color_of) {
   const long long index = thread_row();
   if (index >= args.count) return;
   const CameraState camera = *args.camera;
@@ -15,14 +18,40 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) project(ProjectArgumen
   }
   if (visible && args.colors) {
     const Harmonics<SH_DEGREE, float> harmonics(camera, vector_at<float>(mean));
-    const float* rest = args.gaussians.sh_rest + index * args.rest_floats;
-    put_vector(color, harmonics.color(args.gaussians.sh0 + 3 * index, rest));
+    put_vector(color, color_of(index, harmonics));
     visible = is_finite(color[0] + color[1] + color[2]);
   }
   store_splat(args.splats, index, visible ? splat : Splat<float>{});
   UNROLL
   for (int c = 0; c < 3; ++c) color[c] = keep_if(visible, maximum(color[c], 0.f));
   if (args.colors) store_row<3>(args.colors, index, color);
+}
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) project(ProjectArguments args) {
+  project_row(args, [&](long long index, const Harmonics<SH_DEGREE, float>& harmonics) {
+    const float* rest = args.gaussians.sh_rest + index * args.rest_floats;
+    return harmonics.color(args.gaussians.sh0 + 3 * index, rest);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    project_packed(ProjectPackedArguments args) {
+  project_row(args.project, [&](long long index, const Harmonics<SH_DEGREE, float>& harmonics) {
+    constexpr int WORDS = PackedLayout<SH_DEGREE>::WORDS;
+    const uint4* row = reinterpret_cast<const uint4*>(args.harmonics + index * WORDS);
+    float values[2 * WORDS];
+    UNROLL
+    for (int first = 0; first < WORDS; first += 4) {
+      const uint4 loaded = row[first / 4];
+      const unsigned words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = from_halves(words[i]);
+        values[2 * (first + i)] = pair.x, values[2 * (first + i) + 1] = pair.y;
+      }
+    }
+    return harmonics.color(values, values + 3);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)

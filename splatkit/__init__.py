@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from splatkit.fields.fitted import FittedField
     from splatkit.fields.radiance import RadianceField
     from splatkit.methods.dynamic.player import ClipPlayer
+    from splatkit.methods.player import Player
     from splatkit.raster.render import Frame
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "Frame",
     "Gaussians",
     "InputError",
+    "Player",
     "RadianceField",
     "load",
     "render",

@@ -22,6 +22,7 @@ from splatkit.fields.render import FieldFrame, render_field
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import draw_model, for_format, painter_of
 from splatkit.methods.dynamic.player import ClipPlayer as ClipPlayer
+from splatkit.methods.player import Player as Player
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame
 from splatkit.tracing.rays import Traced, trace_world_rays
@@ -168,7 +169,7 @@ def train(
 ) -> Model | BlockedModel:
     """Train as `splatkit train` does, write the run folder, and return the model.
 
-    A model that was sharded is read back from the folder, onto the CPU. Under torchrun that is on
+    A model in shards or blocks is read from the folder, onto the CPU. Under torchrun that is on
     rank 0, and the other ranks get their own rows.
 
     Args:

@@ -96,6 +96,15 @@ class Bench:
     def render_ms(self, model: splatkit.Gaussians, cameras: Sequence[splatkit.Camera]) -> float:
         return self.mean_ms(lambda camera: splatkit.render(model, camera), cameras)
 
+    @torch.no_grad()
+    def playback(
+        self, model: splatkit.Gaussians, cameras: Sequence[splatkit.Camera]
+    ) -> dict[str, float]:
+        """A `Player`'s time for a frame, and how close its worst frame is to `render`'s."""
+        draw = splatkit.Player(model).draw
+        worst = max((draw(c) - splatkit.render(model, c).rgb).square().mean() for c in cameras)
+        return {"ms": self.mean_ms(draw, cameras), "least_db": float(-10 * worst.log10())}
+
     def launch_seconds(self, name: str, cache: Path | None = None) -> float:
         """From just after `import torch` to the end of the first step, in a fresh process."""
         command = [sys.executable, "-c", _LAUNCH, str(self.device), str(self.data / "data" / name)]

@@ -22,6 +22,10 @@ def render(bench: Bench) -> dict[str, float]:
     return {"ms": bench.render_ms(model, bench.held_out_cameras("bonsai")), "psnr": psnr}
 
 
+def player(bench: Bench) -> dict[str, float]:
+    return bench.playback(splatkit.load(bench.data / _MODEL), bench.held_out_cameras("bonsai"))
+
+
 def threads(bench: Bench) -> dict[int, dict[str, float]]:
     """Past the number of cores, this shows what idle threads cost."""
     model, cameras = splatkit.load(bench.data / _MODEL), bench.held_out_cameras("bonsai")[::6]
@@ -39,6 +43,7 @@ def threads(bench: Bench) -> dict[int, dict[str, float]]:
 FIGURES: dict[str, Any] = {
     "step": step,
     "render": render,
+    "player": player,
     "launch": lambda bench: {"seconds": bench.launch_seconds("bonsai")},
     "profile": lambda bench: profile_step(bench, "bonsai", bench.data / _MODEL),
     "one_minute": lambda bench: bench.quality("bonsai", downscale=4, time_limit=60),

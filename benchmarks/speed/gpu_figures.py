@@ -36,6 +36,10 @@ def render(bench: Bench) -> dict[str, float]:
     return {"ms": bench.render_ms(model, _doubled_cameras(bench))}
 
 
+def player(bench: Bench) -> dict[str, float]:
+    return bench.playback(splatkit.load(_million(bench), bench.device), _doubled_cameras(bench))
+
+
 def gsplat_step_and_render(bench: Bench) -> dict[str, float]:
     model = splatkit.load(_million(bench), bench.device)
     peer = Peer(bench, "bonsai", model)
@@ -59,6 +63,7 @@ FIGURES: dict[str, Any] = {
     "bonsai_classic": lambda bench: bench.quality("bonsai", "classic"),
     "step": step,
     "render": render,
+    "player": player,
     "profile": lambda bench: profile_step(bench, "bonsai", _million(bench)),
     "gsplat": gsplat_step_and_render,
     "gsplat_bonsai": lambda bench: Peer(bench, "bonsai").train(),

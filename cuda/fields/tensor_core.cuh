@@ -4,36 +4,11 @@
 // next, in one register. All 32 lanes must call the functions that take tiles.
 #pragma once
 
-#include "math/real.h"
+#include "half.cuh"
 
 namespace fields {
 
 #ifdef SPLATKIT_EMULATED
-
-inline unsigned half_bits(float value) {
-  const unsigned sign = __float_as_uint(value) >> 16 & 0x8000u;
-  const float size = fabsf(value);
-  if (!(size < 65520.f)) return sign | (size == size ? 0x7C00u : 0x7FFFu);
-  if (size < 0x1p-14f) return sign | unsigned(rintf(size * 0x1p24f));
-  const unsigned bits = __float_as_uint(size) - (112u << 23);
-  return sign | (bits + 0xFFFu + (bits >> 13 & 1)) >> 13;
-}
-
-inline float half_value(unsigned bits) {
-  const unsigned size = bits & 0x7FFFu;
-  const float value = size >= 0x7C00u ? (size == 0x7C00u ? INFINITY : NAN)
-                      : size < 0x400u ? size * 0x1p-24f
-                                      : __uint_as_float((size << 13) + (112u << 23));
-  return bits & 0x8000u ? -value : value;
-}
-
-__attribute__((noinline)) inline unsigned to_halves(float low, float high) {
-  return half_bits(low) | half_bits(high) << 16;
-}
-
-__attribute__((noinline)) inline float2 from_halves(unsigned pair) {
-  return {half_value(pair & 0xFFFFu), half_value(pair >> 16)};
-}
 
 __attribute__((noinline)) inline unsigned transposed(unsigned tile) {
   const int row = lane_index() / 4, source = lane_index() % 4 * 8 + row / 2, shift = row % 2 * 16;
@@ -60,26 +35,6 @@ __attribute__((noinline)) static void multiply_tiles(float* sums, uint2 left, ui
 }
 
 #else
-
-MATH unsigned to_halves(float low, float high) {
-  unsigned pair;
-#if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-#else
-  asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-      : "=r"(pair)
-      : "f"(low), "f"(high));
-#endif
-  return pair;
-}
-
-MATH float2 from_halves(unsigned pair) {
-  float2 values;
-  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-      : "=f"(values.x), "=f"(values.y)
-      : "r"(pair));
-  return values;
-}
 
 MATH unsigned transposed(unsigned tile) {
   unsigned result;

@@ -180,6 +180,7 @@ def _size(flags: Flags, width: int, height: int, longest: float = math.inf) -> t
 def _write_video(
     flags: Flags, model: Drawable, scene: Scene | None, cameras: list[Camera], fps: float
 ) -> None:
+    from splatkit.products.drawable import to_bytes, video_drawer
     from splatkit.products.paths import at_size
     from splatkit.products.progress import reporting
     from splatkit.products.video import write_video
@@ -187,8 +188,9 @@ def _write_video(
     if scene and flags.out.exists() and flags.out.samefile(scene.path):
         raise InputError(flags.out, "is the scene's own video", "Pass another --out")
     size = cameras[0].width, cameras[0].height
+    draw = video_drawer(model, flags.background)
     pictures = (
-        model.draw(at_size(camera, *size), flags.background).as_bytes().numpy()
+        to_bytes(draw(at_size(camera, *size))).numpy()
         for camera in reporting(cameras, "Drawing frame")
     )
     write_video(flags.out, pictures, size, fps, flags.crf)

@@ -60,6 +60,9 @@ class Blender(Protocol):
     def blend_backward(self, arguments: Arguments) -> None:
         """The backward pass of the latest `blend`."""
 
+    def play(self, arguments: Arguments, status: Status) -> None:
+        """As `blend`, but of RGB alone, less exactly, and with no backward pass."""
+
     def blend_tangent(self, arguments: Arguments) -> None:
         """How the latest `blend`, which must be RGB, changes with its splats."""
 

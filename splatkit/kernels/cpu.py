@@ -80,6 +80,9 @@ class CpuBlender:
     def blend_backward(self, arguments: Arguments) -> None:
         _call(self._lists.blend_backward, arguments)
 
+    def play(self, arguments: Arguments, status: Status) -> None:
+        _call(self._lists.play, arguments)
+
     def blend_tangent(self, arguments: Arguments) -> None:
         _call(self._lists.blend_tangent, arguments)
 

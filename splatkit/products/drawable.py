@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Protocol
@@ -14,6 +14,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.methods.drawing import draw_model
+from splatkit.methods.player import Player, can_play
 
 Depth = Literal["expected", "median", "surface"]
 BLACK: Vector = (0.0, 0.0, 0.0)
@@ -71,6 +72,13 @@ class DrawableSplats:
     @cached_property
     def _thickened(self) -> Gaussians:
         return thickened(self.model)
+
+
+def video_drawer(model: Drawable, background: Vector | None) -> Callable[[Camera], Tensor]:
+    """What draws RGB alone fastest. It may differ from `draw`, by less than a video codec does."""
+    if isinstance(model, DrawableSplats) and can_play(model.model):
+        return Player(model.model, background).draw
+    return lambda camera: model.draw(camera, background).rgb
 
 
 def thickened(model: Gaussians) -> Gaussians:

@@ -14,6 +14,7 @@ from splatkit.core.harmonics import rest_count
 from splatkit.core.photo import Photo
 from splatkit.raster import reference
 from splatkit.raster.loss import photometric_loss
+from splatkit.raster.playback import Playback, StillSource
 from splatkit.raster.project import project
 from splatkit.raster.render import render_view
 from splatkit.raster.spans import find_spans
@@ -86,6 +87,13 @@ def rasterizer_errors(model: Gaussians, camera: Camera, device: torch.device) ->
         gradients = {f"{name} gradient": leaf.grad for name, leaf in inputs.items() if leaf.numel()}
         results.append({"rgb": rgb, "alpha": alpha, "depth": depth, **gradients})
     return {name: relative_error(results[0][name], twin) for name, twin in results[1].items()}
+
+
+def playback_errors(model: Gaussians, camera: Camera, device: torch.device) -> dict[str, float]:
+    background = torch.tensor([0.2, 0.5, 0.9])
+    found = Playback(StillSource(model.to(device)), background.to(device)).draw(camera)
+    twin = reference.render(model.map_columns(Tensor.double), camera, background.double())[0]
+    return {"rgb": relative_error(found, twin)}
 
 
 def span_errors(model: Gaussians, camera: Camera, device: torch.device) -> dict[str, float]:

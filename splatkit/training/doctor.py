@@ -11,6 +11,7 @@ from splatkit.core.camera import LENSES
 from splatkit.fields.checks import field_checks
 from splatkit.raster.checks import (
     loss_errors,
+    playback_errors,
     rasterizer_errors,
     sample_camera,
     sample_model,
@@ -37,6 +38,8 @@ def checks(device: torch.device) -> Iterator[Check]:
         model = dataclasses.replace(sample_model(203, degree), antialiased=antialiased)
         name = f"rasterizer: {lens}, SH degree {degree}{', antialiased' * antialiased}"
         yield Check(name, partial(rasterizer_errors, model, sample_camera(lens=lens), device))
+    errors = partial(playback_errors, sample_model(203), sample_camera(75, 41), device)
+    yield Check("playback", errors, 3e-3)
     model, camera = sample_model(43), sample_camera(35, 19)
     yield Check("Levenberg-Marquardt products", partial(jacobian_errors, model, camera, device))
     yield Check(

@@ -16,7 +16,7 @@ MAX_PAIRS = 2**31 - 2**10
 _WARP = 32
 _HEADROOM = 1.25
 _FIRST_PAIRS_PER_SPLAT = 2
-_MOST_RANGE_THREADS = 2**19
+_MOST_PAIR_THREADS = 2**19
 
 
 class CudaBlender:
@@ -39,7 +39,7 @@ class CudaBlender:
             self._counted_rows = count
         if count > self._row_capacity:
             self._allocate_rows(int(count * _HEADROOM))
-        columns, rows = _tile_grid(width, height)
+        columns, rows = _grid(width, height, catalogue.TILE)
         tiles = columns * rows
         if pairs > self._pair_capacity:
             wanted = max(pairs, _FIRST_PAIRS_PER_SPLAT * count + tiles)
@@ -52,7 +52,7 @@ class CudaBlender:
 
     def blend(self, arguments: Arguments, status: Status) -> None:
         frame = arguments.struct
-        self._sort(arguments, status)
+        self._sort_into_tiles(arguments, status)
         kernel = catalogue.blend(frame.feature_count, frame.with_depth, bool(frame.median_splats))
         self._launch_tiles(kernel, "TileBlendArguments", arguments)
 
@@ -64,6 +64,22 @@ class CudaBlender:
         kernel = catalogue.blend_backward(frame.feature_count, frame.with_depth, absolute)
         self._launch_tiles(kernel, "TileBlendBackwardArguments", arguments)
 
+    def play(self, arguments: Arguments, status: Status) -> None:
+        frame, threads = arguments.struct, constant("PLAY_THREADS")
+        regions, splats = self._sort(arguments, status, catalogue.REGION)
+        lists = Arguments(
+            "RegionLists",
+            ranges=self._ranges,
+            splats=splats,
+            patches=regions,
+            pair_count=self._pair_count,
+        )
+        struct = Arguments("PlayArguments", blend=arguments, lists=lists)
+        launch_rows(self._driver, catalogue.MARK_PATCHES, self._pair_threads, struct)
+        side = constant("PLAY_PATCH_SIZE")
+        grid = _grid(frame.width, frame.height, (side * threads // _WARP, side))
+        self._driver.launch(catalogue.PLAY, grid, threads, struct)
+
     def blend_tangent(self, arguments: Arguments) -> None:
         self._launch_tiles(catalogue.blend_tangent(), "TileBlendTangentArguments", arguments)
 
@@ -72,7 +88,7 @@ class CudaBlender:
         self._launch_tiles(catalogue.blend_curvature(), "TileBlendCurvatureArguments", arguments)
 
     def blend_surfels(self, arguments: Arguments, status: Status) -> None:
-        self._sort(arguments.values["frame"], status)
+        self._sort_into_tiles(arguments.values["frame"], status)
         kernel = surfels.blend(arguments.struct.frame.feature_count)
         self._launch_tiles(kernel, "TileBlendSurfelsArguments", arguments)
 
@@ -92,9 +108,24 @@ class CudaBlender:
         struct = Arguments(struct_name, blend=arguments, pairs=self._sorted)
         self._driver.launch(kernel, self._grid, self._threads, struct)
 
-    def _sort(self, blend: Arguments, status: Status) -> None:
-        """Fill each tile's list of splats."""
-        driver, frame = self._driver, blend.struct
+    def _sort_into_tiles(self, blend: Arguments, status: Status) -> None:
+        frame = blend.struct
+        _, splats = self._sort(blend, status, catalogue.TILE)
+        self._grid = _grid(frame.width, frame.height, catalogue.TILE)
+        self._threads = _tile_threads(frame.feature_count + frame.with_depth)
+        self._sorted = Arguments(
+            "SortedPairs",
+            ranges=self._ranges,
+            splats=splats,
+            blended=self._blended,
+            batch_counts=self._batch_counts,
+        )
+
+    def _sort(
+        self, blend: Arguments, status: Status, tile: tuple[int, int]
+    ) -> tuple[Tensor, Tensor]:
+        """Fill in each tile's range of pairs, and return each pair's tile and splat."""
+        driver, frame, kernels = self._driver, blend.struct, catalogue.binning(tile)
         bins = Arguments(
             "BinArguments",
             splats=blend.values["splats"],
@@ -113,16 +144,16 @@ class CudaBlender:
             width=frame.width,
             height=frame.height,
         )
-        launch_rows(driver, catalogue.COUNT_TILES, frame.count, bins)
+        launch_rows(driver, kernels.count_tiles, frame.count, bins)
         self._prefix_sum.exclusive(self._offsets, self._count, self._visible)
-        launch_rows(driver, catalogue.LIST_VISIBLE, frame.count, bins)
+        launch_rows(driver, kernels.list_visible, frame.count, bins)
         _, order = self._depth_sort.sort(self._depth_keys, self._order, self._visible_count, 32)
         assert order is self._order, "an even number of passes ends where it began"
-        launch_rows(driver, catalogue.ORDER_TILE_COUNTS, frame.count, bins)
+        launch_rows(driver, kernels.order_tile_counts, frame.count, bins)
         self._prefix_sum.exclusive(self._offsets, self._visible_count, self._needed_pairs)
-        launch_rows(driver, catalogue.EMIT_PAIRS, frame.count, bins)
+        launch_rows(driver, kernels.emit_pairs, frame.count, bins)
 
-        columns, rows = _tile_grid(frame.width, frame.height)
+        columns, rows = _grid(frame.width, frame.height, tile)
         bits = max(1, (columns * rows - 1).bit_length())
         tiles, splats = self._tile_sort.sort(
             self._pair_tiles, self._pair_splats, self._pair_count, bits
@@ -134,17 +165,8 @@ class CudaBlender:
             pair_count=self._pair_count,
             ranges=self._ranges,
         )
-        threads = min(self._pair_capacity, _MOST_RANGE_THREADS)
-        launch_rows(driver, catalogue.FIND_TILE_RANGES, threads, ranges)
-        self._grid = columns, rows
-        self._threads = _tile_threads(frame.feature_count + frame.with_depth)
-        self._sorted = Arguments(
-            "SortedPairs",
-            ranges=self._ranges,
-            splats=splats,
-            blended=self._blended,
-            batch_counts=self._batch_counts,
-        )
+        launch_rows(driver, kernels.find_tile_ranges, self._pair_threads, ranges)
+        return tiles, splats
 
     def _allocate_rows(self, capacity: int) -> None:
         self._row_capacity = capacity
@@ -154,7 +176,7 @@ class CudaBlender:
         self._depth_sort = RadixSort(self._driver, capacity, self._device)
 
     def _allocate_pairs(self, capacity: int) -> None:
-        self._pair_capacity = capacity
+        self._pair_capacity, self._pair_threads = capacity, min(capacity, _MOST_PAIR_THREADS)
         self._pair_tiles, self._pair_splats = self._integers(capacity), self._integers(capacity)
         self._tile_sort = RadixSort(self._driver, capacity, self._device)
 
@@ -165,8 +187,8 @@ class CudaBlender:
         return buffer if len(buffer) >= count else self._integers(count)
 
 
-def _tile_grid(width: int, height: int) -> tuple[int, int]:
-    return blocks_for(width, constant("TILE_SIZE")), blocks_for(height, constant("TILE_SIZE"))
+def _grid(width: int, height: int, tile: tuple[int, int]) -> tuple[int, int]:
+    return blocks_for(width, tile[0]), blocks_for(height, tile[1])
 
 
 def _tile_threads(channels: int) -> int:

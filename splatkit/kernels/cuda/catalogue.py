@@ -1,6 +1,9 @@
 """The rasterizer's CUDA kernels, and how each is specialised."""
 
+from typing import NamedTuple
+
 from splatkit.core.harmonics import MAX_SH_DEGREE
+from splatkit.kernels.arguments import constant
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.kernels.cuda.families import families
 from splatkit.kernels.cuda.sort import PrefixSum, RadixSort
@@ -10,11 +13,25 @@ FIND_SPANS = Kernel("spans.cu", "find_spans")
 PERTURB = Kernel("perturb.cu", "perturb")
 MEASURE_LOSS = Kernel("loss.cu", "measure_loss")
 DIFFERENTIATE_LOSS = Kernel("loss.cu", "differentiate_loss")
-COUNT_TILES = Kernel("binning.cu", "count_tiles")
-LIST_VISIBLE = Kernel("binning.cu", "list_visible")
-ORDER_TILE_COUNTS = Kernel("binning.cu", "order_tile_counts")
-EMIT_PAIRS = Kernel("binning.cu", "emit_pairs")
-FIND_TILE_RANGES = Kernel("binning.cu", "find_tile_ranges")
+MARK_PATCHES = Kernel("playback.cu", "mark_patches")
+PLAY = Kernel("playback.cu", "play")
+
+# What splats are sorted into, as a width and a height: for `blend`, and for `play`.
+TILE = constant("TILE_SIZE"), constant("TILE_SIZE")
+REGION = constant("REGION_WIDTH"), constant("REGION_HEIGHT")
+
+
+class Binning(NamedTuple):
+    count_tiles: Kernel
+    list_visible: Kernel
+    order_tile_counts: Kernel
+    emit_pairs: Kernel
+    find_tile_ranges: Kernel
+
+
+def binning(tile: tuple[int, int]) -> Binning:
+    defines = ("BIN_WIDTH", tile[0]), ("BIN_HEIGHT", tile[1])
+    return Binning(*(Kernel("binning.cu", name, defines) for name in Binning._fields))
 
 
 def project(sh_degree: int) -> Kernel:
@@ -64,6 +81,7 @@ def representative_kernels() -> list[Kernel]:
     """Every kernel, in the specialisations that training and rendering use and a few others."""
     kernels = [value for value in globals().values() if isinstance(value, Kernel)]
     kernels += [*PrefixSum.KERNELS, *RadixSort.KERNELS, blend_tangent(), blend_curvature()]
+    kernels += [*binning(TILE), *binning(REGION)]
     for degree in (0, MAX_SH_DEGREE):
         kernels += [project_tangent(degree), project_curvature(degree)]
     for degree in range(MAX_SH_DEGREE + 1):
