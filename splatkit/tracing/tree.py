@@ -31,6 +31,7 @@ def build_order(means: Tensor, log_scales: Tensor) -> Tensor:
     """
     if not len(means):
         return torch.zeros(0, dtype=torch.int32, device=means.device)
+    means, log_scales = means.float(), log_scales.float()
     sizes = log_scales.amax(1).nan_to_num(0, 0, 0) / math.log(_SIZE_RATIO)
     classes = (sizes - sizes.median()).round().clamp(0, 30).long()
     keys = classes << 3 * _CURVE_BITS | _hilbert_indices(_cells(means))

@@ -27,6 +27,7 @@ def baked(model: Gaussians) -> Gaussians:
     environment = environment_of(model)
     if environment is None or not len(model):
         return plain
+    model = model.map_columns(Tensor.float)
     order = build_order(environment.means, environment.log_scales)
     sights = even_directions(_DIRECTIONS).to(model.means)
     basis = sh_basis(sights, model.sh_degree)
@@ -48,6 +49,7 @@ def baked(model: Gaussians) -> Gaussians:
         base = (basis @ coefficients[rows] + 0.5).clamp_min(0)
         colors = torch.lerp(base, colors, blends[rows, None, None])
         coefficients[rows] = _fitted(colors - 0.5, weights, basis, products, damping)
+    coefficients = coefficients.to(plain.sh0)
     return dataclasses.replace(plain, sh0=coefficients[:, 0], sh_rest=coefficients[:, 1:])
 
 

@@ -159,6 +159,19 @@ def test_a_plain_format_gets_blurred_reflections_and_says_so(tmp_path, caplog):
     assert not plain.extras and not plain.shared
 
 
+@pytest.mark.parametrize("cast", [torch.Tensor.half, torch.Tensor.double])
+def test_a_model_of_another_precision_is_traced_and_baked(cast):
+    model, camera = mirror(), camera_at((0.0, -3, 3))
+    shared = {name: cast(tensor) for name, tensor in model.shared.items()}
+    other = dataclasses.replace(model.map_columns(cast), shared=shared)
+    for result in (
+        lambda each: splatkit.render(each, camera).rgb,
+        lambda each: splatkit.trace(each, [0, -3, 3], [0, 1, -1]).rgb,
+        lambda each: painter_of(each).plain(each).sh_rest.float(),
+    ):
+        torch.testing.assert_close(result(other), result(model), atol=5e-3, rtol=0)
+
+
 def test_the_scene_has_true_masks_and_normals(scene):
     view = load_scene(scene, SceneOptions()).views[0]
     assert view.read().mask is None
