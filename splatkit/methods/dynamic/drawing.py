@@ -18,7 +18,7 @@ from splatkit.raster.blend import Depth, blend
 from splatkit.raster.render import Frame, background_color, check_features, render_view
 from splatkit.raster.spacetime import project_clip
 
-# By a model's masks: the interval that was drawn last, and its rows. Nearby frames share them.
+# By a model's masks: their version, the count of intervals, the one drawn last, and its rows.
 _last_rows = WeakTensorKeyDictionary()
 
 
@@ -26,15 +26,16 @@ def active_rows(model: Gaussians, time: float) -> Tensor | None:
     """The int32 rows that the masks leave at `time`, or None for all."""
     if (masks := model.extras.get(clip.MASK)) is None:
         return None
-    known = _last_rows.get(masks)
-    if known is None:
+    version = 0 if masks.is_inference() else masks._version
+    known_version, intervals, last, rows = _last_rows.get(masks, (None,) * 4)
+    if known_version != version:
         clip.check(model)
-    intervals = known[0] if known else int(model.shared[clip.INTERVALS])
-    interval = clip.interval_at(time, intervals)
-    if known is None or known[1] != interval:
-        rows = clip.active_in(masks, interval).nonzero()[:, 0].int()
-        known = _last_rows[masks] = intervals, interval, rows
-    return known[2]
+        intervals, last = int(model.shared[clip.INTERVALS]), None
+    if (interval := clip.interval_at(time, intervals)) != last:
+        with torch.inference_mode(False):  # A later frame may need gradients.
+            rows = clip.active_in(masks, interval).nonzero()[:, 0].int()
+        _last_rows[masks] = version, intervals, interval, rows
+    return rows
 
 
 def draw_clip(model: Gaussians, camera: Camera, **options: Any) -> Frame:

@@ -74,6 +74,17 @@ def test_columns_of_the_wrong_shape_never_reach_a_kernel(name):
         splatkit.render(broken, CAMERA)
 
 
+def test_masks_that_were_drawn_before_hold_nothing_stale():
+    model = with_masks(in_motion(cloud(50)))
+    features = torch.ones(50, 1, requires_grad=True)
+    with torch.inference_mode():
+        splatkit.render(model, CAMERA)
+    splatkit.render(model, CAMERA, features=features).features.sum().backward()
+    assert features.grad.any()
+    model.extras[clip.MASK].zero_()
+    assert not splatkit.render(model, CAMERA).alpha.any()
+
+
 def test_render_plays_the_clip_or_holds_it(source, tmp_path):
     path = tmp_path / "played"
     flags = ["render", str(source), "--frames", "3", "--width", "32", "--out"]
