@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,6 +14,9 @@ from splatkit.scenes.scene import Scene
 from splatkit.scenes.view import View
 
 _FEWEST_SIMULTANEOUS = 3
+# Two frames at i / N span this much.
+_LEAST_SPAN = 0.5
+_MOST_LAG = 0.4  # In frames.
 
 
 def clip_times(capture: Capture, frames: Sequence[Frame]) -> Sequence[float | None]:
@@ -33,16 +38,44 @@ def clip_times(capture: Capture, frames: Sequence[Frame]) -> Sequence[float | No
         return [None] * len(frames)
     first, last = min(times), max(times)
     if first >= 0 and last <= 1:
+        if last - first < _LEAST_SPAN:
+            capture.warnings.append(
+                f"Times run only from {first:g} to {last:g}, but a clip plays from 0 to 1, so most "
+                "of it would show nothing that was filmed. Scale the times to fill that range."
+            )
         return times
     capture.notes.append(f"Times from {first:g} to {last:g} are taken as 0 to 1.")
     return [(time / 2 - first / 2) / (last / 2 - first / 2) for time in times]
 
 
+def stand_of(view: View) -> bytes:
+    """Equal for the frames of a camera that stands still."""
+    return view.camera.world_to_camera.numpy().tobytes() + view.camera.K.numpy().tobytes()
+
+
+def instants(views: Sequence[View]) -> dict[float, list[View]]:
+    """The views of each instant, by rising time.
+
+    Standing cameras whose clocks differ by a little share their instants.
+    """
+    exact, stands = defaultdict(list), defaultdict(set)
+    for view in sorted(views, key=lambda view: view.camera.time or 0.0):
+        exact[time := view.camera.time or 0.0].append(view)
+        stands[stand_of(view)].add(time)
+    steps = [b - a for own in stands.values() for a, b in itertools.pairwise(sorted(own))]
+    reach = _MOST_LAG * statistics.median(steps or [0])
+    runs: list[list[float]] = []
+    for time in exact:
+        if not runs or time - runs[-1][-1] >= reach:
+            runs.append([])
+        runs[-1].append(time)
+    if any(run[-1] - run[0] >= reach for run in runs):  # The cameras take turns.
+        return dict(exact)
+    return {statistics.median(run): [v for time in run for v in exact[time]] for run in runs}
+
+
 def seeding_views(scene: Scene) -> Sequence[View]:
     """Of several cameras' clip, one instant: only there do the photos show the same world."""
-    instants: dict[float | None, list[View]] = defaultdict(list)
-    for view in scene.views if scene.is_clip else ():
-        if view.split == "train":
-            instants[view.camera.time].append(view)
-    fullest = max(instants.values(), key=len, default=[])
+    views = [view for view in scene.views if view.split == "train"] if scene.is_clip else []
+    fullest = max(instants(views).values(), key=len, default=[])
     return fullest if len(fullest) >= _FEWEST_SIMULTANEOUS else scene.views

@@ -1,5 +1,6 @@
 """Captures that move."""
 
+import dataclasses
 import json
 import shutil
 
@@ -9,8 +10,11 @@ import torch
 
 from splatkit.cli.main import main
 from splatkit.core.errors import InputError
+from splatkit.methods.dynamic.sampling import moving_seeds
+from splatkit.methods.dynamic.stereo import Rig
 from splatkit.scenes import describe_capture, load_scene
 from splatkit.scenes.synth.clip import generate_clip
+from splatkit.scenes.times import seeding_views
 from tests.shared_data import shared_path
 
 SIZE = {"views": 4, "frames": 5, "width": 48}
@@ -95,6 +99,30 @@ def test_times_in_any_unit_run_from_0_to_1(clips, tmp_path):
 
     scenes = load_scene(rewritten(clips, tmp_path, in_seconds)), load_scene(clips / "nerfstudio")
     assert len({tuple(view.camera.time for view in scene.views) for scene in scenes}) == 1
+
+
+def test_times_that_fill_little_of_the_clip_are_warned_of(clips, tmp_path):
+    def in_seconds(document):
+        for frame in document["frames"]:
+            frame["time"] /= 5
+
+    folder = rewritten(clips, tmp_path, in_seconds)
+    assert "only from 0 to 0.2" in describe_capture(folder)["warnings"][0]
+
+
+@pytest.mark.parametrize(("lag", "together"), [(0.01, 3), (1 / 3, 1)])
+def test_cameras_share_instants_unless_they_take_turns(clips, tmp_path, lag, together):
+    def by_own_clocks(document):
+        for frame in document["frames"]:
+            frame["time"] = 4 * frame["time"] + lag * int(frame["file_path"].split("cam")[1][:2])
+
+    scene = load_scene(rewritten(clips, tmp_path, by_own_clocks))
+    rig = Rig(dataclasses.replace(scene, views=scene.split(True)[0]))
+    assert [len(views) for views in rig.instants.values()] == [together] * (15 // together)
+    if together > 1:
+        assert len(seeding_views(scene)) == together
+        times = moving_seeds(rig, torch.Generator().manual_seed(0))[:, -1].unique()
+        assert 0 < len(times) <= 5
 
 
 def test_frames_without_a_time_are_named(clips, tmp_path):

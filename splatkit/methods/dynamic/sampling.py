@@ -12,6 +12,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from splatkit.methods.dynamic.stereo import SIGHTING_FLOATS, Glance, Rig, blurred, sight
 from splatkit.scenes import View
+from splatkit.scenes.times import stand_of
 
 Item = TypeVar("Item")
 
@@ -34,7 +35,7 @@ def moving_seeds(rig: Rig, generator: torch.Generator) -> Tensor:
 
     def glance_at(view: View) -> Glance | None:
         """With a last plane that says where the picture has changed."""
-        stand = rig.stand_of(view)
+        stand = stand_of(view)
         if len(rig.stands[stand]) < 3 or (glance := Glance.of(view)) is None:
             return None
         if stand not in usual:
@@ -56,6 +57,7 @@ def moving_seeds(rig: Rig, generator: torch.Generator) -> Tensor:
                 count = min(int(changed.sum()) // _PIXELS_PER_SEED, _MOST_SEEDS_PER_VIEW)
                 depths = near, torch.full(changed.shape, far)
                 found.append(sight(own, [*filter(None, others)], changed, count, depths, generator))
+                found[-1][:, -1] = time  # Tracking pairs instants, and not each camera's own clock.
     return torch.cat(found)
 
 

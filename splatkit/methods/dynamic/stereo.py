@@ -14,6 +14,7 @@ from torch.nn.functional import avg_pool2d, grid_sample
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.scenes import Scene, View
+from splatkit.scenes.times import instants, stand_of
 
 _THUMBNAIL = 256
 _NEIGHBOURS, _DEPTHS = 6, 128
@@ -58,11 +59,11 @@ class Rig:
     def __init__(self, scene: Scene) -> None:
         self._points = scene.points[:: 1 + len(scene.points) // 4096]
         self._extent = scene.extent
-        instants, stands = defaultdict(list), defaultdict(list)
+        stands = defaultdict(list)
         for view in scene.views:
-            instants[view.camera.time or 0.0].append(view)
-            stands[self.stand_of(view)].append(view)
-        self.instants: dict[float, list[View]] = dict(sorted(instants.items()))
+            stands[stand_of(view)].append(view)
+        self.instants = instants(scene.views)
+        self._together = {view: views for views in self.instants.values() for view in views}
         self.stands: dict[bytes, list[View]] = dict(stands)
 
     @property
@@ -70,14 +71,9 @@ class Rig:
         """The usual time from one instant to the next."""
         return float(np.median(np.diff(list(self.instants)))) if len(self.instants) > 1 else 1.0
 
-    @staticmethod
-    def stand_of(view: View) -> bytes:
-        camera = view.camera
-        return camera.world_to_camera.numpy().tobytes() + camera.K.numpy().tobytes()
-
     def neighbours(self, view: View) -> list[View]:
         """The nearest other cameras of the same instant."""
-        others = [other for other in self.instants[view.camera.time or 0.0] if other is not view]
+        others = [other for other in self._together[view] if other is not view]
         position = view.camera.position
         return sorted(others, key=lambda v: float(v.camera.position.dist(position)))[:_NEIGHBOURS]
 
