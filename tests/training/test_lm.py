@@ -226,6 +226,9 @@ def test_it_polishes_a_model_and_keeps_its_count(tiny_scene, tmp_path):
     [
         ({"method": UnfusedMethod}, "render or loss of its own"),
         ({"splats": {"smoothness": 0.2}}, "--splats.smoothness"),
+        ({"splats": {"growth": {"end": 1.0}}}, "growth takes the whole run"),
+        ({"splats": {"exposure": True, "growth": {"strategy": "none"}}}, "--splats.exposure"),
+        ({"splats": {"refine_poses": True, "growth": {"end": 0.0}}}, "--splats.refine-poses"),
         ({"offload": "store"}, "--offload"),
         ({"lm": {"views": 0}}, "views"),
         ({"lm": {"cache": "much"}}, "cache"),

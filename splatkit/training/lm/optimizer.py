@@ -18,6 +18,7 @@ from splatkit.training import memory
 from splatkit.training.adam import Adam
 from splatkit.training.config import Config
 from splatkit.training.lm.iteration import Iteration, Verdict
+from splatkit.training.lm.refusals import check_start
 from splatkit.training.lm.system import System
 from splatkit.training.lm.vectors import Space
 from splatkit.training.lm.view import Problem
@@ -58,6 +59,7 @@ class LevenbergMarquardt:
         self._steps_per_view = _STEPS_TO_PREPARE + config.lm.solver_steps
         growth = config.splats.growth
         self._start = max(config.lm.start, growth.end * (growth.strategy != "none"))
+        check_start(self._start, config.splats)
         self._stage = _Stage(config.lm.damping)
         self._workspace: tuple[Space, System] | None = None
         self._queued, self._steps, self._loss, self._is_void = 0, 0, 0.0, False

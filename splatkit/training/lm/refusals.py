@@ -3,6 +3,7 @@
 from splatkit.core.errors import InputError
 from splatkit.methods.context import Setup
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.methods.splats.settings import SplatSettings
 from splatkit.training.protocols import Method, SupplementedMethod
 
 
@@ -17,3 +18,15 @@ def check_lm(method: Method, setup: Setup) -> None:
         if is_used and getattr(settings, name):
             flag = f"--splats.{name.replace('_', '-')}"
             raise InputError("--optimizer lm", f"cannot go with {flag}", f"Pass {flag} 0")
+
+
+def check_start(start: float, settings: SplatSettings) -> None:
+    """`start` is the share of the run that Adam takes. Only Adam learns a photo's corrections."""
+    if start >= 1:
+        cause = "begins when growth ends, and growth takes the whole run"
+        raise InputError("--optimizer lm", cause, "Pass a --splats.growth.end below 1")
+    for name in ("exposure", "refine_poses"):
+        if not start and getattr(settings, name):
+            flag = f"--splats.{name.replace('_', '-')}"
+            cause = f"takes this whole run, and only Adam learns {flag}"
+            raise InputError("--optimizer lm", cause, "Give Adam a share, such as --lm.start 0.5")
