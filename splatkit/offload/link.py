@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -78,12 +79,9 @@ class StagedLink(DirectLink):
         self.records = torch.empty(shape, dtype=torch.uint8, device=device)
         self._arrived: dict[int, int] = {}
         self._in_flight: deque[tuple[Any, list[Entry]]] = deque()
-        # Torch's own pinned allocations round up to a power of two, which would break the limit.
-        if device.type == "cuda" and int(
-            torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), self._host.nbytes, 0)
-        ):
-            cause = f"{format_size(self._host.nbytes)} of it cannot be pinned for the GPU"
-            raise InputError("--host-memory", cause, "Pass a smaller size")
+        # Kernels that are still queued may be using the memory that `records` was given.
+        self._stream.wait_stream(self._compute)
+        self._unpin = _pin(self._host, device, self) if device.type == "cuda" else lambda: None
 
     @contextmanager
     def inbound(self, keys: Sequence[int]) -> Iterator[list[int]]:
@@ -113,9 +111,7 @@ class StagedLink(DirectLink):
         self._retire(0)
 
     def close(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-            torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
+        self._unpin()
 
     @property
     def _compute(self) -> Any:
@@ -149,3 +145,25 @@ class StagedLink(DirectLink):
             event, entries = self._in_flight.popleft()
             event.synchronize()
             self._cache.unpin(entries)
+
+
+def _pin(memory: Tensor, device: torch.device, owner: object) -> Callable[[], object]:
+    """Until the function is called or `owner` is dropped.
+
+    Torch's own pinned allocations round up to a power of two, which would break the limit. Memory
+    that is freed while pinned keeps its addresses from being pinned again.
+    """
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+            cause = f"{format_size(memory.nbytes)} of it cannot be pinned for the GPU"
+            raise InputError("--host-memory", cause, "Pass a smaller size")
+
+    def unpin() -> None:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize(device)
+            runtime.cudaHostUnregister(memory.data_ptr())
+
+    finalizer = weakref.finalize(owner, unpin)
+    finalizer.atexit = False
+    return finalizer

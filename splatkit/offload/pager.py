@@ -23,6 +23,8 @@ from splatkit.training.adam import MISSED_STEPS
 _REACH_IN_SIGMAS = 3.3
 _PARTS_AHEAD = 2
 _MOST_APPENDED_ROWS = 2**18
+# A launch gives each block a row of its grid, and CUDA allows no more rows.
+_MOST_MOVES = 65_535
 
 
 class Pager:
@@ -65,7 +67,7 @@ class Pager:
 
     def load(self, blocks: np.ndarray, into: Slots, slots: np.ndarray, changing: bool) -> None:
         """With `changing`, the caller must save the blocks, since their records may be dropped."""
-        for batch in self._batches(len(blocks)):
+        for batch in _batches(len(blocks), self._link.batch):
             keys = blocks["key"][batch].tolist()
             if len(blocks) > self._link.batch:
                 self.announce(blocks[batch.start :])
@@ -78,8 +80,9 @@ class Pager:
 
     def blank(self, into: Slots, slots: np.ndarray) -> None:
         nothing = np.zeros(len(slots), BLOCK)
-        if len(slots):
-            into.unpack(self._moves(nothing, slots, [0]), nothing["stamp"], self.history)
+        for batch in _batches(len(slots)):
+            moves = self._moves(nothing[batch], slots[batch], [0])
+            into.unpack(moves, nothing["stamp"][batch], self.history)
 
     def save(
         self, blocks: np.ndarray, source: Slots, slots: np.ndarray, history: History | None = None
@@ -89,7 +92,7 @@ class Pager:
         blocks["trained"], blocks["stamp"] = bool(source.table.state), history.steps
         blocks["bounds"] = source.bounds(slots, history)
         sizes = self.layout.record_bytes(blocks["rows"], blocks["trained"])
-        for batch in self._batches(len(blocks)):
+        for batch in _batches(len(blocks), self._link.batch):
             keys = blocks["key"][batch].tolist()
             with self._link.outbound(keys, sizes[batch].tolist()) as places:
                 source.pack(self._moves(blocks[batch], slots[batch], places), history)
@@ -154,10 +157,6 @@ class Pager:
         self._link.drain()
         self.cache.flush()
 
-    def _batches(self, count: int) -> Iterator[slice]:
-        size = self._link.batch
-        return (slice(start, start + size) for start in range(0, count, size))
-
     def _moves(self, blocks: np.ndarray, slots: np.ndarray, places: list[int]) -> np.ndarray:
         moves = np.empty(len(blocks), MOVE)
         moves["record"] = np.array(places, np.int64) * self.layout.largest_record
@@ -165,6 +164,11 @@ class Pager:
         moves["with_state"] = blocks["trained"]
         moves["seed"] = (blocks["key"] * 0x2545F491 + blocks["stamp"] * 0x61C88647) & 0xFFFFFFFF
         return moves
+
+
+def _batches(count: int, most: int = _MOST_MOVES) -> Iterator[slice]:
+    size = min(most, _MOST_MOVES)
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def _gather(table: Table, groups: Sequence[np.ndarray], into: Table) -> None:

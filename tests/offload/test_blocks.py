@@ -1,5 +1,8 @@
 """Records, bounds, the external sort and the order of views."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -162,3 +165,17 @@ def test_a_trajectory_visits_every_view_in_short_hops():
     assert 1.5 < np.linalg.norm(np.diff(places[first], axis=0), axis=1).mean() < 3.2
     assert Trajectory(cameras, points, seed=3).at(317) == second[17]
     assert Trajectory(cameras[:1], points[:0], seed=0).at(5) == 0
+
+
+def test_more_blocks_than_a_grid_has_rows_move_in_several_launches(stack, tmp_path, monkeypatch):
+    """A large GPU holds that many, if they are small."""
+    template, table = with_moments(field(16, 0))
+    pager = open_pager(stack, tmp_path, template, small_budget(CPU), block_rows=16)
+    blocks, count, launched = pager.append(table), 70_000, []
+    pager._link.batch = count
+    monkeypatch.setattr(pager._link, "inbound", lambda keys: nullcontext([0] * len(keys)))
+    slots = SimpleNamespace(unpack=lambda moves, *_: launched.append(moves["slot"]))
+    pager.blank(slots, np.arange(count))
+    pager.load(blocks.repeat(count), slots, np.arange(count), changing=False)
+    assert max(map(len, launched)) <= 65_535
+    assert np.concatenate(launched).tolist() == 2 * list(range(count))
