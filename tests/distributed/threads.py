@@ -17,7 +17,11 @@ def outcomes(size, task, device=CPU, seconds=60.0):
 
     def run(rank):
         try:
-            with joined(store, rank, size, seconds=seconds) as ranks:
+            with (
+                joined(store, rank, size, seconds=seconds) as ranks,
+                # A GPU's backward passes share a thread, where ranks would wait for each other.
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 ranks.watchdog.unblock = lambda: True  # It must never end the test's process.
                 if device is not None:
                     ranks.use(device)

@@ -1,0 +1,181 @@
+"""The whole product on a pretend GPU, where a tensor on the wrong device is a fault."""
+
+import functools
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+
+import splatkit
+from splatkit import launch
+from splatkit.cli.inputs import open_drawable
+from splatkit.cli.main import main
+from splatkit.distributed.start import run_rank
+from splatkit.kernels.backend import backend_for
+from splatkit.raster.checks import sample_camera, sample_model
+from splatkit.raster.structs import blend_arguments
+from splatkit.scenes.synth.clip import generate_clip
+from splatkit.training.checks import step_errors
+from splatkit.viewer.drawn import DrawableSubject
+from splatkit.viewer.pictures import draw
+from splatkit.viewer.subject import SplatSubject
+from tests.distributed.threads import on_ranks
+from tests.pretend_gpu import GPU, pretend_gpu
+from tests.scene_fixtures import metrics_of
+
+SPLATS = "--steps 8 --max-gaussians 300 --splats.growth.warm-up 2 --splats.growth.interval 2"
+FLAWS = "--splats.exposure --splats.refine-poses"
+FIELD = "--method nerf --steps 4 --nerf.batch 256 --nerf.grid.log2-rows 8 --nerf.steps-across 16"
+FIELD += " --nerf.proposals 8 8 --nerf.samples 4"
+PAGED = "--offload STORE --paging.block-rows 64 --paging.cache 10MB --paging.no-model-files"
+RUNS = {
+    "splats": f"{SPLATS} {FLAWS} --splats.sky --capture.depths depths --splats.smoothness 0.1",
+    "mcmc": f"{SPLATS} --splats.growth.strategy mcmc --batch 2",
+    "lm": f"{SPLATS} {FLAWS} --optimizer lm --lm.views 2",
+    "elastic": f"{SPLATS} --method elastic --ranks 2",
+    "dynamic": f"{SPLATS} --dynamic.model full",
+    "reflective": f"{SPLATS} --method reflective --splats.reflections.propagation-interval 2",
+    "ranks": f"{SPLATS} {FLAWS} --ranks 2 --batch 4 --splats.growth.strategy classic",
+    "paged": f"{SPLATS} {FLAWS} {PAGED} --paging.working-set 300KB",
+    "pooled": f"{SPLATS} {PAGED} --ranks 2",
+    "nerf": f"{FIELD} --nerf.appearance",
+    "tiles": f"{FIELD} --nerf.space bounded --ranks 2",
+}
+OUTPUTS = [
+    ("splats", "export RUN OUT.skz --steps 2 --keep 50% --drop-floaters"),
+    ("splats", "export RUN OUT.sog --rotate 10 20 30 --scale 2"),
+    ("splats", "export RUN OUT.tif --map.min-views 1 --map.up 0 0 1"),
+    ("splats", "mesh RUN OUT.ply --min-views 1 --min-fragment 1 --voxel-size 0.3"),
+    ("splats", "render RUN --out OUT --path orbit --frames 1 --width 16 --median-depth"),
+    ("elastic", "export RUN OUT.skz"),
+    ("dynamic", "export RUN OUT.skz"),
+    ("reflective", "export RUN OUT.spz"),
+    ("paged", "export RUN OUT.ply --keep 50%"),
+    ("paged", "eval RUN"),
+    ("nerf", "eval RUN"),
+]
+
+
+def run(words, **paths):
+    given = [word.partition(".") if word[0] != "-" else (word, "", "") for word in words.split()]
+    arguments = [f"{paths.get(stem, stem)}{dot}{suffix}" for stem, dot, suffix in given]
+    assert main([*arguments, "--device", "cuda"]) == 0
+
+
+def empty_frame(background):
+    empty = functools.partial(torch.empty, device=GPU)
+    return blend_arguments(empty(0, 8), empty(0, 3), background, empty(1, 1, 3), empty(1, 1))
+
+
+def on_a_thread(host, gpu):
+    thread = threading.Thread(target=lambda: host + gpu)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda host, gpu: host + gpu,
+        lambda host, gpu: host[0].add_(gpu[0]),
+        lambda host, gpu: torch.stack([host[0], gpu[0]]),
+        lambda host, gpu: torch.arange(gpu.sum()) + gpu,
+        lambda host, gpu: host[gpu > 0],
+        lambda host, gpu: gpu.index_select(0, host.long()),
+        lambda host, gpu: np.asarray(gpu),
+        lambda host, gpu: pickle.dumps(gpu),
+        lambda host, gpu: gpu.long() @ gpu.long(),
+        lambda host, gpu: gpu.normal_(generator=torch.Generator()),
+        lambda host, gpu: torch.rand(3, generator=torch.Generator(GPU)),
+        lambda host, gpu: torch.autograd.grad(gpu.requires_grad_().sum(), gpu)[0].numpy(),
+        lambda host, gpu: torch.autograd.grad(host.requires_grad_().to(gpu).sum(), host)[0] + gpu,
+        lambda host, gpu: backend_for(GPU).blender().blend(empty_frame(host), None),
+        on_a_thread,
+    ],
+)
+def test_the_pretence_catches(mistake):
+    with pytest.raises(AssertionError, match="would refuse"), pretend_gpu():
+        mistake(torch.ones(3), torch.ones(3, device=GPU))
+
+
+@pytest.fixture(scope="module")
+def trained(make_scene, tmp_path_factory):
+    def run_as_threads(request, watchers):
+        return on_ranks(request.config.ranks, lambda ranks: run_rank(ranks, 0, request), None)[0]
+
+    @functools.cache
+    def train(name):
+        folder = tmp_path_factory.mktemp(name)
+        scene = make_scene(views=9, width=24, cut_out="mask", depths=True, shift=(5e5, 5e6, 0))
+        if name == "dynamic":
+            generate_clip(scene := folder / "clip", views=4, width=24, frames=3)
+        paths = {"SCENE": scene, "RUN": folder / "run", "STORE": folder / "store"}
+        threads = torch.get_num_threads()
+        with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(launch, "run_spawned", run_as_threads)
+            run(f"train --scene SCENE --out RUN --eval {RUNS[name]}", **paths)
+            if name in ("ranks", "paged", "nerf"):
+                run("train --out RUN --resume --steps 12", **paths)
+        torch.set_num_threads(threads)
+        return folder / "run"
+
+    return train
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_training(trained, name):
+    metrics = metrics_of(trained(name))
+    assert metrics["device"] == "cuda" and metrics["psnr"] > 5
+
+
+@pytest.mark.parametrize(("name", "words"), OUTPUTS)
+def test_an_output(trained, tmp_path, name, words):
+    folder = trained(name)
+    with pretend_gpu():
+        run(words, RUN=folder, OUT=tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["dynamic", "reflective", "paged", "nerf"])
+def test_the_server_view(trained, name):
+    def look(subject):
+        for layer in ("Colour", *subject.extra_views):
+            draw(subject, subject.framing([]).camera(0.3, 16, 12), layer)
+
+    folder = trained(name)
+    with pretend_gpu():
+        if name in ("paged", "nerf"):
+            look(DrawableSubject(functools.cache(lambda: open_drawable(folder, "cuda"))))
+        else:
+            look(SplatSubject(functools.cache(lambda: splatkit.load(folder, GPU))))
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("image", (12, 16, 3)), ("volume", (6, 7, 8))])
+def test_fitting(tmp_path, monkeypatch, kind, shape):
+    monkeypatch.setattr("splatkit.fitting.pictures._VOLUME_SIDE", 8)
+    values = np.random.default_rng(0).integers(255, size=shape, dtype=np.uint8)
+    tifffile.imwrite(tmp_path / "in.tif", values)
+    small = "--steps 4 --batch 256 --grid.kind probes --grid.log2-rows 8"
+    with pretend_gpu():
+        run(f"fit {kind} IN.tif --out OUT {small}", IN=tmp_path / "in", OUT=tmp_path / "out")
+
+
+def test_the_api_takes_what_is_small_from_the_host():
+    with pretend_gpu():
+        model, camera = sample_model(40).to(GPU), sample_camera(lens="fisheye")
+        pose = camera.world_to_camera.clone().requires_grad_()
+        color, features = torch.ones(3).requires_grad_(), torch.ones(40, 2).requires_grad_()
+        origin = camera.position.requires_grad_()
+        camera = camera.replace(world_to_camera=pose)
+        frame = splatkit.render(model, camera, background=color, features=features)
+        traced = splatkit.trace(model, origin, model.means.cpu() - origin, background=color)
+        (frame.rgb.sum() + frame.features.sum() + traced.rgb.sum()).backward()
+        assert frame.rgb.is_cuda and traced.rgb.is_cuda
+        assert all(each.grad.numpy().any() for each in (pose, color, features, origin))
+
+
+def test_the_cuda_back_end_keeps_its_own_buffers_on_the_gpu():
+    with pretend_gpu(emulated=True):
+        assert max(step_errors(True, GPU).values()) < 1e-2
