@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,7 +80,14 @@ class StagedLink(DirectLink):
         self._in_flight: deque[tuple[Any, list[Entry]]] = deque()
         # Kernels that are still queued may be using the memory that `records` was given.
         self._stream.wait_stream(self._compute)
-        self._unpin = _pin(self._host, device, self) if device.type == "cuda" else lambda: None
+        if device.type == "cuda":
+            # Torch's pinned allocations round up to a power of two, which would break the limit.
+            with torch.cuda.device(device):
+                host = self._host
+                status = torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+            if int(status):
+                cause = f"{format_size(host.nbytes)} of it cannot be pinned for the GPU"
+                raise InputError("--host-memory", cause, "Pass a smaller size")
 
     @contextmanager
     def inbound(self, keys: Sequence[int]) -> Iterator[list[int]]:
@@ -111,7 +117,10 @@ class StagedLink(DirectLink):
         self._retire(0)
 
     def close(self) -> None:
-        self._unpin()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+            with torch.cuda.device(self._device):
+                torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
     @property
     def _compute(self) -> Any:
@@ -145,25 +154,3 @@ class StagedLink(DirectLink):
             event, entries = self._in_flight.popleft()
             event.synchronize()
             self._cache.unpin(entries)
-
-
-def _pin(memory: Tensor, device: torch.device, owner: object) -> Callable[[], object]:
-    """Until the function is called or `owner` is dropped.
-
-    Torch's own pinned allocations round up to a power of two, which would break the limit. Memory
-    that is freed while pinned keeps its addresses from being pinned again.
-    """
-    runtime = torch.cuda.cudart()
-    with torch.cuda.device(device):
-        if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
-            cause = f"{format_size(memory.nbytes)} of it cannot be pinned for the GPU"
-            raise InputError("--host-memory", cause, "Pass a smaller size")
-
-    def unpin() -> None:
-        with torch.cuda.device(device):
-            torch.cuda.synchronize(device)
-            runtime.cudaHostUnregister(memory.data_ptr())
-
-    finalizer = weakref.finalize(owner, unpin)
-    finalizer.atexit = False
-    return finalizer
