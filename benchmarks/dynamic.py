@@ -51,6 +51,8 @@ RUNS: dict[str, dict[str, Any]] = {
 # These are the same run until growth ends, so they go on from one checkpoint.
 GROWN_ALIKE = ("lite", "neither", "unmasked", "unpruned", "lighter")
 CLOCK = time.perf_counter if torch.cuda.is_available() else time.process_time
+PASSES = 8
+Draw = Callable[[splatkit.Camera], object]
 
 
 def trained(options: argparse.Namespace, name: str, **settings: Any) -> splatkit.Gaussians:
@@ -78,19 +80,17 @@ def trained(options: argparse.Namespace, name: str, **settings: Any) -> splatkit
 
 
 @torch.no_grad()
-def frame_ms(
-    draw: Callable[[splatkit.Camera], object], cameras: Sequence[splatkit.Camera]
-) -> float:
-    """The best of several passes, the first of which warms up."""
-    passes = []
-    for _ in range(4):
+def frame_ms(draws: dict[str, Draw], cameras: Sequence[splatkit.Camera]) -> dict[str, float]:
+    """The best pass of each. They take turns, so that the machine's load weighs on all alike."""
+    best = dict.fromkeys(draws, math.inf)
+    for name, draw in [*draws.items()] * PASSES:
         started = CLOCK()
         for camera in cameras:
             draw(camera)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        passes.append(1000 * (CLOCK() - started) / len(cameras))
-    return min(passes)
+        best[name] = min(best[name], 1000 * (CLOCK() - started) / len(cameras))
+    return best
 
 
 def scores(model: splatkit.Gaussians, scene: Scene, split: str) -> dict[str, float]:
@@ -111,15 +111,19 @@ def scores(model: splatkit.Gaussians, scene: Scene, split: str) -> dict[str, flo
 def ablation(options: argparse.Namespace) -> None:
     scene = load_scene(options.scene).downscaled(options.downscale)
     cameras = [view.camera for view in scene.split(True)[1]]
+    draws: dict[str, Draw] = {}
     for name in options.runs:
         model = trained(options, name, eval=True, **RUNS[name])
         splatkit.save(model, packed := options.out / f"{name}.skz")
         row = scores(model, scene, "test") | scores(model, scene, "val")
         row["skz"] = scores(splatkit.load(packed), scene, "test")["test"]
-        row["ms"] = frame_ms(partial(splatkit.render, model), cameras)
+        draws[name] = partial(splatkit.render, model)
+        if name not in ("full", "static"):
+            draws[f"{name} player"] = splatkit.ClipPlayer(model, cameras[0]).draw
         facts = {"run": name, "gaussians": len(model), "skz_bytes": packed.stat().st_size}
         facts["bytes"] = (options.out / name / "model.safetensors").stat().st_size
         print(json.dumps(facts | {key: round(x, 2) for key, x in row.items()}), flush=True)
+    print(json.dumps({"ms": {name: round(x, 2) for name, x in frame_ms(draws, cameras).items()}}))
 
 
 def fit(options: argparse.Namespace) -> None:
@@ -142,8 +146,11 @@ def speed(options: argparse.Namespace) -> None:
     for size in [(1352, 1014), (7680, 4320)][: 1 + torch.cuda.is_available()]:
         sized = [at_size(camera, *size) for camera in cameras]
         row = {"size": size, "gaussians": len(large), "least_alive": alive * copies}
-        row["player_fps"] = 1000 / frame_ms(splatkit.ClipPlayer(large, sized[0]).draw, sized)
-        row["render_fps"] = 1000 / frame_ms(partial(splatkit.render, large), sized)
+        draws: dict[str, Draw] = {
+            "player_fps": splatkit.ClipPlayer(large, sized[0]).draw,
+            "render_fps": partial(splatkit.render, large),
+        }
+        row |= {name: 1000 / ms for name, ms in frame_ms(draws, sized).items()}
         print(json.dumps(row), flush=True)
 
 

@@ -104,7 +104,7 @@ class DynamicMethod(SplatMethod):
             self._sample_errors(table, frame, sample, clock)
         if self._observes:
             importance = splat_importance(frame.splats, self.setup.generator("signs", clock.step))
-            self._thinning.observe(table, importance[:, 1], sample.camera)
+            self._thinning.observe(table, frame.splats, importance[:, 1], sample.camera)
         if clip.MASK in table.columns:
             # The penalties go by the frame's splats, which are those of the active rows.
             model = Gaussians.from_columns(table.columns, shared=self._shared(table))

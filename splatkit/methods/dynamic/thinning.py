@@ -2,10 +2,12 @@
 
 Both go by the error that removing a row would add to a view, which training measures as it draws.
 The paper's blending weights would keep large still Gaussians at the cost of small moving ones.
+Pruning also divides by what the row costs to draw, since a brief one is in few of the frames.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 import torch
@@ -18,19 +20,23 @@ from splatkit.core.table import Table
 from splatkit.methods.context import Census, Setup
 from splatkit.methods.dynamic.stereo import Rig
 from splatkit.methods.splats.growth import replicate
+from splatkit.raster.project import Splats
+from splatkit.raster.reference import MIN_ALPHA
 
 STAGE, WATCHED, GROWN = "clip.stage", "clip.watched", "clip.grown"
-_SCORE, _SEEN = "clip.score", "clip.seen"
+_SCORE, _COST, _SEEN = "clip.score", "clip.cost", "clip.seen"
 # The shares of the run after growth at which the rounds of pruning and then the masks come.
-STAGES_AT = (0.1, 0.19, 0.28, 0.37, 0.65)
-_PRUNINGS = len(STAGES_AT) - 1
+_PRUNINGS = 10
+STAGES_AT = (*torch.linspace(0.07, 0.45, _PRUNINGS).tolist(), 0.8)
+# Against the cost of setting up one splat: that of a row that is not drawn, and that of a pixel.
+_IDLE_COST, _PIXEL_COST = 0.1, 1 / 220
 _FRAMES_PER_INTERVAL = 2
 # A row that saves less squared error in every view of an interval, per pixel that there is for each
 # row, is left out of that interval.
 _LEAST_ERROR = 1e-3
 # Judging by fewer views, unless they are all that there are, would lose what the others show.
 _VIEWS_TO_PRUNE, _VIEWS_TO_MASK = 100, 60
-_EARLIER_SCORES = 0.5
+_EARLIER_SCORES = 0.7
 _DROPPED_BITS = 15
 
 
@@ -50,7 +56,7 @@ class Thinning:
         table.shared[GROWN] = table[STAGE].clone()
         table.shared[WATCHED] = table[STAGE].new_zeros(self.intervals)
         table.columns.pop(clip.MASK, None)
-        for name in (_SCORE, _SEEN):
+        for name in (_SCORE, _COST, _SEEN):
             table.state.pop(name, None)
 
     def is_wanted(self, stage: int) -> bool:
@@ -59,8 +65,8 @@ class Thinning:
         return bool(settings.prune) if stage < _PRUNINGS else stage == _PRUNINGS and settings.masks
 
     @torch.no_grad()
-    def observe(self, table: Table, errors: Tensor, camera: Camera) -> None:
-        """`errors` [N] are those of removing each row from the camera's view."""
+    def observe(self, table: Table, splats: Splats, errors: Tensor, camera: Camera) -> None:
+        """`errors` [N] are those of removing each of the camera's splats."""
         time = camera.time or 0.0
         table[WATCHED][clip.interval_at(time, self.intervals)] += 1
         if int(table[STAGE]) < _PRUNINGS:
@@ -69,6 +75,7 @@ class Thinning:
             square = (time - table[clip.TIME]).square() * rate
             curvature = (square - 1) * rate * (-square / 2).exp()
             table.row_state(_SCORE).addcdiv_(errors, 0.5 + 0.5 * curvature.abs().tanh())
+            table.row_state(_COST).add_(_costs(splats))
             return
         rows = max(1.0, int(table[GROWN]) * (1 - self._settings.prune))
         shows = errors > _LEAST_ERROR * camera.width * camera.height / rows
@@ -94,6 +101,7 @@ class Thinning:
             table.state.pop(_SEEN, None)
         if stage == _PRUNINGS - 1:
             table.state.pop(_SCORE, None)
+            table.state.pop(_COST, None)
             table[WATCHED].zero_()
         table[STAGE].add_(1)
 
@@ -102,10 +110,13 @@ class Thinning:
             if share_done == 1:
                 log.warning("The run is too short to score its Gaussians, so none are pruned.")
             return
-        kept = max(1.0, int(table[GROWN]) * (1 - self._settings.prune) ** share_done)
+        # The last rounds take the fewest, since their rows are missed the most.
+        share_kept = (1 - self._settings.prune) ** (1 - (1 - share_done) ** 2)
+        kept = max(1.0, int(table[GROWN]) * share_kept)
         lowest_rank = int((census.survey.flip(0).cumsum(0) >= kept).sum()) - 1
         replicate(table, (_ranks(table) >= lowest_rank).long())
-        table.state[_SCORE] *= _EARLIER_SCORES
+        for name in (_SCORE, _COST):
+            table.state[name] *= _EARLIER_SCORES
 
     def _masks(self, table: Table) -> Tensor:
         """Where too few views were measured, a row is in every interval that its life reaches."""
@@ -118,9 +129,17 @@ class Thinning:
         return masks
 
 
+def _costs(splats: Splats) -> Tensor:
+    """[N]: what each row adds to the time of this frame."""
+    _, _, xx, xy, yy, opacities, _, _ = splats.rows.unbind(1)
+    pixels = 2 * math.pi * (opacities / MIN_ALPHA).log() * (xx * yy - xy * xy).rsqrt()
+    pixels = pixels.nan_to_num(0).clamp(0, splats.width * splats.height)
+    return _IDLE_COST + splats.visible * (1 + _PIXEL_COST * pixels)
+
+
 def _ranks(table: Table) -> Tensor:
-    """The top bits of each row's score, which its volume in space and time weighs."""
-    scores = table.row_state(_SCORE)
+    """The top bits of each row's score for its cost, which its volume in space and time weighs."""
+    scores = table.row_state(_SCORE) / table.row_state(_COST)
     volumes = table["log_scales"].sum(1) + table[clip.LOG_DURATION].clamp_max(0)
     if len(volumes):
         large = volumes[:: 1 + len(volumes) // 100_000].nanquantile(0.9)

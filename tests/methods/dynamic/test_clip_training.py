@@ -8,9 +8,15 @@ import torch
 
 import splatkit
 from splatkit.core import clip
+from splatkit.core.table import Table
 from splatkit.launch import start_run
+from splatkit.methods.context import Census, Setup
 from splatkit.methods.dynamic import sampling
+from splatkit.methods.dynamic.settings import DynamicSettings
 from splatkit.methods.dynamic.stereo import Rig
+from splatkit.methods.dynamic.thinning import STAGES_AT, Thinning
+from splatkit.methods.splats.settings import SplatSettings
+from splatkit.raster.project import Splats
 from splatkit.scenes import PhotoCache, load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.scenes.synth.playroom import Playroom
@@ -66,6 +72,24 @@ def test_masks_leave_out_rows_and_not_what_shows(run, scene):
     masked = evaluate(model, capture, views, perceptual=False)["psnr"]
     del model.extras[clip.MASK]
     assert masked > evaluate(model, capture, views, perceptual=False)["psnr"] - 0.05
+
+
+def test_of_rows_that_matter_alike_the_costlier_are_pruned(scene):
+    capture = load_scene(scene)
+    setup = Setup(capture, SplatSettings(), torch.device("cpu"), dynamic=DynamicSettings(prune=0.5))
+    thinning = Thinning(setup, Rig(capture))
+    columns = {"means": torch.eye(4, 3), "log_scales": torch.zeros(4, 3), "row": torch.arange(4)}
+    table = Table(columns | {clip.TIME: torch.zeros(4), clip.LOG_DURATION: torch.zeros(4)})
+    thinning.restart(table)
+    for index, view in enumerate(capture.views):
+        # Row 0 is wide, row 1 is in every frame, and the others are small and in every other.
+        splats = torch.tensor([[9, 9, 1, 0, 1, 0.5, 1, 3]]).repeat(4, 1)
+        splats[0, 2:5] /= 100
+        splats[[0, 2, 3]] *= index % 2
+        thinning.observe(table, Splats(splats, splats[:, :3], 64, 48), torch.ones(4), view.camera)
+    for _ in STAGES_AT[:-1]:
+        thinning.apply(table, Census(len(table), 0, thinning.survey(table)))
+    assert sorted(table["row"].tolist()) == [2, 3]
 
 
 def test_a_resumed_run_ends_bit_for_bit_alike(run):
