@@ -92,7 +92,8 @@ def flip_axes(model: Gaussians, signs: Sequence[int]) -> Gaussians:
 def merge(models: Sequence[Gaussians]) -> Gaussians:
     """All rows of `models`, each where it stands in the world, at the highest SH degree.
 
-    The first model gives the device, the offset and every setting.
+    The first model gives the device, the offset and every setting. Models of different methods
+    become plain splats.
     """
     if not models:
         raise InputError("merge", "was given no models", "Pass at least one")
@@ -115,7 +116,9 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
     names = [*STANDARD_COLUMNS, *(name for name in first.extras if name not in lost)]
     columns = {name: torch.cat([part[name] for part in parts]) for name in names}
     settings = {name: value for name, value in vars(first).items() if name not in STANDARD_COLUMNS}
-    return Gaussians.from_columns(columns, **(settings | ({"method": "splats"} if lost else {})))
+    if lost or any(model.method != first.method for model in models):
+        settings["method"] = "splats"
+    return Gaussians.from_columns(columns, **settings)
 
 
 def further_sets(model: Gaussians) -> dict[str, Gaussians]:

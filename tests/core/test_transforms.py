@@ -93,6 +93,13 @@ def test_merging_pads_harmonics_and_reconciles_offsets_and_extras(caplog):
     assert "columns b" in caplog.text
 
 
+def test_surfels_stay_surfels_only_when_merged_with_surfels():
+    surfels = random_model(4, 1)
+    surfels.method = "surface"
+    assert transforms.merge([surfels, surfels]).method == "surface"
+    assert transforms.merge([surfels, random_model(3, 1)]).method == "splats"
+
+
 @pytest.mark.parametrize(
     ("function", "argument"),
     [
