@@ -119,7 +119,7 @@ def ablation(options: argparse.Namespace) -> None:
         row["skz"] = scores(splatkit.load(packed), scene, "test")["test"]
         draws[name] = partial(splatkit.render, model)
         if name not in ("full", "static"):
-            draws[f"{name} player"] = splatkit.ClipPlayer(model, cameras[0]).draw
+            draws[f"{name} player"] = splatkit.Player(model).draw
         facts = {"run": name, "gaussians": len(model), "skz_bytes": packed.stat().st_size}
         facts["bytes"] = (options.out / name / "model.safetensors").stat().st_size
         print(json.dumps(facts | {key: round(x, 2) for key, x in row.items()}), flush=True)
@@ -147,7 +147,7 @@ def speed(options: argparse.Namespace) -> None:
         sized = [at_size(camera, *size) for camera in cameras]
         row = {"size": size, "gaussians": len(large), "least_alive": alive * copies}
         draws: dict[str, Draw] = {
-            "player_fps": splatkit.ClipPlayer(large, sized[0]).draw,
+            "player_fps": splatkit.Player(large).draw,
             "render_fps": partial(splatkit.render, large),
         }
         row |= {name: 1000 / ms for name, ms in frame_ms(draws, sized).items()}

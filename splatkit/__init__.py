@@ -15,14 +15,12 @@ if TYPE_CHECKING:
     from splatkit.core.gaussians import Gaussians
     from splatkit.fields.fitted import FittedField
     from splatkit.fields.radiance import RadianceField
-    from splatkit.methods.dynamic.player import ClipPlayer
     from splatkit.methods.player import Player
     from splatkit.raster.render import Frame
 
 __version__ = "0.1.0"
 __all__ = [
     "Camera",
-    "ClipPlayer",
     "FittedField",
     "Frame",
     "Gaussians",

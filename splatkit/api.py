@@ -21,7 +21,6 @@ from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import FieldFrame, render_field
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import draw_model, for_format, painter_of
-from splatkit.methods.dynamic.player import ClipPlayer as ClipPlayer
 from splatkit.methods.player import Player as Player
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame

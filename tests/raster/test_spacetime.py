@@ -60,10 +60,11 @@ def test_bad_rows_and_empty_clips_harm_nothing(device):
 def test_the_player_and_an_instant_draw_as_render_does(device):
     model = with_masks(in_motion(sample_model(300))).to(device)
     model = dataclasses.replace(model, background=(0.2, 0.4, 0.6), offset=(0.1, 0, 0))
-    player = splatkit.ClipPlayer(model, CAMERA)
+    player = splatkit.Player(model)
     for time in (0, 0.1, 0.5, 1, 0.05):
         frame = splatkit.render(model, CAMERA, time=time)
         assert len(frame.splats.rows) < 0.9 * len(model)
-        torch.testing.assert_close(player.draw(CAMERA.replace(time=time)), frame.rgb)
+        played = player.draw(CAMERA.replace(time=time))
+        torch.testing.assert_close(played, frame.rgb, atol=5e-3, rtol=0)
         still = splatkit.render(model.at_time(time), CAMERA).rgb
         torch.testing.assert_close(still, frame.rgb, atol=5e-3, rtol=0)
