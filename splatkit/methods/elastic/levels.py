@@ -13,10 +13,11 @@ from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.table import Table
 from splatkit.methods.context import Setup
 
-SHARES = (0.5, 0.15, 0.05, 0.01)
+# Their sum keeps the levels under 5% of a model of degree 3.
+SHARES = (0.42, 0.16, 0.085, 0.04, 0.01)
 NAMES = tuple(f"{PREFIX}level{number}" for number in range(len(SHARES)))
 # A level is learned in units of these, so that one rate of Adam's serves all of its values.
-_POSITION_UNITS = (2e-4, 4e-4, 6e-4, 8e-4)  # In extents.
+_POSITION_UNITS = (2.3e-4, 3.7e-4, 4.7e-4, 5.9e-4, 8e-4)  # In extents.
 _OTHER_UNITS = [0.03] * 3 + [0.012] * 3 + [0.08] + [0.02] * 3
 _CHANGED = STANDARD_COLUMNS[:-1]
 

@@ -29,18 +29,22 @@ from splatkit.raster.project import project
 _LATEST_START = 0.6
 # Importance is measured over this much of the run before that too, so as to miss few photos.
 _MEASURED_BEFORE = 0.06
-# The share of their part after which each level's rows are chosen.
-_CHOSEN_AT = (0.06, 0.11, 0.16, 0.22)
+# The share of their part after which each level's rows are chosen. The level before needs the time
+# to settle: until it has, rows that a neighbour could cover for look as important as any.
+_CHOSEN_AT = (0.05, 0.24, 0.42, 0.57, 0.72)
+# For this long before each choice importance is measured, and for this long the selector learns.
+_MEASURED_FOR, _SELECTOR_LEARNS_FOR = 0.09, 0.015
 # Earlier rounds speak for the rows that the views of this one do not show.
 _EARLIER_IMPORTANCE = 0.3
 _SELECTOR_RATE, _FINAL_RATE = 0.005, 0.03
 _BETA, _FIRST_UPDATES = 0.999, 5
 # How often a level is trained at its own length, and not between that and the length before it.
-_AT_OWN_LENGTH = 0.4
+_AT_OWN_LENGTH, _AT_OWN_LENGTH_WHILE_SETTLING = 0.4, 0.7
 # Nearer than this to the length before it, a level hardly shows.
 _FARTHEST_BETWEEN = 0.8
-# The share of the steps that train each level. It keeps a run within twice the ordinary time.
-_TRAINED_SHARES = (0.45, 0.85, 0.7, 0.15)
+# The share of the steps that train each level. It keeps a run within twice the ordinary time. The
+# level that the next is to be chosen from trains at every step.
+_TRAINED_SHARES = (0.25, 0.7, 0.5, 0.35, 0.45)
 
 
 class ElasticMethod(SplatMethod):
@@ -68,10 +72,10 @@ class ElasticMethod(SplatMethod):
         if (progress := self._own_progress(clock)) < 0:
             return rates
         steps = clock.step * (1 - self._start) / max(clock.progress, 1e-9)
-        for name, born, share in zip(NAMES, _CHOSEN_AT, _TRAINED_SHARES, strict=True):
+        for name, born in zip(NAMES, _CHOSEN_AT, strict=True):
             age = max(0.0, progress - born)
             # Adam corrects its moments' bias by the run's age, and a level is younger.
-            updates = _FIRST_UPDATES + age * steps * share
+            updates = _FIRST_UPDATES + age * steps
             warmth = math.sqrt((1 - _BETA**updates) / (1 - _BETA**clock.step))
             rates[name] = min(1.0, warmth) * (1 - (1 - _FINAL_RATE) * age / (1 - born))
         return rates | dict.fromkeys((selector.HIDDEN, selector.OUTPUT), _SELECTOR_RATE)
@@ -90,21 +94,16 @@ class ElasticMethod(SplatMethod):
         if not (total := int(table[TOTAL])):
             self._is_due = True
             return
-        bounds = [total, *self._levels.lengths(table)]
+        lengths = self._levels.lengths(table)
         draw = random.Random(self.setup.random_seed(f"budget of {sample.index}", clock.step))
-        counts = []
-        for (upper, lower), share in zip(itertools.pairwise(bounds), _TRAINED_SHARES, strict=False):
-            between = 0.0 if draw.random() < _AT_OWN_LENGTH else draw.uniform(0, _FARTHEST_BETWEEN)
-            if (
-                count := round(lower * (upper / lower) ** between)
-            ) < upper and draw.random() < share:
-                counts.append(count)
+        counts = _drawn_counts(total, lengths, draw)
         gathered = self._levels.gathered(table, max(counts, default=0))
         for count in counts:
             self._levels.learn(
                 table, gathered, count, partial(self._loss, table, sample, clock, weight)
             )
-        if (level := len(bounds) - 1) < len(SHARES):
+        level = len(lengths)
+        if level < len(SHARES) and progress > _CHOSEN_AT[level] - _MEASURED_FOR:
             self._look_for_rows(table, sample, clock, weight, level)
             self._is_due = progress >= _CHOSEN_AT[level]
 
@@ -131,7 +130,10 @@ class ElasticMethod(SplatMethod):
             if self._own_progress(clock) < 0 and int(table[TOTAL]):
                 self._forget_subsets(table)
             super().refine(table, clock, census)
-        elif int(table[TOTAL]):
+            return
+        if self._smooths_at(clock):
+            super().refine(table, clock, census)
+        if int(table[TOTAL]):
             self._levels.add(table, census.survey, census.rows)
             if len(self._levels.lengths(table)) < len(SHARES):
                 table.state[selector.IMPORTANCE] *= _EARLIER_IMPORTANCE
@@ -175,8 +177,7 @@ class ElasticMethod(SplatMethod):
         count, _, order, rows = self._candidates(table)
         importance = table.row_state(selector.IMPORTANCE, 2)
         importance.index_add_(0, order, self._measure(table, rows, sample, clock))
-        begun_at = _CHOSEN_AT[level - 1] if level else 0.0
-        if self._own_progress(clock) > (begun_at + 2 * _CHOSEN_AT[level]) / 3:
+        if self._own_progress(clock) > _CHOSEN_AT[level] - _SELECTOR_LEARNS_FOR:
             wanted = min(len(rows), round(SHARES[level] * int(table[TOTAL]) * len(rows) / count))
             noise = self.setup.generator("selection", clock.step, table.part)
             rows = selector.sampled(table, rows, importance[order], SHARES[level], wanted, noise)
@@ -195,6 +196,19 @@ class ElasticMethod(SplatMethod):
         splats = project(rows, camera, sh_degree=self.sh_degree(clock))
         view = blend(splats, background=torch.tensor(self.background(clock)))
         return weight * self._image_loss(table, sample, clock, view)
+
+
+def _drawn_counts(total: int, lengths: list[int], draw: random.Random) -> list[int]:
+    """The sizes that one step trains: at most one for each level."""
+    counts = []
+    for number, (upper, lower) in enumerate(itertools.pairwise([total, *lengths])):
+        is_settling = number + 1 == len(lengths) < len(SHARES)
+        at_own_length = _AT_OWN_LENGTH_WHILE_SETTLING if is_settling else _AT_OWN_LENGTH
+        between = 0.0 if draw.random() < at_own_length else draw.uniform(0, _FARTHEST_BETWEEN)
+        count = round(lower * (upper / lower) ** between)
+        if count < upper and (is_settling or draw.random() < _TRAINED_SHARES[number]):
+            counts.append(count)
+    return counts
 
 
 def _fixed(table: Table) -> Table:

@@ -19,11 +19,12 @@ from splatkit.core.table import Table
 IMPORTANCE = PREFIX + "importance"
 HIDDEN, OUTPUT = PREFIX + "selector.hidden", PREFIX + "selector.output"
 _INPUTS, _WIDTH = 8, 16
-# The network may move a row's score by this much, in natural logarithms of importance.
-_LARGEST_CORRECTION = 1.0
+# The network may move a row's score by this much, in natural logarithms of importance. It sees
+# a choice before the survivors have adapted, and with more say it keeps too many large rows.
+_LARGEST_CORRECTION = 0.25
 _TEMPERATURE = 0.3
 # Of two rows whose loss would cost alike, the smaller holds more detail, and survivors can grow.
-_DETAIL_POWER = 0.4
+_DETAIL_POWER = 0.2
 _TINY = 1e-20
 
 

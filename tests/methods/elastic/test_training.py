@@ -45,6 +45,17 @@ def test_the_whole_model_is_exactly_that_of_ordinary_training(run, tiny_run):
     assert (run / "scene.ply").read_bytes() == (tiny_run / "scene.ply").read_bytes()
 
 
+def test_ranking_takes_the_place_of_no_round_of_smoothing(tiny_scene, tmp_path):
+    """The rows are numbered at step 20, which is also the first round."""
+    splats = {"smoothness": 0.5, "growth": {"end": 0.59}}
+    settings = {"scene": str(tiny_scene), "steps": 32, "splats": splats, "device": "cpu"}
+    found, expected = (
+        start_run(settings | {"method": method}, out=tmp_path / method).model
+        for method in ("elastic", "splats")
+    )
+    assert torch.equal(found.quaternions, expected.quaternions)
+
+
 def test_subsets_beat_pruning_and_improve_with_the_budget(run, tiny_scene):
     model, scene = splatkit.load(run), load_scene(tiny_scene)
     scores = [score(model.at(share), scene) for share in (0.01, 0.05, 0.2, 0.5, 1.0)]
