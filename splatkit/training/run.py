@@ -134,6 +134,8 @@ class Run:
     def _check_method(self, config: Config) -> None:
         if config.nerf != Config().nerf:
             log.warning("The settings of nerf do nothing without --method nerf.")
+        if config.optimizer != "lm" and config.lm != Config().lm:
+            log.warning("The settings of lm do nothing without --optimizer lm.")
         self._factory = self._request.method or find_method(config.method)
 
     def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:
