@@ -16,7 +16,7 @@ _CPU_STEPS = 4000
 _CPU_GAUSSIANS = 300_000
 _CPU_FIELD_STEPS, _GPU_FIELD_STEPS = 6000, 20_000
 # The photos of a small capture overlap, so each further one adds less to learn. A survey's do not.
-_STEPS_PER_ROOT_PHOTO = 400
+_CPU_STEPS_PER_ROOT_PHOTO, _GPU_STEPS_PER_ROOT_PHOTO = 400, 750
 _LEAST_STEPS_PER_PHOTO = 25
 
 
@@ -27,7 +27,8 @@ def sized(config: Config, scene: Scene, device: torch.device) -> Config:
     if config.steps or config.time_limit:
         return dataclasses.replace(config, downscale=config.downscale or 1.0)
     photos = len(scene.views)
-    wanted = max(_STEPS_PER_ROOT_PHOTO * math.sqrt(photos), _LEAST_STEPS_PER_PHOTO * photos)
+    per_root = _CPU_STEPS_PER_ROOT_PHOTO if device.type == "cpu" else _GPU_STEPS_PER_ROOT_PHOTO
+    wanted = max(per_root * math.sqrt(photos), _LEAST_STEPS_PER_PHOTO * photos)
     if device.type != "cpu":
         steps = math.ceil(config.effort * wanted)
         return dataclasses.replace(config, steps=steps, downscale=config.downscale or 1.0)

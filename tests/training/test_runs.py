@@ -1,5 +1,6 @@
 """Whole runs through the Python API."""
 
+import dataclasses
 import json
 import logging
 import shutil
@@ -17,8 +18,10 @@ from splatkit.extend import SplatMethod
 from splatkit.kernels.backend import substitute_backend
 from splatkit.scenes import View, load_scene
 from splatkit.training import memory
+from splatkit.training.config import Config
 from splatkit.training.evaluation import evaluate
 from splatkit.training.run_folder import RunFolder
+from splatkit.training.sizing import sized
 from tests.conftest import host_backend
 from tests.scene_fixtures import QUICK, metrics_of
 
@@ -245,3 +248,15 @@ def test_more_shapes_than_are_kept_train_alike(tiny_scene, tmp_path, monkeypatch
     kept = train(tiny_scene, tmp_path / "kept", steps=25)
     monkeypatch.setattr("splatkit.raster.step._MOST_PIPELINES", 0)
     assert torch.equal(train(tiny_scene, tmp_path / "direct", steps=25).means, kept.means)
+
+
+def test_a_gpu_run_is_longer_and_keeps_the_photos_size(tiny_scene):
+    scene = load_scene(tiny_scene)
+    scene = dataclasses.replace(scene, views=[scene.views[0]] * 64)
+    on_cpu, on_gpu = (sized(Config(), scene, torch.device(name)) for name in ("cpu", "cuda"))
+    assert (on_cpu.steps, on_gpu.steps, on_gpu.downscale, on_gpu.max_gaussians) == (
+        3200,
+        6000,
+        1,
+        0,
+    )

@@ -43,6 +43,7 @@ _GUIDED_INTERVAL, _GUIDED_PER_EPOCH, _GUIDED_FROM = 10, 40, 0.1
 
 class DynamicMethod(SplatMethod):
     name = "dynamic"
+    _shrinks_veils = False
 
     def __init__(self, setup: Setup) -> None:
         _check(setup)

@@ -14,6 +14,8 @@ from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.splats.growth import ScoredGrowth
 
+# A longer run has the time to place more Gaussians.
+_SHORT_RUN_STEPS = 4000
 _MOST_GROWTH_PER_ROUND = 0.4
 # The last rounds only replace what was pruned.
 _RAMP_SHARE = 0.9
@@ -36,12 +38,19 @@ class BudgetGrowth(ScoredGrowth):
     def judge(self, table: Table, clock: Clock) -> tuple[Tensor, Tensor]:
         return self.alive(table), self.mean_gradients(table)
 
+    def _budget_of_run(self, clock: Clock) -> int:
+        """Under a time limit, the run's steps are an estimate from its pace so far."""
+        steps = round((clock.step - clock.batch) / clock.progress) if clock.progress else 0
+        longer = max(1.0, steps / _SHORT_RUN_STEPS)
+        return min(self.limit, round(self.budget * math.sqrt(longer)))
+
     def target(self, clock: Clock, rows: int) -> int:
         """Evenly from the present count to the budget, over the rounds that are left."""
         share_per_round = clock.progress * self.interval / clock.step
         share_left = _RAMP_SHARE * self.settings.end - clock.progress
         rounds = max(1.0, share_left / max(share_per_round, 1e-9) + 1)
-        return rows + round(min((self.budget - rows) / rounds, _MOST_GROWTH_PER_ROUND * rows))
+        even_share = (self._budget_of_run(clock) - rows) / rounds
+        return rows + round(min(even_share, _MOST_GROWTH_PER_ROUND * rows))
 
     def divide(self, table: Table, clock: Clock, grown: Tensor, further: Tensor) -> None:
         rows = grown.nonzero()[:, 0]

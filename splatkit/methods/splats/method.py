@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from splatkit.methods.splats.growth import Growth
 from splatkit.methods.splats.mcmc import McmcGrowth
 from splatkit.methods.splats.poses import settled
 from splatkit.methods.splats.seeding import initial_model
+from splatkit.methods.splats.veils import shrink_veils
 from splatkit.raster.blend import Blended
 from splatkit.raster.loss import photometric_loss
 from splatkit.raster.project import Splats
@@ -47,6 +48,7 @@ class SplatMethod:
     splits_over_ranks = True
     # The groups of settings that only some methods read, and that this one does.
     own_settings: tuple[str, ...] = ()
+    _shrinks_veils = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.settings = setup, setup.settings
@@ -158,6 +160,8 @@ class SplatMethod:
                 "A larger --downscale or a smaller --photo-cache leaves room for more, and "
                 "--offload DIR keeps them on a disk."
             )
+        if self._shrinks_veils and (clearance := self.settings.growth.clearance):
+            shrink_veils(table["means"], table["log_scales"], self._camera_positions, clearance)
 
     def model(self, table: Table) -> Gaussians:
         """The model that is scored and saved."""
@@ -208,6 +212,11 @@ class SplatMethod:
     ) -> Tensor:
         background = torch.tensor(self.background(clock))
         return self._corrections.exposed(table, sample, rgb, alpha, background)
+
+    @cached_property
+    def _camera_positions(self) -> Tensor:
+        positions = torch.stack([view.camera.position for view in self.setup.scene.views])
+        return positions.float().to(self.setup.device)
 
     def _annealing(self, clock: Clock) -> float:
         """1 for the first half of the run, then falling evenly to the rates' `final_share`."""

@@ -42,7 +42,8 @@ class GrowthSettings:
     """budget splits the Gaussians that fit worst, up to a count; classic clones and splits above a
     threshold; mcmc moves dead Gaussians onto live ones."""
     density: float = 40.0
-    """budget: the final count, divided by the square root of the training photos' pixels."""
+    """budget: the final count, divided by the square root of the training photos' pixels. Past
+    4,000 steps, the count also grows with the square root of the run's length."""
     warm_up: int = 0
     """Steps before growth begins."""
     interval: int = 100
@@ -51,6 +52,9 @@ class GrowthSettings:
     """The share of the run after which the Gaussians stay as they are."""
     min_opacity: float = 0.01
     """Gaussians that are fainter are removed, or moved."""
+    clearance: float = 5.0
+    """Each round shrinks Gaussians until the nearest camera is this many standard deviations away;
+    0 for never. Surfels and clips are left as they are."""
     absolute_gradients: bool = True
     """Judge Gaussians by the sum of each pixel's absolute gradient (AbsGS)."""
     gradient_threshold: float = 2e-4

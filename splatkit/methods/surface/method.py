@@ -24,6 +24,7 @@ _WIDE_SPREAD = 1e-4
 
 class SurfaceMethod(SplatMethod):
     name = "surface"
+    _shrinks_veils = False
     own_settings: tuple[str, ...] = ("surface",)
     splits_over_ranks = False
 

@@ -3,14 +3,17 @@ import dataclasses
 import pytest
 import torch
 
-from splatkit.core.geometry import quaternion_to_matrix
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.geometry import morton_order, quaternion_to_matrix
 from splatkit.core.table import Table
 from splatkit.methods.context import Census, Clock, Setup
 from splatkit.methods.splats.growth import STATISTICS
 from splatkit.methods.splats.mcmc import share_opacity
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
+from splatkit.methods.splats.veils import shrink_veils
 from splatkit.raster.checks import sample_model
+from splatkit.raster.render import render_view
 from splatkit.scenes import load_scene
 
 CLOCK = Clock(step=100, progress=0.55)
@@ -110,3 +113,34 @@ def test_mcmc_copies_stack_up_to_the_old_opacity():
     x = torch.linspace(-8, 8, 4001)[:, None]
     stacked = 1 - (1 - each * torch.exp(-0.5 * (x / shrink) ** 2)) ** copies
     assert torch.allclose(stacked.sum(0), (opacities * torch.exp(-0.5 * x**2)).sum(0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000])
+def test_only_scales_that_reach_a_camera_shrink(count):
+    model, cameras = sample_model(count), 2 * sample_model(7, seed=1).means
+    model = model[morton_order(model.means)] if count else model
+    distances = torch.cdist(model.means.double(), cameras.double()).amin(1, keepdim=True)
+    expected = model.log_scales.minimum((distances / 5).log().float())
+    assert count < 1000 or 0.05 < (expected < model.log_scales).float().mean() < 0.5
+    shrink_veils(model.means, model.log_scales, cameras, 5)
+    torch.testing.assert_close(model.log_scales, expected)
+
+
+@pytest.mark.parametrize(("settings", "is_veiled"), [({}, False), ({"clearance": 0}, True)])
+def test_a_round_takes_away_a_veil_from_beside_a_camera(grow, tiny_scene, settings, is_veiled):
+    camera, table = load_scene(tiny_scene).views[0].camera, tagged(slice(11, 12))
+    beside = torch.linalg.inv(camera.world_to_camera).float() @ torch.tensor([0.5, 0, 0.05, 1])
+    table["means"][0], table["log_scales"][0] = beside[:3], -0.7
+    grow([table], "budget", limit=1, **settings)
+    alpha = render_view(Gaussians.from_columns(table.columns), camera).alpha
+    assert alpha.min() > 0.1 if is_veiled else alpha.max() == 0
+
+
+def test_past_4000_steps_the_budget_follows_the_root_of_the_length(grow, tiny_scene):
+    pixels = sum(view.camera.width * view.camera.height for view in load_scene(tiny_scene).views)
+
+    def final_count(steps, budget):
+        clock = Clock(step=steps * 11 // 20 + 1, progress=0.55)
+        return grow([tagged()], "budget", clock=clock, density=budget / pixels**0.5).sum()
+
+    assert final_count(1000, 450) == final_count(4000, 450) == final_count(16000, 225) == 450
