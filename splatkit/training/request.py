@@ -50,6 +50,9 @@ def resolve(
         return with_changes(base, overrides)
 
     settings = asked(Config())
+    if settings.init:
+        # A trained model leans on its large Gaussians, and a short run could not replace them.
+        settings = asked(with_changes(Config(), {"splats": {"growth": {"clearance": 0.0}}}))
     if settings.update:
         settings, out = (
             _updating(asked, Path(settings.update), out, overwrite),

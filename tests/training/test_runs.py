@@ -20,6 +20,7 @@ from splatkit.scenes import View, load_scene
 from splatkit.training import memory
 from splatkit.training.config import Config
 from splatkit.training.evaluation import evaluate
+from splatkit.training.request import resolve
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.sizing import sized
 from tests.conftest import host_backend
@@ -254,9 +255,14 @@ def test_a_gpu_run_is_longer_and_keeps_the_photos_size(tiny_scene):
     scene = load_scene(tiny_scene)
     scene = dataclasses.replace(scene, views=[scene.views[0]] * 64)
     on_cpu, on_gpu = (sized(Config(), scene, torch.device(name)) for name in ("cpu", "cuda"))
-    assert (on_cpu.steps, on_gpu.steps, on_gpu.downscale, on_gpu.max_gaussians) == (
-        3200,
-        6000,
-        1,
-        0,
-    )
+    assert (on_cpu.steps, on_gpu.steps) == (3200, 6000)
+    assert (on_gpu.downscale, on_gpu.max_gaussians) == (1, 0)
+
+
+def test_a_given_model_keeps_its_large_gaussians_unless_asked(tiny_scene, tmp_path):
+    def clearance(**settings):
+        request = resolve({"scene": str(tiny_scene), **settings}, out=tmp_path / "run")
+        return request.config.splats.growth.clearance
+
+    assert (clearance(), clearance(init="start.ply")) == (5, 0)
+    assert clearance(init="start.ply", splats={"growth": {"clearance": 5.0}}) == 5

@@ -53,8 +53,8 @@ class GrowthSettings:
     min_opacity: float = 0.01
     """Gaussians that are fainter are removed, or moved."""
     clearance: float = 5.0
-    """Each round shrinks Gaussians until the nearest camera is this many standard deviations away;
-    0 for never. Surfels and clips are left as they are."""
+    """Each round limits scales to the distance to the nearest camera over this. 0, the default with
+    --init, sets no limit. Surfels and clips have none."""
     absolute_gradients: bool = True
     """Judge Gaussians by the sum of each pixel's absolute gradient (AbsGS)."""
     gradient_threshold: float = 2e-4
