@@ -23,6 +23,8 @@ class Player:
     It takes plain splats and lite clips, and keeps a copy: later changes to the model do not show.
     """
 
+    # Its buffers outlive the caller's mode, and those of inference mode are read-only outside it.
+    @torch.inference_mode(False)
     def __init__(
         self, model: Gaussians, background: Tensor | Sequence[float] | None = None
     ) -> None:
@@ -35,6 +37,7 @@ class Player:
         color = background_color(model, background).detach()
         self._playback = Playback(source, color.to(model.device, torch.float32, copy=True))
 
+    @torch.inference_mode(False)
     def draw(self, camera: Camera) -> Tensor:
         """RGB [H, W, 3], at the camera's time."""
         if not isinstance(camera, Camera):

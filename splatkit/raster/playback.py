@@ -117,8 +117,8 @@ class Playback:
         self._source, self._background, device = source, background, background.device
         self._backend, self._status = backend_for(device), Status(device)
         self._blender = self._backend.blender()
-        self._splats = torch.empty(source.count, structs.SPLAT_FLOATS, device=device)
-        self._colors = torch.empty(source.count, 3, device=device)
+        self._splats = background.new_empty(source.count, structs.SPLAT_FLOATS)
+        self._colors = background.new_empty(source.count, 3)
         self._shape: tuple[int, int, str] | None = None
         self._frames: dict[Hashable, tuple[int, Callable[[], None]]] = {}
 
@@ -126,6 +126,7 @@ class Playback:
         """RGB, in a buffer that the next call overwrites."""
         state, part = self._source.state(camera), self._source.part(camera)
         if (shape := (camera.height, camera.width, camera.lens)) != self._shape:
+            self._shape = None  # until all is there, in case memory runs out
             self._image = self._colors.new_empty(*shape[:2], 3)
             self._alpha = self._colors.new_empty(shape[:2])
             self._state = torch.empty_like(state, device=self._image.device)

@@ -1,11 +1,14 @@
 import dataclasses
 import math
+from collections import defaultdict, deque
 
 import pytest
 import torch
 
 import splatkit
+from splatkit.kernels.backend import substitute_backend
 from splatkit.raster.checks import sample_camera, sample_model
+from tests.conftest import host_backend
 
 
 def decibels(found, expected):
@@ -87,3 +90,32 @@ def test_what_it_cannot_draw_is_refused():
         splatkit.Player(dataclasses.replace(sample_model(5), method="surface"))
     with pytest.raises(splatkit.InputError, match="list"):
         splatkit.Player(sample_model(5)).draw([sample_camera()])
+
+
+def test_inference_mode_and_the_default_dtype_leave_no_mark(device, monkeypatch):
+    monkeypatch.setattr("splatkit.raster.blend._idle_blenders", defaultdict(deque))
+    model, camera = sample_model(30).to(device), sample_camera()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            player = splatkit.Player(model)
+            player.draw(camera)
+            splatkit.render(model[:20], camera)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_plays(model, camera, player)
+
+
+def test_it_goes_on_after_memory_ran_out(monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    model, large = sample_model(30), sample_camera(400, 200)
+    with substitute_backend("cpu", host_backend("emulated")):
+        player = splatkit.Player(model)
+        player.draw(sample_camera())
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+            patch.setattr("splatkit.kernels.cuda.blender.RadixSort", run_out)
+            player._playback._make_room(large, 10_000)
+    assert_plays(model, sample_camera(), player)
+    assert player._playback._blender._tile_sort.capacity == player._playback._blender._pair_capacity

@@ -20,6 +20,8 @@ _MOST_PAIR_THREADS = 2**19
 
 
 class CudaBlender:
+    # Blenders are shared, and tensors made in inference mode could not be filled outside it.
+    @torch.inference_mode(False)
     def __init__(self, driver: Driver, device: torch.device) -> None:
         self._driver, self._device = driver, device
         self._row_capacity = self._pair_capacity = -1
@@ -169,16 +171,18 @@ class CudaBlender:
         return tiles, splats
 
     def _allocate_rows(self, capacity: int) -> None:
-        self._row_capacity = capacity
+        self._row_capacity = -1  # until all is there, in case memory runs out
         self._tile_counts, self._offsets = self._integers(capacity), self._integers(capacity)
         self._depth_keys, self._order = self._integers(capacity), self._integers(capacity)
         self._prefix_sum = PrefixSum(self._driver, capacity, self._device)
         self._depth_sort = RadixSort(self._driver, capacity, self._device)
+        self._row_capacity = capacity
 
     def _allocate_pairs(self, capacity: int) -> None:
-        self._pair_capacity, self._pair_threads = capacity, min(capacity, _MOST_PAIR_THREADS)
+        self._pair_capacity = -1
         self._pair_tiles, self._pair_splats = self._integers(capacity), self._integers(capacity)
         self._tile_sort = RadixSort(self._driver, capacity, self._device)
+        self._pair_capacity, self._pair_threads = capacity, min(capacity, _MOST_PAIR_THREADS)
 
     def _integers(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self._device)
