@@ -44,7 +44,7 @@ _AT_OWN_LENGTH, _AT_OWN_LENGTH_WHILE_SETTLING = 0.4, 0.7
 _FARTHEST_BETWEEN = 0.8
 # The share of the steps that train each level. It keeps a run within twice the ordinary time. The
 # level that the next is to be chosen from trains at every step.
-_TRAINED_SHARES = (0.25, 0.7, 0.5, 0.35, 0.45)
+_TRAINED_SHARES = (0.15, 0.6, 0.45, 0.3, 0.45)
 
 
 class ElasticMethod(SplatMethod):
