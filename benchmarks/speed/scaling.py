@@ -60,7 +60,8 @@ def largest(bench: Bench) -> dict[str, Any]:
     frame = splatkit.render(model, camera)
     seconds = bench.now() - began
     corner, inside = frame.rgb[-1, -1].tolist(), frame.alpha[400:-400, 400:-400]
-    if corner[0] < 3 or inside.min() < 0.5:
+    # A tile that was missed would be empty; chance alone leaves some pixel half covered.
+    if corner[0] < 3 or inside.min() < 0.1 or inside.mean() < 0.9:
         raise AssertionError(f"the corner is {corner} and the least alpha {inside.min()}")
     return {"seconds": seconds, "peak_bytes": peak_bytes(bench.device)}
 
