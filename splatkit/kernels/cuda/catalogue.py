@@ -1,5 +1,6 @@
 """The rasterizer's CUDA kernels, and how each is specialised."""
 
+from functools import cache
 from typing import NamedTuple
 
 from splatkit.core.harmonics import MAX_SH_DEGREE
@@ -29,6 +30,7 @@ class Binning(NamedTuple):
     find_tile_ranges: Kernel
 
 
+@cache
 def binning(tile: tuple[int, int]) -> Binning:
     defines = ("BIN_WIDTH", tile[0]), ("BIN_HEIGHT", tile[1])
     return Binning(*(Kernel("binning.cu", name, defines) for name in Binning._fields))
