@@ -10,18 +10,17 @@ import torch
 from PIL import Image
 
 import splatkit
-from splatkit import launch
 from splatkit.cli import view
 from splatkit.cli.main import main
-from splatkit.distributed.start import run_rank
 from splatkit.scenes import load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.registry import _BUILT_IN
 from splatkit.viewer.ports import address_of
-from tests.distributed.threads import on_ranks
+from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.scene_fixtures import metrics_of
 from tests.viewer.serving import fetch
 
+pytestmark = pytest.mark.usefixtures("ranks_as_threads")
 PAGE = (Path(__file__).parents[1] / "docs/combinations.md").read_text()
 SHORT = "--steps 16 --device cpu --eval --max-gaussians 1500"
 FIELD = "--steps 16 --device cpu --eval --nerf.batch 2048 --nerf.grid.log2-rows 10"
@@ -36,18 +35,6 @@ def cells(heading):
         for row in rows
         for column, cell in zip(header[1:], row[1:], strict=True)
     ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ranks_as_threads():
-    def run(request, watchers):
-        return on_ranks(request.config.ranks, lambda ranks: run_rank(ranks, 0, request), None)[0]
-
-    threads = torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "run_spawned", run)
-        yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

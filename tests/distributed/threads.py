@@ -2,9 +2,11 @@
 
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from splatkit import launch
 from splatkit.distributed.start import joined, run_rank
 from splatkit.training.request import resolve
 
@@ -54,3 +56,17 @@ def train_on(size, settings, watchers=(), **request):
         return on_ranks(size, lambda ranks: run_rank(ranks, 0, asked, watchers), None)[0]
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def ranks_as_threads():
+    """--ranks then starts no process."""
+
+    def run(request, watchers):
+        return on_ranks(request.config.ranks, lambda ranks: run_rank(ranks, 0, request), None)[0]
+
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "run_spawned", run)
+        yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,160 @@
+"""What commit f5f19a1 stored opens whole, and its runs resume as they began. See write.py."""
+
+import dataclasses
+import json
+import shutil
+import tomllib
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import splatkit
+from splatkit.cli.main import main
+from splatkit.core.transforms import merge
+from splatkit.offload.model import model_parts, open_paged
+from splatkit.products.poses import recorded_georeference, with_refined_poses
+from splatkit.scenes import load_scene
+from splatkit.scenes.sfm import solve
+from splatkit.scenes.synth import sample_surfaces
+from splatkit.training.evaluation import world_camera
+from splatkit.training.request import resolve
+from tests.distributed.threads import ranks_as_threads  # noqa: F401
+from tests.scene_fixtures import metrics_of
+
+FILES = Path(__file__).parent / "files"
+EXPECTED = dict(np.load(FILES / "expected.npz"))
+FACTS = json.loads(EXPECTED["facts"].item())
+METHODS = ["splats", "surface", "reflective", "elastic", "dynamic"]
+RUNS = [*METHODS, "lm", "ranks", "offload", "pooled"]
+# Each setting that is newer than these runs, with the value under which they train as they began.
+NEWER_SETTINGS = {}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FILES, tmp_path / "files"))
+    monkeypatch.setenv("SPLATKIT_CACHE", str(Path("cache").absolute()))
+
+
+def levels_off(model, name):
+    """By how many of 255 levels each pixel differs from the release's picture."""
+    scene = load_scene(Path({"dynamic": "clip", "blocks": "survey"}.get(name, "object")))
+    picture = splatkit.render(model, world_camera(scene, scene.views[1])).rgb.clamp(0, 1)
+    assert EXPECTED[f"{name}/picture"].std() > 10
+    return np.abs(255 * picture.numpy() - EXPECTED[f"{name}/picture"])
+
+
+def assert_whole(model, name):
+    tensors = (model.columns() | model.shared).items()
+    sums = {key: tensor.double().abs().sum().item() for key, tensor in tensors}
+    assert {key: sums[key] for key in FACTS[name]["sums"]} == pytest.approx(FACTS[name]["sums"])
+    assert levels_off(model, name).max() < 1
+
+
+def flattened(settings, prefix=""):
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def stored_settings(run):
+    settings = flattened(tomllib.loads(Path(run, "config.toml").read_text()))
+    paths = {
+        key: str(Path(settings[key]).absolute()) for key in ("scene", "offload") if settings[key]
+    }
+    return {key: value for key, value in (settings | paths).items() if key != "version"}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_of_each_method(method):
+    model = splatkit.load(f"{method}.safetensors")
+    assert (model.method, model.antialiased) == (method, method == "splats")
+    assert_whole(model, method)
+
+
+@pytest.mark.parametrize("run", ["offload", "pooled"])
+def test_a_store(run):
+    with closing(open_paged(Path(run), torch.device("cpu"))) as paged:
+        assert paged.steps == 40
+    assert_whole(merge(list(model_parts(Path(run)))), f"{run} halfway")
+
+
+def test_a_run_of_blocks(capsys):
+    assert_whole(splatkit.load("blocks"), "blocks")
+    assert main(["eval", "blocks", "--json", "--device", "cpu"]) == 0
+    psnr = json.loads(capsys.readouterr().out)["psnr"]
+    assert psnr == pytest.approx(FACTS["blocks"]["psnr"], abs=0.02)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_the_extension_of_spz(version):
+    model, source = splatkit.load(f"extension-{version}.spz"), splatkit.load("splats.safetensors")
+    assert model.offset == (500000.25, 6681214.5, 512.0)
+    assert (model.background, model.antialiased, len(model)) == ((0.25, 0.5, 1.0), True, 4)
+    assert torch.cdist(source.means[:4], model.means).amin(1).max() < 2e-3
+
+
+def test_refined_poses():
+    stored = json.loads(Path("splats/poses.json").read_text())["world_to_camera"]
+    given = load_scene(Path("object"))
+    refined = with_refined_poses(given, Path("splats"))
+    assert len(stored) == 7
+    for before, after in zip(given.views, refined.views, strict=True):
+        pose = before.camera.world_to_camera
+        assert np.allclose(after.camera.world_to_camera, stored.get(before.name, pose), atol=1e-6)
+        assert torch.equal(after.camera.world_to_camera, pose) == (before.name not in stored)
+
+
+def assert_is_the_survey(scene):
+    centres = np.array([view.camera.position.tolist() for view in scene.views]) + scene.offset
+    assert np.allclose(centres, EXPECTED["survey/centres"], atol=1e-3)
+    assert scene.georeference["crs"] == "EPSG:32719"
+    assert scene.georeference["origin"] == pytest.approx([500_796, 6_682_121, 504.117], abs=1e-3)
+
+
+def test_a_georeference():
+    scene = load_scene(Path("survey"))
+    assert_is_the_survey(scene)
+    assert recorded_georeference(Path("blocks")) == scene.georeference
+
+
+def test_a_solve_in_the_cache_is_not_made_again(monkeypatch):
+    """A new solve would have other coordinates than the models that were trained on the old."""
+    monkeypatch.setattr(solve, "map_photos", None)
+    assert_is_the_survey(load_scene(shutil.copytree("survey/images", Path("photos"))))
+
+
+def test_the_record_of_a_generated_scene():
+    assert np.allclose(sample_surfaces(Path("object"), 8), EXPECTED["surfaces"])
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_no_later_default_reaches_a_resumed_run(run):
+    config = resolve({}, out=Path(run), resume=True).config
+    assert flattened(dataclasses.asdict(config)) == stored_settings(run) | NEWER_SETTINGS
+
+
+@pytest.mark.usefixtures("ranks_as_threads")
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_that_was_stopped_halfway_ends_where_the_release_took_it(run):
+    stored = stored_settings(run)
+    assert main(["train", "--out", run, "--resume"]) == 0
+    assert stored_settings(run).items() >= stored.items()
+    metrics, facts = metrics_of(Path(run)), FACTS[run]
+    assert metrics["steps"] == 80
+    assert all(metrics[key] == facts[key] for key in ("gaussians", "test_images"))
+    assert metrics["psnr"] == pytest.approx(facts["psnr"], abs=0.1)
+    parts = list(model_parts(Path(run)))
+    assert levels_off(merge(parts) if len(parts) > 1 else parts[0], run).mean() < 0.75
+
+
+def test_that_comparison_sees_a_change_of_recipe():
+    assert main(["train", "--out", "splats", "--resume", "--splats.rates.final-share", "0.5"]) == 0
+    assert levels_off(splatkit.load("splats"), "splats").mean() > 0.75
