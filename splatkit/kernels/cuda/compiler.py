@@ -11,12 +11,11 @@ from splatkit.core.errors import InputError
 from splatkit.kernels.cuda import cache
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.kernels.cuda.sources import fingerprint, read_sources
+from splatkit.kernels.errors import REPORT, CompileError
 
 OLDEST_ARCHITECTURE = 75
-
-
-class CompileError(RuntimeError):
-    """NVRTC refused a kernel's source."""
+# What ptxas calls a kernel's own stack, and that with the functions that it calls.
+_STACKS = ("stack frame", "cumulative stack size")
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,15 @@ class CompiledModule:
 
     `image` is a cubin, or zero-terminated PTX for a GPU that NVRTC does not know. The driver
     assigns the registers of PTX, so its figures are 0.
+
+    Attributes:
+        stack_bytes: each thread's local memory: spills, and what is indexed or pointed to.
     """
 
     image: bytes
     log: str
     registers: int
+    stack_bytes: int
     spill_bytes: int
     shared_bytes: int
 
@@ -63,6 +66,7 @@ def compile_kernel(kernel: Kernel, architecture: int) -> CompiledModule:
         image,
         log,
         registers=_figure(report, "registers"),
+        stack_bytes=max(_figure(report, f"bytes {kind}") for kind in _STACKS),
         spill_bytes=_figure(report, "bytes spill stores"),
         shared_bytes=_figure(report, "bytes smem"),
     )
@@ -126,7 +130,9 @@ def _compile(
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(flags), flags)
         log = _output(program, "ProgramLog").replace(b"\0", b"").decode(errors="replace")
         if status.value:
-            raise CompileError(f"{name} ({' '.join(options)}): {status.name}\n{log}")
+            version = "NVRTC {}.{}".format(*nvrtc_version())
+            cause = f"{version} cannot compile {name} ({' '.join(options)}): {status.name}"
+            raise CompileError(f"{cause}\n{log}{REPORT}.")
         return _output(program, kind), log
     finally:
         _call("nvrtcDestroyProgram", program)

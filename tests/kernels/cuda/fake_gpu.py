@@ -31,6 +31,7 @@ _SIGNATURES = {
     "cuInit": [c_uint],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDevicePrimaryCtxRetain": [_OUT, c_int],
+    "cuCtxGetCurrent": [_OUT],
     "cuCtxPushCurrent": [c_void_p],
     "cuCtxPopCurrent": [_OUT],
     "cuModuleLoadData": [_OUT, c_void_p],
@@ -135,6 +136,9 @@ class FakeGpu:
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         context[0] = FIRST_CONTEXT + device
+
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else None
 
     def cuCtxPushCurrent(self, context):
         assert context - FIRST_CONTEXT in (0, 1)

@@ -88,7 +88,7 @@ def test_a_capture_is_one_graph_that_lives_as_long_as_its_replay(gpu):
     gpu.calls.clear()
     replay()
     assert work.is_done()
-    assert gpu.calls == ["cuCtxPushCurrent", "cuGraphLaunch", "cuCtxPopCurrent"]
+    assert gpu.calls == ["cuCtxGetCurrent", "cuCtxPushCurrent", "cuGraphLaunch", "cuCtxPopCurrent"]
     assert len(gpu.live("executable")) == 1
     del replay
     assert gpu.live("executable") == []
@@ -136,7 +136,7 @@ def test_a_failed_call_is_named_and_leaves_nothing_behind(gpu, name):
     ("status", "error"),
     [
         (CUresult.CUDA_ERROR_OUT_OF_MEMORY, torch.OutOfMemoryError),
-        (CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, InputError),
+        (CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, CudaError),
     ],
 )
 def test_errors_that_callers_act_on(gpu, status, error):

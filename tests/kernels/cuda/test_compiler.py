@@ -80,6 +80,16 @@ def test_spills_are_reported_per_kernel(folder):
     assert tight.registers <= 64 < roomy.registers
 
 
+def test_a_stack_is_reported_where_nothing_spills(folder):
+    body = "(int* x) {{ int held[50] = {{}}; ++held[{}]; *x = held[x[1] % 50 * {}]; }}"
+    (folder / "stack.cu").write_text(
+        f'extern "C" __global__ void indexed{body.format("*x", 1)}\n'
+        f'extern "C" __global__ void fixed{body.format(0, 0)}\n'
+    )
+    indexed, fixed = (compile_kernel(Kernel("stack.cu", name), 90) for name in ("indexed", "fixed"))
+    assert (indexed.stack_bytes, indexed.spill_bytes, fixed.stack_bytes) == (200, 0, 0)
+
+
 def test_a_newer_gpu_gets_ptx_with_exact_division_and_flush_to_zero(folder):
     image = compile_kernel(SCALE, 990).image
     assert image.endswith(b"\0")
