@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -16,14 +17,17 @@ from splatkit.core.errors import InputError
 Lens = Literal["pinhole", "orthographic", "fisheye"]
 LENSES: tuple[Lens, ...] = get_args(Lens)
 MAX_IMAGE_SIDE = 32_768
+# Of a rotation's squared axes. It admits poses kept to three digits, and finite differences.
+_ROUNDING = 0.02
 
 
 class Camera:
     """Pose, intrinsics and image size. Pixel (i, j) is sampled at (i + 0.5, j + 0.5).
 
     Args:
-        world_to_camera: 4x4 (or its top 3x4), numpy or torch. A tensor that requires a gradient
-            receives one. Float64 is kept, so that geo-referenced poses stay exact.
+        world_to_camera: a rotation and a translation as 4x4 (or its top 3x4), numpy or torch. A
+            tensor that requires a gradient receives one. Float64 is kept, so that geo-referenced
+            poses stay exact.
         K: 3x3 intrinsics in pixels; for an orthographic lens, in pixels per world unit.
         lens: `fisheye` is the equidistant model, radius = focal length * angle.
         near, far: Gaussians whose centre lies outside this range of camera z are not drawn.
@@ -78,14 +82,35 @@ class Camera:
         return f"Camera({self.width}x{self.height}, {self.lens})"
 
 
+def rotation_fault(rows: Sequence[Sequence[float]]) -> str | None:
+    """What keeps a 3x3 matrix from being a rotation. In plain floats, which take a microsecond."""
+    (a, b, c), (d, e, f), (g, h, i) = rows
+    determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+    squares = a * a + b * b + c * c, d * d + e * e + f * f, g * g + h * h + i * i
+    products = a * d + b * e + c * f, a * g + b * h + c * i, d * g + e * h + f * i
+    if not determinant > 0:
+        return "mirrored" if determinant < 0 else "singular"
+    if not max(map(abs, products)) < _ROUNDING * max(squares):
+        return "sheared"
+    if not 1 - _ROUNDING < min(squares) <= max(squares) < 1 + _ROUNDING:
+        return f"scaled by {math.sqrt(max(squares, key=lambda square: abs(square - 1))):.3g}"
+    return None
+
+
 def _matrix(name: str, value: Tensor | ArrayLike) -> Tensor:
     try:
         matrix = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, float))
     except (TypeError, ValueError) as error:
         raise InputError(f"Camera {name}", "is not a matrix", "Pass an array") from error
-    if not torch.isfinite(matrix).all():
-        raise InputError(f"Camera {name}", "holds NaN or infinity", "Pass finite numbers")
     return matrix if matrix.dtype in (torch.float32, torch.float64) else matrix.double()
+
+
+def _finite_rows(name: str, matrix: Tensor) -> list[list[float]]:
+    """The one time that a matrix is read, wherever it lives."""
+    rows = matrix.tolist()
+    if not math.isfinite(sum(map(sum, rows))):
+        raise InputError(f"Camera {name}", "holds NaN or infinity", "Pass finite numbers")
+    return rows
 
 
 def _checked_pose(pose: Tensor) -> Tensor:
@@ -94,11 +119,12 @@ def _checked_pose(pose: Tensor) -> Tensor:
         pose = torch.cat([pose, pose.new_tensor([[0, 0, 0, 1]])])
     if pose.shape != (4, 4):
         raise InputError(subject, f"has shape {tuple(pose.shape)}", "Pass a 4x4 matrix")
-    values = pose.detach().cpu().double().numpy()
-    if np.abs(values[3] - (0, 0, 0, 1)).max() > 0.01:
+    *rows, (x, y, z, one) = _finite_rows("world_to_camera", pose)
+    if max(abs(x), abs(y), abs(z), abs(one - 1)) > 0.01:
         raise InputError(subject, "does not end in the row 0 0 0 1", "Check if it is transposed")
-    if np.linalg.det(values[:3, :3]) == 0:
-        raise InputError(subject, "is singular", "Pass a rotation and a translation")
+    if fault := rotation_fault([row[:3] for row in rows]):
+        remedy = "Pass a rotation and a translation, with x right, y down and z forward"
+        raise InputError(subject, f"is {fault}", remedy)
     return pose
 
 
@@ -106,7 +132,7 @@ def _checked_intrinsics(K: Tensor) -> Tensor:
     remedy = "Pass [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with positive fx and fy"
     if K.shape != (3, 3):
         raise InputError("Camera K", f"has shape {tuple(K.shape)}", remedy)
-    (fx, skew, _), (lower_skew, fy, _), last_row = K.tolist()
+    (fx, skew, _), (lower_skew, fy, _), last_row = _finite_rows("K", K)
     if min(fx, fy) <= 0 or max(abs(skew), abs(lower_skew)) > 1e-6 * fx or any(last_row[:2]):
         raise InputError("Camera K", f"is {K.tolist()}", remedy)
     return K

@@ -14,6 +14,7 @@ from splatkit.core import clip, elastic
 from splatkit.core.errors import InputError
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
 from splatkit.core.keep import Keep
+from splatkit.core.seen import Seen
 
 STANDARD_COLUMNS = ("means", "log_scales", "quaternions", "opacity_logits", "sh0", "sh_rest")
 Vector = tuple[float, float, float]
@@ -37,6 +38,7 @@ class Gaussians:
         offset: world position of the origin of `means`, for coordinates too large for float32.
         background: the colour that shows where nothing is drawn.
         method: the name of the method that trained the model.
+        seen: the photos that it has trained on, where that is known.
     """
 
     means: Tensor
@@ -52,6 +54,7 @@ class Gaussians:
     offset: Vector = (0.0, 0.0, 0.0)
     background: Vector = (0.0, 0.0, 0.0)
     method: str = "splats"
+    seen: Seen = field(default_factory=Seen)
 
     def __post_init__(self) -> None:
         count = self.means.shape[0] if self.means.ndim else 0

@@ -93,7 +93,7 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
     """All rows of `models`, each where it stands in the world, at the highest SH degree.
 
     The first model gives the device, the offset and every setting. Models of different methods
-    become plain splats.
+    become plain splats. The result has seen every photo that any of them has.
     """
     if not models:
         raise InputError("merge", "was given no models", "Pass at least one")
@@ -116,6 +116,8 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
     names = [*STANDARD_COLUMNS, *(name for name in first.extras if name not in lost)]
     columns = {name: torch.cat([part[name] for part in parts]) for name in names}
     settings = {name: value for name, value in vars(first).items() if name not in STANDARD_COLUMNS}
+    for model in models[1:]:
+        settings["seen"] |= model.seen
     if lost or any(model.method != first.method for model in models):
         settings["method"] = "splats"
     return Gaussians.from_columns(columns, **settings)

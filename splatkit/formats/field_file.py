@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import zstandard
 from torch import Tensor
 
 from splatkit.core.camera import Camera
@@ -52,6 +51,8 @@ def write_field(model: Field, path: Path) -> None:
 
 
 def _stored(model: Field) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    import zstandard
+
     tensors: dict[str, Tensor] = {}
 
     def network(name: str, network: Network) -> dict[str, Any]:
@@ -87,6 +88,8 @@ def _stored(model: Field) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def read_field_file(path: Path) -> Field:
     """Kernels trust the shapes that they are told, so every one is checked."""
+    import zstandard
+
     tensors, notes, _ = read_tensor_file(path, _KIND, _VERSION)
     try:
         if "tiles" in notes:
@@ -122,6 +125,8 @@ def _field(name: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> Neur
 
 
 def _radiance_field(tensors: dict[str, Tensor], notes: dict[str, Any]) -> RadianceField:
+    import zstandard
+
     sampler: OccupancySampler | ProposalSampler
     if "proposals" in notes:
         fields = (

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from splatkit.core.elastic import with_ranks, without_ranks
-from splatkit.core.errors import InputError
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
+from splatkit.core.seen import Seen
 from splatkit.formats.reading import damaged
 from splatkit.formats.tensor_file import TensorFile, read_tensor_file, write_tensor_parts
 
@@ -32,6 +32,8 @@ def write_native_parts(parts: Iterable[Gaussians], rows: int, path: Path) -> Non
         "background": [float(value) for value in model.background],
         "method": model.method,
     }
+    if model.seen:
+        metadata["seen"] = model.seen.to_lines()
     tensors = map(_tensors, itertools.chain([model], parts))
     write_tensor_parts(path, _KIND, _VERSION, rows, tensors, metadata)
 
@@ -75,6 +77,7 @@ def _model(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> 
             offset=tuple(metadata["offset"]),
             background=tuple(metadata["background"]),
             method=metadata["method"],
+            seen=Seen.from_lines(metadata.get("seen", ())),
         )
-    except (KeyError, TypeError, InputError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"the model in it is incomplete ({error})") from error

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from splatkit.core.camera import rotation_fault
 from splatkit.core.errors import InputError
 from splatkit.scenes.lens import Intrinsics
 
@@ -112,6 +113,4 @@ def from_camera_to_world(matrix: np.ndarray, *, opengl: bool) -> np.ndarray:
 
 def is_rotation(matrix: np.ndarray) -> bool:
     """Whether a 3x3 matrix is a rotation, to the two or three digits that some files keep."""
-    with np.errstate(all="ignore"):
-        error = np.abs(matrix @ matrix.T - np.eye(3)).max()
-        return bool(error < 0.02 and np.linalg.det(matrix) > 0)
+    return bool(np.isfinite(matrix).all()) and rotation_fault(matrix.tolist()) is None

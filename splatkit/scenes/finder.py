@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import posixpath
 import unicodedata
@@ -27,6 +28,16 @@ def view_name(name: str) -> str:
     """A path from any system as a relative one that never leads upwards."""
     parts = PurePosixPath(posixpath.normpath(posix_name(name))).parts
     return "/".join(p for p in parts if p.strip("/") not in ("", "..") and not p.endswith(":"))
+
+
+def fingerprint(path: Path) -> bytes:
+    """A digest of a file's size and of all its content."""
+    try:
+        with path.open("rb") as file:
+            size = str(path.stat().st_size).encode()
+            return hashlib.file_digest(file, lambda: hashlib.sha256(size)).digest()
+    except OSError:
+        return b"unreadable"
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:

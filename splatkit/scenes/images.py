@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image
 
 from splatkit.core.camera import MAX_IMAGE_SIDE
@@ -117,16 +116,25 @@ def read_header(path: Path) -> Header:
         return header
 
 
-def decode(path: Path, *, with_alpha: bool = False) -> np.ndarray:
-    """[H, W, 3] uint8, or [H, W, 4] with straight alpha. Orientation tags are not applied."""
+def decode(path: Path, *, with_alpha: bool = False, least_side: int = 0) -> np.ndarray:
+    """[H, W, 3] uint8, or [H, W, 4] with straight alpha. Orientation tags are not applied.
+
+    With `least_side`, a JPEG may come reduced towards that size, which is far quicker.
+    """
     mode = "RGBA" if with_alpha else "RGB"
     with opened(path) as (image, file):
         _check_transfer_curve(path, image)
-        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        elif image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
             file.seek(0)
             try:
+                import simplejpeg
+
                 # The same pixels as Pillow's, three times as fast and without the GIL.
                 return simplejpeg.decode_jpeg(file.read(), mode)
+            except ImportError:
+                pass  # scripts/gpu_check.py runs without it.
             except ValueError as error:
                 # It also stops at oddities that cameras write and Pillow reads correctly.
                 if any(damage in str(error).lower() for damage in _JPEG_DAMAGE):

@@ -14,14 +14,16 @@ import torch
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.scenes import camera_checks, cloud, scale, times, unposed
-from splatkit.scenes.capture import Capture, Frame, Split
+from splatkit.scenes.capture import Capture, Frame
 from splatkit.scenes.finder import absolute
 from splatkit.scenes.layouts import read_posed
+from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_checks import check_photos
 from splatkit.scenes.scene import Scene
 from splatkit.scenes.seeds import make_seeds
 from splatkit.scenes.source import PhotoSource
+from splatkit.scenes.splits import choose_splits
 from splatkit.scenes.text import reading
 from splatkit.scenes.view import View
 
@@ -33,19 +35,25 @@ _NAMED_IN_WARNINGS = 10
 Sources = dict[Frame, PhotoSource]
 
 
-def load_scene(path: Path, options: SceneOptions = _DEFAULTS) -> Scene:
+def load_scene(path: Path, options: SceneOptions = _DEFAULTS, *, hold_out: bool = False) -> Scene:
     """Read a capture in any layout, solving its cameras and points where it has none.
 
+    With `hold_out`, the points that are made here come from the training photos alone.
     What was chosen and what is wrong goes to the log. Nothing is written under `path`.
     """
     path = Path(path)
-    capture = _read(path, options) or unposed.solve(path, options)
+    posed = _read(path, options)
+    capture = posed or unposed.solve(path, options)
     scene = _checked(path, capture, options)
     for note in capture.notes:
         log.info("%s", note)
     for warning in capture.warnings:
         log.warning("%s", warning)
-    return scene if len(scene.points) else _seeded(scene, capture, options)
+    spares = hold_out and not options.seed_from_test
+    # Test photos need the solve for their poses, but its points are theirs too.
+    if len(scene.points) and (posed or capture.cloud or not spares):
+        return scene
+    return _seeded(scene, scene.split(spares)[0], capture, options)
 
 
 def describe_capture(path: Path, options: SceneOptions = _DEFAULTS) -> dict[str, Any]:
@@ -85,6 +93,8 @@ def _checked(path: Path, capture: Capture, options: SceneOptions) -> Scene:
     _keep_points(capture, _thinned(len(capture.points), options))
     offset = scale.offset_of(centres, extent)
     near = scale.near_plane(centres, capture.points, extent)
+    instants = times.clip_times(capture, frames)
+    splits = choose_splits(capture, frames, options, extent, is_clip=None not in instants)
     views = [
         View(
             frame.name,
@@ -92,10 +102,9 @@ def _checked(path: Path, capture: Capture, options: SceneOptions) -> Scene:
             sources[frame],
             split,
             frame.time,
+            reduced=_reduction(frame, sources[frame], options),
         )
-        for frame, split, time in zip(
-            frames, _splits(frames, options), times.clip_times(capture, frames), strict=True
-        )
+        for frame, split, time in zip(frames, splits, instants, strict=True)
     ]
     if offset.any():
         capture.notes.append(f"Coordinates are relative to the offset {offset.tolist()}.")
@@ -137,13 +146,11 @@ def _camera(
     return Camera(pose, lens.matrix, lens.width, lens.height, near=near, time=time)
 
 
-def _splits(frames: list[Frame], options: SceneOptions) -> list[Split]:
-    own: list[Split] = [frame.split or "train" for frame in frames]
-    if "test" not in own:
-        own = ["test" if split == "val" else split for split in own]
-    if "train" in own and "test" in own:
-        return own
-    return ["train" if i % (options.test_every or 8) else "test" for i in range(len(frames))]
+def _reduction(frame: Frame, source: PhotoSource, options: SceneOptions) -> float:
+    solved = frame.intrinsics
+    if options.downscale_from == "photo" or not isinstance(solved, Intrinsics):
+        return 1.0
+    return max(1.0, solved.width / source.lens.width)
 
 
 def _require_enough(capture: Capture, usable: int, listed: int) -> None:
@@ -208,10 +215,10 @@ def _choose_points(capture: Capture, sources: Sources, options: SceneOptions) ->
     return "none"
 
 
-def _seeded(scene: Scene, capture: Capture, options: SceneOptions) -> Scene:
+def _seeded(scene: Scene, views: list[View], capture: Capture, options: SceneOptions) -> Scene:
     ranges = [frame.depth_range for frame in capture.frames if frame.depth_range]
     depth_range = tuple(np.median(ranges, axis=0).tolist()) if ranges else None
-    seeds = make_seeds(times.seeding_views(scene), scene.extent, depth_range)
+    seeds = make_seeds(times.seeding_views(replace(scene, views=views)), scene.extent, depth_range)
     findings = scene.findings | {"points_from": seeds.origin}
     if seeds.warning:
         log.warning("%s", seeds.warning)

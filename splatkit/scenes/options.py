@@ -46,10 +46,24 @@ class SceneOptions:
     test_every: int = 0
     """Where the layout has no split of its own, hold out every Nth photo by name. 0: every 8th."""
 
+    test_by: Literal["camera", "photo"] = "photo"
+    """Whether a rig of standing cameras holds out whole cameras, or single photos like any other
+    capture."""
+
+    seed_from_test: bool = True
+    """Let held-out photos help to make the seed points, which flatters the scores."""
+
+    downscale_from: Literal["photo", "camera"] = "photo"
+    """The size that --downscale divides: the photo's, or the one that its camera was solved at.
+    By the camera's, photos that are reduced already are not reduced twice."""
+
     def __post_init__(self) -> None:
         for name in ("mask_meaning", "alpha_meaning"):
             if getattr(self, name) not in get_args(Meaning):
                 raise InputError(name, f"is {getattr(self, name)!r}", "Use ignore, empty or off")
+        for name in ("test_by", "downscale_from"):
+            if getattr(self, name) not in ("camera", "photo"):
+                raise InputError(name, f"is {getattr(self, name)!r}", "Use camera or photo")
         for name in ("depth_scale", "max_points", "test_every"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise InputError(name, f"is {getattr(self, name)}", "Use a positive number, or 0")

@@ -48,15 +48,19 @@ class Scene:
         return bool(self.views) and all(view.camera.time is not None for view in self.views)
 
     def downscaled(self, factor: float) -> Scene:
-        """The same scene with photos box-filtered to round(size / factor)."""
+        """The same scene with photos box-filtered to round(size / factor), less any `reduced`."""
         if not 1 <= factor < math.inf:
             raise InputError("downscale", f"is {factor}", "Choose a factor of 1 or more")
         if factor == 1:
             return self
         views = []
         for view in self.views:
-            sides = (max(1, round(s / factor)) for s in (view.camera.width, view.camera.height))
-            views.append(replace(view, camera=view.camera.resized(*sides)))
+            camera, rest = view.camera, factor / view.reduced
+            # A reduced copy may have been rounded either way.
+            if view.reduced == 1 or camera.width - camera.width / rest > 1:
+                sides = (max(1, round(side / rest)) for side in (camera.width, camera.height))
+                camera = camera.resized(*sides)
+            views.append(replace(view, camera=camera, reduced=1.0))
         return replace(self, views=views)
 
     def split(self, hold_out: bool) -> tuple[list[View], list[View]]:

@@ -20,6 +20,8 @@ class View:
         camera: At the size that the photo trains at, in the scene's local coordinates.
         split: `val` views neither train nor test when views are held out.
         time: When it was taken, where the layout says.
+        capture: Counts the captures of a scene that joins several.
+        reduced: How much of a downscale the photo's file has had already.
     """
 
     name: str
@@ -27,6 +29,8 @@ class View:
     source: PhotoSource
     split: Split = "train"
     time: float | None = None
+    capture: int = 0
+    reduced: float = 1.0
 
     @property
     def path(self) -> Path:

@@ -1,9 +1,10 @@
-"""Scoring a model on photos. Renders are clamped and rounded to 8 bits; photos count equally."""
+"""Scoring a model on photos. Renders are clamped and rounded to 8 bits."""
 
 from __future__ import annotations
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -34,12 +35,12 @@ def world_camera(scene: Scene, view: View) -> Camera:
 
 
 @torch.no_grad()
-def render_bytes(model: Gaussians | RadianceField, camera: Camera) -> Tensor:
+def render_bytes(
+    model: Gaussians | RadianceField, camera: Camera, background: Sequence[float] | None = None
+) -> Tensor:
     """[H, W, 3] uint8, as a viewer would show it."""
-    frame = (
-        draw_model(model, camera) if isinstance(model, Gaussians) else render_field(model, camera)
-    )
-    return frame.rgb.clamp(0, 1).mul_(255).round_().byte()
+    draw: Any = draw_model if isinstance(model, Gaussians) else render_field
+    return draw(model, camera, background=background).rgb.clamp(0, 1).mul_(255).round_().byte()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +52,11 @@ class Drawing:
     device: torch.device
 
     @classmethod
-    def of(cls, model: Gaussians | RadianceField) -> Drawing:
-        return cls(partial(render_bytes, model), model.background, model.device)
+    def of(
+        cls, model: Gaussians | RadianceField, background: Sequence[float] | None = None
+    ) -> Drawing:
+        color = background or model.background
+        return cls(partial(render_bytes, model, background=color), color, model.device)
 
 
 @torch.no_grad()
@@ -63,10 +67,15 @@ def evaluate(
     *,
     perceptual: bool = True,
 ) -> dict[str, Any]:
-    """The mean of each metric, or None where it was not measured, and the count of photos."""
+    """The mean of each metric, or None where it was not measured, and what it was measured on.
+
+    A photo weighs by the share of its pixels that count. Whether the model has trained on them is
+    the caller's affair: see `held_out.score_held_out`.
+    """
     model = model if isinstance(model, Drawing) else Drawing.of(model)
     lpips = Lpips(model.device) if views and perceptual else None
-    scores = []
+    scores: list[dict[str, float]] = []
+    sizes: Counter[str] = Counter()
     with PhotoCache(views, _CACHE_BYTES, model.device) as cache:
         cache.prefetch(range(len(views)))
         for index, view in enumerate(views):
@@ -78,10 +87,27 @@ def evaluate(
             if photo.mask is None or photo.mask.any():
                 image = model.draw(world_camera(scene, view)) / 255
                 scores.append(_score(image, photo, image.new_tensor(model.background), lpips))
+                sizes[f"{view.camera.width}x{view.camera.height}"] += 1
     measured = [name for name in _METRICS if scores and all(name in each for each in scores)]
-    means = {name: statistics.fmean(each[name] for each in scores) for name in measured}
+    weights = [each["weight"] for each in scores]
+    means = {name: statistics.fmean([each[name] for each in scores], weights) for name in measured}
     reason = lpips.unavailable if lpips else "no photos were held out" if perceptual else None
-    return dict.fromkeys(_METRICS) | means | {"lpips_reason": reason, "test_images": len(scores)}
+    return {
+        **dict.fromkeys(_METRICS),
+        **means,
+        "lpips_reason": reason,
+        "test_images": len(scores),
+        "test_sizes": dict(sizes.most_common()),
+        "background": [float(value) for value in model.background],
+    }
+
+
+def conditions(scores: dict[str, Any]) -> str:
+    """What `evaluate`'s scores can be compared under, such as `800x533, on black`."""
+    sizes, color = list(scores["test_sizes"]), tuple(scores["background"])
+    names = {(0, 0, 0): "black", (1, 1, 1): "white"}
+    others = f" and {len(sizes) - 1} other size{'s' * (len(sizes) > 2)}" * (len(sizes) > 1)
+    return f"{sizes[0]}{others}, on {names.get(color, ' '.join(f'{part:g}' for part in color))}"
 
 
 def _score(
@@ -95,5 +121,7 @@ def _score(
     scores = {
         "psnr": -10 * math.log10(max(error, _SMALLEST_ERROR)),
         "ssim": 1 - dissimilarity / counted,
+        "weight": counted,
     }
-    return scores | (lpips.scores(image * weights, target * weights) if lpips else {})
+    distances = lpips.scores(image * weights, target * weights) if lpips else {}
+    return scores | {name: distance / counted for name, distance in distances.items()}

@@ -30,7 +30,11 @@ FACTS = json.loads(EXPECTED["facts"].item())
 METHODS = ["splats", "surface", "reflective", "elastic", "dynamic"]
 RUNS = [*METHODS, "lm", "ranks", "offload", "pooled"]
 # Each setting that is newer than these runs, with the value under which they train as they began.
-NEWER_SETTINGS = {}
+NEWER_SETTINGS = {
+    "capture.test_by": "photo",
+    "capture.seed_from_test": True,
+    "capture.downscale_from": "photo",
+}
 
 
 @pytest.fixture(autouse=True)

@@ -43,12 +43,11 @@ def add_frames(capture: Capture) -> None:
 
     Frames are decoded once, into the cache, since a video cannot be read quickly out of order.
     """
-    from splatkit.scenes.sfm.store import cached, fingerprint
+    from splatkit.scenes.sfm.store import cached
 
     cameras, capture.frames, capture.cloud_folder = capture.frames, [], capture.root
     folders = [
-        cached("clips", [fingerprint(camera.photo)], partial(_unpack, camera.photo))
-        for camera in cameras
+        cached("clips", [camera.photo], partial(_unpack, camera.photo)) for camera in cameras
     ]
     records = [json.loads((folder / "clip.json").read_bytes()) for folder in folders]
     count = Counter(record["frames"] for record in records).most_common(1)[0][0]

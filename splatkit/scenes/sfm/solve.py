@@ -18,7 +18,7 @@ from splatkit.scenes.sfm.backend import colmap
 from splatkit.scenes.sfm.georeference import place
 from splatkit.scenes.sfm.mapping import ENOUGH_REGISTERED, Mapping, map_photos
 from splatkit.scenes.sfm.photos import MIN_PHOTOS, find_photos
-from splatkit.scenes.sfm.store import cached, fingerprint
+from splatkit.scenes.sfm.store import cached
 from splatkit.scenes.sfm.video import VIDEO_SUFFIXES, extract_frames
 
 _ADVICE = (
@@ -63,9 +63,7 @@ def solve_capture(path: Path) -> SolvedCapture:
         else:
             _save(path, map_photos(root, names, False, scratch), folder)
 
-    inputs = [fingerprint(source) for source in sources]
-    inputs += [] if is_video else map(os.fsencode, names)
-    entry = cached("solves", inputs, build)
+    entry = cached("solves", [*sources, *([] if is_video else map(os.fsencode, names))], build)
     report = json.loads((entry / "solve.json").read_bytes())
     _tell(path, report)
     images = entry / "images" if is_video else root

@@ -7,7 +7,8 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,38 +16,24 @@ from filelock import FileLock, Timeout
 from splatkit.core.cache import cache_folder
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import WriteError, write_text
+from splatkit.scenes.finder import fingerprint
 
 _VERSION = 1
 _MANIFEST = "manifest.json"
 _BLOCK, _BLOCKS = 1 << 16, 16
 
 
-def fingerprint(path: Path) -> bytes:
-    """A digest of a file's size and content. Of a large file, evenly spaced blocks are read."""
-    try:
-        size = path.stat().st_size
-        digest = hashlib.sha256(str(size).encode())
-        with path.open("rb") as file:
-            if size <= _BLOCK * _BLOCKS:
-                digest.update(file.read())
-                return digest.digest()
-            for block in range(_BLOCKS):
-                file.seek((size - _BLOCK) * block // (_BLOCKS - 1))
-                digest.update(file.read(_BLOCK))
-        return digest.digest()
-    except OSError:
-        return b"unreadable"
-
-
-def cached(kind: str, inputs: Iterable[bytes], build: Callable[[Path, Path], None]) -> Path:
+def cached(
+    kind: str,
+    inputs: Sequence[Path | bytes],
+    build: Callable[[Path, Path], None],
+) -> Path:
     """The folder that `build(folder, scratch)` fills for these inputs, made at most once.
 
-    A second process waits for the first. An entry that is incomplete or damaged is made again.
+    A file counts by its content. A second process waits for the first. An entry that is incomplete
+    or damaged is made again.
     """
-    key = hashlib.sha256(f"{kind} {_VERSION}".encode())
-    for part in inputs:
-        key.update(hashlib.sha256(part).digest())
-    entry = cache_folder() / kind / key.hexdigest()[:24]
+    entry = _entry(kind, inputs, fingerprint)
     if _is_whole(entry):
         log.info("Reusing %s", entry)
         return entry
@@ -63,11 +50,43 @@ def cached(kind: str, inputs: Iterable[bytes], build: Callable[[Path, Path], Non
         atexit.register(shutil.rmtree, entry.parent, ignore_errors=True)
         lock = _locked(entry)
     try:
+        _take_over_sampled(kind, inputs, entry)
         if not _is_whole(entry):
             _make(entry, build)
     finally:
         lock.release()
     return entry
+
+
+def _entry(kind: str, inputs: Sequence[Path | bytes], digest: Callable[[Path], bytes]) -> Path:
+    key = hashlib.sha256(f"{kind} {_VERSION}".encode())
+    for part in inputs:
+        key.update(hashlib.sha256(digest(part) if isinstance(part, Path) else part).digest())
+    return cache_folder() / kind / key.hexdigest()[:24]
+
+
+def _take_over_sampled(kind: str, inputs: Sequence[Path | bytes], entry: Path) -> None:
+    """Release 0.1 knew a large file by samples, and its runs need their solve's coordinates.
+
+    Samples miss edits, so the entry is taken only if no file is newer than it.
+    """
+    with suppress(OSError):
+        old = _entry(kind, inputs, _sampled)
+        changed = max((p.stat().st_mtime for p in inputs if isinstance(p, Path)), default=0)
+        if _is_whole(old, _sampled) and changed <= (old / _MANIFEST).stat().st_mtime:
+            old.rename(entry)
+            write_text(entry / _MANIFEST, json.dumps(_manifest(entry)))
+
+
+def _sampled(path: Path) -> bytes:
+    if (size := path.stat().st_size) <= _BLOCK * _BLOCKS:
+        return fingerprint(path)
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for block in range(_BLOCKS):
+            file.seek((size - _BLOCK) * block // (_BLOCKS - 1))
+            digest.update(file.read(_BLOCK))
+    return digest.digest()
 
 
 def _locked(entry: Path) -> FileLock:
@@ -99,14 +118,14 @@ def _make(entry: Path, build: Callable[[Path, Path], None]) -> None:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _manifest(folder: Path) -> dict[str, object]:
+def _manifest(folder: Path, digest: Callable[[Path], bytes] = fingerprint) -> dict[str, object]:
     files = (path for path in folder.rglob("[!.]*") if path.is_file() and path.name != _MANIFEST)
-    digests = {path.relative_to(folder).as_posix(): fingerprint(path).hex() for path in files}
+    digests = {path.relative_to(folder).as_posix(): digest(path).hex() for path in files}
     return {"version": _VERSION, "files": digests}
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_whole(entry: Path, digest: Callable[[Path], bytes] = fingerprint) -> bool:
     try:
-        return bool(json.loads((entry / _MANIFEST).read_bytes()) == _manifest(entry))
+        return bool(json.loads((entry / _MANIFEST).read_bytes()) == _manifest(entry, digest))
     except (OSError, ValueError):
         return False

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,10 +11,11 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from splatkit.core.errors import InputError, log
+from splatkit.scenes.identity import content_digest
 from splatkit.scenes.sfm.backend import colmap, in_parallel
 from splatkit.scenes.sfm.features import Descriptors, detect, sample
 from splatkit.scenes.sfm.pairs import posed_pairs
-from splatkit.scenes.sfm.store import cached, fingerprint
+from splatkit.scenes.sfm.store import cached
 
 if TYPE_CHECKING:
     from splatkit.scenes.view import View
@@ -42,17 +42,8 @@ def triangulate(views: Sequence[View]) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
     rows = np.zeros((0, 7))
     if len(views) >= 2:
-        rows = np.load(cached("points", _inputs(views), build) / _RESULT)
+        rows = np.load(cached("points", [content_digest(views).encode()], build) / _RESULT)
     return rows[:, :3].copy(), rows[:, 3:6].astype(np.float32), rows[:, 6].copy()
-
-
-def _inputs(views: Sequence[View]) -> Iterator[bytes]:
-    for view in views:
-        camera = view.camera
-        yield fingerprint(view.path)
-        yield repr((camera.world_to_camera.tolist(), camera.K.tolist(), camera)).encode()
-    with suppress(InputError):  # What the options made of masks and alpha shows in any one photo.
-        yield _visible(views[0]).tobytes()
 
 
 def _visible(view: View) -> np.ndarray:

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from splatkit.core.errors import InputError
-from splatkit.scenes.sfm.store import cached, fingerprint
+from splatkit.scenes.finder import fingerprint
+from splatkit.scenes.sfm.store import cached
 
 
 class Builder:

@@ -1,0 +1,150 @@
+"""A model's held-out score: never from a photo that it has seen, and with its PLY's beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splatkit.core.camera import Camera
+from splatkit.core.errors import InputError, log
+from splatkit.core.seen import Seen
+from splatkit.core.transforms import merge
+from splatkit.formats import read_field, read_model
+from splatkit.formats.dispatch import read_model_parts
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.raster.project import project
+from splatkit.scenes import Scene, View
+from splatkit.scenes.identity import recognised, seen_in
+from splatkit.training import memory
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_config
+from splatkit.training.evaluation import Drawing, conditions, evaluate, render_bytes
+from splatkit.training.run_folder import RunFolder
+from splatkit.training.trained_cameras import TrainedCameras
+
+# A model takes several times its own size to draw.
+_PLY_SHARE_OF_MEMORY = 0.25
+
+
+def seen_by(model: Path, scene: Scene, stored: Seen | None = None) -> Seen:
+    """What the run folder or model file has seen. `stored` spares reading a file that is loaded.
+
+    Runs of release 0.1 name their cameras only, and their photos are looked for in `scene`.
+    """
+    folder = RunFolder(model)
+    if not folder.cameras.is_file():
+        stored, folder = _stored_in(model) if stored is None else stored, RunFolder(model.parent)
+        if (stored and not stored.is_sample) or model not in (folder.ply, folder.model):
+            return stored
+    return _recorded_in(folder, scene, set()) or stored or Seen()
+
+
+def seen_after(config: Config, scene: Scene, resumed: Path | None) -> Seen:
+    """What a run's model will have seen, by its start and by its own training photos."""
+    start = resumed or config.init
+    views, test_views = scene.split(config.eval)
+    inherited = seen_by(Path(start), scene) if start else Seen()
+    if config.eval and start and not inherited:
+        log.warning(f"{start} does not say which photos it trained on. They may be held-out ones.")
+    elif count := len(recognised(test_views, inherited, views)):
+        log.warning(
+            f"{start} has trained on {count} of the {len(test_views)} test photos, so they will "
+            "not count as held out. Start from a model that was trained with --eval."
+        )
+    return inherited | seen_in(views)
+
+
+def unseen(scene: Scene, views: Sequence[View], seen: Seen) -> list[View]:
+    """Those of the scene's `views` that may be scored as held out."""
+    known = set(recognised(views, seen, scene.views))
+    return [view for view in views if view not in known]
+
+
+def score_held_out(
+    model: Drawing, scene: Scene, test_views: Sequence[View], seen: Seen, ply: Path | None = None
+) -> dict[str, Any]:
+    """`evaluate` on the test photos that are not in `seen`. The others get a PSNR of their own.
+
+    `ply` is the model as a plain PLY, where that does not hold all that `model` draws.
+    """
+    views = unseen(scene, test_views, seen)
+    scores = evaluate(model, scene, views)
+    if trained_on := sorted(set(test_views) - set(views), key=lambda view: view.name):
+        log.warning(
+            f"The model has trained on {len(trained_on)} of the {len(test_views)} test photos, so "
+            "they do not count as held out. Train with --eval from the start to spare them."
+        )
+        fit = evaluate(model, scene, trained_on, perceptual=False)
+        scores |= {"trained_on": len(trained_on), "trained_on_psnr": fit["psnr"]}
+        scores["test_sizes"] = scores["test_sizes"] or fit["test_sizes"]
+    if ply and ply.is_file() and scores["test_images"]:
+        plain = _ply_drawing(ply, model.background, model.device)
+        scores["ply_psnr"] = evaluate(plain, scene, views, perceptual=False)["psnr"]
+    return scores
+
+
+def ply_to_score(method: Any, folder: RunFolder) -> Path | None:
+    """A run's PLY, where a standard renderer does not draw it as the method does."""
+    is_plain = getattr(type(method), "render", None) is SplatMethod.render
+    return None if is_plain else folder.ply
+
+
+def score_lines(scores: dict[str, Any]) -> list[str]:
+    """What `score_held_out` found, for the terminal."""
+    lines = []
+    if scores["psnr"] is not None:
+        lpips = "" if scores["lpips"] is None else f", LPIPS {scores['lpips']:.3f}"
+        lines.append(
+            f"On {scores['test_images']} held-out photos ({conditions(scores)}): "
+            f"PSNR {scores['psnr']:.2f} dB, SSIM {scores['ssim']:.3f}{lpips}."
+        )
+    if scores.get("ply_psnr") is not None:
+        lines.append(f"scene.ply holds less than was scored, and has {scores['ply_psnr']:.2f} dB.")
+    if scores.get("trained_on_psnr") is not None:
+        lines.append(
+            f"On {scores['trained_on']} test photos that it has trained on ({conditions(scores)}): "
+            f"PSNR {scores['trained_on_psnr']:.2f} dB, which is no held-out score."
+        )
+    return lines
+
+
+def _stored_in(model: Path) -> Seen:
+    try:
+        return getattr(read_field(model) or next(read_model_parts(model)), "seen", Seen())
+    except InputError:
+        return Seen()  # Whatever reads the model itself says what is wrong with it.
+
+
+def _recorded_in(folder: RunFolder, scene: Scene, visited: set[Path]) -> Seen:
+    if seen := TrainedCameras.read(folder.cameras).seen:
+        return seen
+    for cameras in [folder.cameras, *folder.blocks.glob(f"*/{folder.cameras.name}")]:
+        seen |= seen_in(TrainedCameras.read(cameras).views_in(scene))
+    visited.add(folder.path.resolve())
+    with suppress(InputError):
+        if init := read_config(folder.config, Config()).init:
+            start = Path(init) if Path(init).is_dir() else Path(init).parent
+            is_run = Path(init) in (start, RunFolder(start).ply, RunFolder(start).model)
+            if is_run and start.resolve() not in visited:
+                seen |= _recorded_in(RunFolder(start), scene, visited)
+    return seen
+
+
+def _ply_drawing(path: Path, background: Sequence[float], device: torch.device) -> Drawing:
+    """Of a file that memory does not hold, each picture reads the Gaussians in view."""
+    fits = path.stat().st_size < _PLY_SHARE_OF_MEMORY * memory.free_bytes(device)
+    whole = read_model(path).to(device) if fits else None
+
+    def draw(camera: Camera) -> Tensor:
+        if whole is not None:
+            return render_bytes(whole, camera, background)
+        parts = (part.to(device) for part in read_model_parts(path))
+        shown = merge([part[project(part, camera).visible] for part in parts])
+        return render_bytes(shown, camera, background)
+
+    return Drawing(draw, background, device)
