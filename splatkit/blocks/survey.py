@@ -44,8 +44,14 @@ class OutdatedView(View):
 def updated(scene: Scene, newer: Scene, ground: Ground, prefix: str, holds_out: bool) -> Scene:
     """`scene` with the photos and points of `newer`, which win where both show the ground."""
     shift = np.subtract(newer.offset, scene.offset)
+    capture = 1 + max(view.capture for view in scene.views)
     added = [
-        replace(view, name=f"{prefix}/{view.name}", camera=view.camera.with_origin(-shift))
+        replace(
+            view,
+            name=f"{prefix}/{view.name}",
+            camera=view.camera.with_origin(-shift),
+            capture=capture,
+        )
         for view in newer.views
     ]
     frusta = [Frustum(view.camera) for view in added if view.split == "train" or not holds_out]

@@ -24,14 +24,17 @@ from splatkit.blocks.survey import members, part_for
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path, write_text
 from splatkit.core.images import write_png
+from splatkit.core.seen import Seen
 from splatkit.formats.native import write_native_parts
 from splatkit.formats.ply import write_ply_parts
 from splatkit.kernels.backend import describe_device
 from splatkit.scenes import Scene, View, load_scene
+from splatkit.scenes.identity import seen_in
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_config, write_config
-from splatkit.training.evaluation import evaluate, world_camera
+from splatkit.training.evaluation import world_camera
 from splatkit.training.field_run import FieldRun
+from splatkit.training.held_out import score_held_out
 from splatkit.training.placer import Placer
 from splatkit.training.request import Request
 from splatkit.training.run import METRICS_VERSION, Result, Run
@@ -94,13 +97,14 @@ def train_blocks(request: Request, crew: Crew) -> Result:
     began, config, folder, team = time.perf_counter(), request.config, request.folder, crew.team
     check_supported(config)
     team.lead(lambda: _check_folder(request))
-    scene = load_scene(Path(config.scene), config.capture)
+    scene = load_scene(Path(config.scene), config.capture, hold_out=config.eval)
     config = replace(config, downscale=sized(config, scene, crew.device).downscale)
     scene = scene.downscaled(config.downscale)
     views, test_views = scene.split(config.eval)
     cells = team.lead(lambda: _cells(replace(scene, views=views), config.blocks))
     manifest = Manifest(cells, scene.offset, tuple(map(folder_name, range(len(cells)))))
     groups = members(cells, views)
+    seen = team.lead(lambda: seen_in(views))
 
     def open_folder() -> None:
         stack.enter_context(folder.locked())
@@ -109,7 +113,7 @@ def train_blocks(request: Request, crew: Crew) -> Result:
             folder.clear()
         TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
         write_config(config, folder.config)
-        TrainedCameras.of(replace(scene, views=views)).write(folder.cameras)
+        TrainedCameras.of(replace(scene, views=views), seen).write(folder.cameras)
         sizes = ", ".join(str(len(group)) for group in groups)
         log.info(f"{len(views)} photos train {len(cells)} blocks, which get {sizes} of them.")
 
@@ -118,7 +122,7 @@ def train_blocks(request: Request, crew: Crew) -> Result:
         blocks = {manifest.folder_of(folder.path, n): group for n, group in enumerate(groups)}
         crew.train(replace(request, config=config), scene, cells, blocks, "add --resume")
         metrics = team.lead(
-            lambda: publish(manifest, folder, scene, test_views, crew.device, began)
+            lambda: publish(manifest, folder, scene, test_views, seen, crew.device, began)
         )
     return Result(metrics, folder.path, rank=team.rank)
 
@@ -154,6 +158,7 @@ def publish(
     folder: RunFolder,
     scene: Scene,
     test_views: Sequence[View],
+    seen: Seen,
     device: torch.device,
     began: float,
 ) -> dict[str, Any]:
@@ -166,9 +171,7 @@ def publish(
     model, each = BlockedModel(folder.path, device, manifest), [_metrics(run) for run in runs]
     drawing, count = model.to_score(), sum(map(len, model.parts())) if model.is_splats else None
     preview = drawing.draw(world_camera(scene, (test_views or scene.views)[0]))
-    metrics = {
-        "version": METRICS_VERSION,
-        **evaluate(drawing, scene, test_views),
+    facts = {
         "gaussians": count,
         "blocks": len(runs),
         **{name: sum(block[name] for block in each) for name in ("steps", "train_seconds")},
@@ -178,14 +181,21 @@ def publish(
         "offset": list(scene.offset),
         "georeference": scene.georeference,
     }
-    if count is not None:
-        # Neither replaces the old model's until both are whole.
-        with atomic_path(folder.model) as native, atomic_path(folder.ply) as ply:
-            write_native_parts(model.parts(), count, native)
-            write_ply_parts(model.parts(), count, ply)
+    for run in runs:  # A block that was finished earlier may have had photos that are gone now.
+        seen |= TrainedCameras.read(run.cameras).seen
+    ply = None
+    # Neither file replaces the old model's until both are whole.
+    with ExitStack() as stack:
+        if count is not None:
+            native, ply = (stack.enter_context(atomic_path(p)) for p in (folder.model, folder.ply))
+            write_native_parts((replace(part, seen=seen) for part in model.parts()), count, native)
+            write_ply_parts((replace(part, seen=seen) for part in model.parts()), count, ply)
+        scores = score_held_out(drawing, scene, test_views, seen, ply)
+        replace(TrainedCameras.read(folder.cameras), seen=seen).write(folder.cameras)
     manifest.write(folder.path)
     write_png(folder.preview, preview)
-    metrics["total_seconds"] = time.perf_counter() - began
+    facts["total_seconds"] = time.perf_counter() - began
+    metrics = {"version": METRICS_VERSION, **scores, **facts}
     write_text(folder.metrics, json.dumps(metrics, indent=2) + "\n")
     return metrics
 

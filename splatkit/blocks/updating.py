@@ -18,12 +18,15 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.products.poses import world_cameras
 from splatkit.scenes import Scene, load_scene
+from splatkit.scenes.finder import fingerprint
+from splatkit.scenes.identity import content_digest, seen_in
 from splatkit.scenes.layouts import read_posed
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.sfm.photos import find_photos
 from splatkit.scenes.sfm.registering import Anchors, write_placed
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_config, with_changes
+from splatkit.training.held_out import seen_by
 from splatkit.training.request import Request
 from splatkit.training.run import Result
 from splatkit.training.run_folder import RunFolder
@@ -45,9 +48,10 @@ def update_blocks(request: Request, crew: Crew) -> Result:
 
         old, stored = team.lead(open_model), read_config(folder.config, Config())
         team.lead(lambda: check_alike(config, folder))
-        scene = load_scene(Path(stored.scene), stored.capture)
+        scene = load_scene(Path(stored.scene), stored.capture, hold_out=stored.eval)
         TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
         number, scene = len(old.updates) + 1, with_updates(scene, folder, stored.eval)
+        seen = team.lead(lambda: seen_by(folder.path, scene))
         update = team.lead(lambda: _placed(request, old, scene, number, crew))
         scene = _with_update(scene, folder, old, update, number, config.eval)
         scene = scene.downscaled(config.downscale or 1)
@@ -65,7 +69,9 @@ def update_blocks(request: Request, crew: Crew) -> Result:
         new = replace(old, folders=tuple(folders), updates=(*old.updates, update))
 
         def finish() -> dict[str, object]:
-            metrics = publish(new, folder, scene, test_views, crew.device, began)
+            metrics = publish(
+                new, folder, scene, test_views, seen | seen_in(views), crew.device, began
+            )
             _remove_unlisted(folder, new)
             return metrics
 
@@ -88,7 +94,8 @@ def _with_update(
     number: int,
     holds_out: bool,
 ) -> Scene:
-    newer = load_scene(folder.path / update.capture, with_changes(SceneOptions(), update.options))
+    options = with_changes(SceneOptions(), update.options)
+    newer = load_scene(folder.path / update.capture, options, hold_out=holds_out)
     if holds_out:
         newer.split(holds_out)  # It refuses a capture that would have no photo left.
     return updated(scene, newer, manifest.cells.ground, _prefix(number), holds_out)
@@ -101,14 +108,15 @@ def _placed(request: Request, manifest: Manifest, scene: Scene, number: int, cre
     if not path.exists():
         raise InputError(path, "does not exist", "Check the path")
     is_posed = read_posed(path, config.capture) is not None
-    posed = load_scene(path, config.capture) if is_posed else None
+    posed = load_scene(path, config.capture, seeds=False) if is_posed else None
     photos = (
         [view.path for view in posed.views] if posed else find_photos(path) if path.is_dir() else []
     )
     if not photos:
         raise InputError(path, "holds no photos", "Pass a folder of the new photos as --scene")
     listing, transforms = work / "photos.txt", work / "transforms.json"
-    described = ascii([(str(photo), photo.stat().st_size) for photo in photos]) + "\n"
+    contents = content_digest(posed.views) if posed else [fingerprint(p).hex() for p in photos]
+    described = ascii([list(map(str, photos)), contents]) + "\n"
     if not (listing.is_file() and listing.read_text() == described):
         # What is left of an update with other photos, which never finished.
         _remove_unlisted(folder, manifest)

@@ -1,9 +1,9 @@
 """splatkit eval"""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -14,10 +14,13 @@ from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
 
+if TYPE_CHECKING:
+    from splatkit.training.evaluation import Drawing
+
 
 @dataclass(frozen=True)
 class Flags:
-    """Score a model on every 8th photo of a scene, or on its layout's own test split."""
+    """Score a model on the test photos of a scene that it has not trained on."""
 
     model: tyro.conf.Positional[Path]
     """A run folder or a model file."""
@@ -27,38 +30,59 @@ class Flags:
     """Box-filter photos to round(size / F). By default a run folder's own, or 1."""
     keep: Annotated[str | None, tyro.conf.arg(metavar="SHARE|COUNT|SIZE")] = None
     """Use only so many Gaussians: 10%, 0.1, 50k, or as many as a PLY of 5MB holds."""
+    background: Annotated[tuple[float, float, float] | None, tyro.conf.arg(metavar="R G B")] = None
+    """The colour behind the model and behind transparent photos, from 0 to 1. By default the
+    model's own: black for splats and white for a field, unless it trained on another."""
     device: str = "auto"
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     capture: SceneOptions = field(default_factory=SceneOptions)
+
+    def __post_init__(self) -> None:
+        if not all(0 <= part <= 1 for part in self.background or ()):
+            raise InputError(
+                "--background", f"is {self.background}", "Pass three numbers from 0 to 1"
+            )
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "eval", arguments)
     from splatkit.core.gaussians import Gaussians
     from splatkit.fields.radiance import RadianceField
-    from splatkit.training.evaluation import evaluate
-    from splatkit.training.run_folder import RunFolder
-    from splatkit.training.trained_cameras import TrainedCameras
+    from splatkit.training.evaluation import Drawing
+    from splatkit.training.held_out import score_held_out, seen_by
 
     paged = paged_model(flags.model, flags.device)
     model: Any = blocked_model(flags.model, flags.device) if paged is None else paged
     model = load_viewable(flags.model, flags.device) if model is None else model
     keep = parse_keep(flags.keep, is_paged=not isinstance(model, Gaussians))
-    scene = scene_for(flags.model, flags.scene, flags.downscale, flags.capture, arguments)
+    scene = scene_for(
+        flags.model, flags.scene, flags.downscale, flags.capture, arguments, seeds=False
+    )
+    seen = seen_by(flags.model, scene, getattr(model, "seen", None))
     if isinstance(model, Gaussians):
         model = kept(model, keep, scene)
+    if isinstance(model, Gaussians | RadianceField):
+        drawing = Drawing.of(model, flags.background)
+    else:
+        drawing = _on_background(model, flags.background)
     views = [view for view in scene.views if view.split == "test"]
-    scores = evaluate(
-        model if isinstance(model, Gaussians | RadianceField) else model.to_score(), scene, views
-    )
-    if not scores["test_images"]:
+    scores = score_held_out(drawing, scene, views, seen)
+    if not scores["test_sizes"]:
         remedy = "Pass --capture.test-every 8, or a scene with test photos"
         raise InputError(scene.path, "has no readable photo to test on", remedy)
-    trained = TrainedCameras.read(RunFolder(flags.model).cameras).positions
-    if seen := sum(view.name in trained for view in views):
-        log.warning(f"The run trained on {seen} of these photos. Train with --eval to spare them.")
-        scores["trained_on"] = seen
-    print_facts(
-        scores | {"gaussians": len(model) if isinstance(model, Sized) else None}, flags.json
+    if not seen:
+        log.info(f"{flags.model} does not say which photos it trained on. These may be among them.")
+    scores["gaussians"] = len(model) if isinstance(model, Sized) else None
+    print_facts(scores | {"known_held_out": bool(seen and scores["test_images"])}, flags.json)
+
+
+def _on_background(model: Any, background: tuple[float, float, float] | None) -> "Drawing":
+    """Of a model in blocks or in a store."""
+    own: Drawing = model.to_score()
+    color = background or own.background
+    return replace(
+        own,
+        draw=lambda camera: model.draw(camera, color).as_bytes().to(own.device),
+        background=color,
     )

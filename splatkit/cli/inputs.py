@@ -94,6 +94,8 @@ def scene_for(
     downscale: float | None,
     capture: SceneOptions,
     arguments: Sequence[str],
+    *,
+    seeds: bool = True,
 ) -> Scene:
     """Where `model` is a run folder, what the flags leave open is as it was in training."""
     from splatkit.products.poses import with_refined_poses
@@ -110,7 +112,8 @@ def scene_for(
     options = with_changes(run.capture, given_settings(capture, arguments, "capture."))
     if downscale is None and run.downscale > 1:
         log.info(f"Using the run's --downscale {run.downscale:g}.")
-    loaded = load_scene(scene or Path(run.scene), options)
+    path = scene or Path(run.scene)
+    loaded = load_scene(path, options, hold_out=run.eval and scene is None, seeds=seeds)
     TrainedCameras.read(RunFolder(model).cameras).check_unmoved(loaded, model)
     loaded = with_refined_poses(loaded, model)
     if scene is None and RunFolder(model).manifest.is_file():

@@ -22,7 +22,7 @@ _THREADS = 8
 _DECODED_SIDE, _THUMBNAIL_SIDE = 256, 32
 _HASH_BITS = 8 * (MARK_BYTES - DIGEST_BYTES)
 # In bits of the perceptual hash: how far a copy may be from its photo, and from the best match.
-_COPY_DISTANCE, _AS_NEAR = 12, 2
+_COPY_DISTANCE, _AS_NEAR = 8, 2
 
 
 def content_digest(views: Sequence[View]) -> str:

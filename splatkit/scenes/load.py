@@ -35,11 +35,14 @@ _NAMED_IN_WARNINGS = 10
 Sources = dict[Frame, PhotoSource]
 
 
-def load_scene(path: Path, options: SceneOptions = _DEFAULTS, *, hold_out: bool = False) -> Scene:
+def load_scene(
+    path: Path, options: SceneOptions = _DEFAULTS, *, hold_out: bool = False, seeds: bool = True
+) -> Scene:
     """Read a capture in any layout, solving its cameras and points where it has none.
 
     With `hold_out`, the points that are made here come from the training photos alone.
-    What was chosen and what is wrong goes to the log. Nothing is written under `path`.
+    Without `seeds` none are made. What was chosen and what is wrong goes to the log. Nothing is
+    written under `path`.
     """
     path = Path(path)
     posed = _read(path, options)
@@ -51,7 +54,7 @@ def load_scene(path: Path, options: SceneOptions = _DEFAULTS, *, hold_out: bool 
         log.warning("%s", warning)
     spares = hold_out and not options.seed_from_test
     # Test photos need the solve for their poses, but its points are theirs too.
-    if len(scene.points) and (posed or capture.cloud or not spares):
+    if not seeds or (len(scene.points) and (posed or capture.cloud or not spares)):
         return scene
     return _seeded(scene, scene.split(spares)[0], capture, options)
 
