@@ -33,6 +33,8 @@ class Flags:
     background: Annotated[tuple[float, float, float] | None, tyro.conf.arg(metavar="R G B")] = None
     """The colour behind the model and behind transparent photos, from 0 to 1. By default the
     model's own: black for splats and white for a field, unless it trained on another."""
+    method: str | None = None
+    """package.module:Class, for a run of your own method that overrides render."""
     device: str = "auto"
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
@@ -43,6 +45,8 @@ class Flags:
             raise InputError(
                 "--background", f"is {self.background}", "Pass three numbers from 0 to 1"
             )
+        if self.method and self.keep:
+            raise InputError("--keep", "cannot go with --method", "Leave one of them out")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -51,11 +55,13 @@ def main(arguments: Sequence[str]) -> None:
     from splatkit.fields.radiance import RadianceField
     from splatkit.training.evaluation import Drawing
     from splatkit.training.held_out import score_held_out, seen_by
+    from splatkit.training.own_render import stored_drawing
 
     paged = paged_model(flags.model, flags.device)
     model: Any = blocked_model(flags.model, flags.device) if paged is None else paged
     model = load_viewable(flags.model, flags.device) if model is None else model
     keep = parse_keep(flags.keep, is_paged=not isinstance(model, Gaussians))
+    drawing = stored_drawing(flags.model, flags.method, model.device, flags.background)
     scene = scene_for(
         flags.model, flags.scene, flags.downscale, flags.capture, arguments, seeds=False
     )
@@ -63,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
     if isinstance(model, Gaussians):
         model = kept(model, keep, scene)
     if isinstance(model, Gaussians | RadianceField):
-        drawing = Drawing.of(model, flags.background)
+        drawing = drawing or Drawing.of(model, flags.background)
     else:
         drawing = _on_background(model, flags.background)
     views = [view for view in scene.views if view.split == "test"]

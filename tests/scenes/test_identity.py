@@ -34,7 +34,10 @@ def test_a_videos_next_frame_is_another_photo(tiny_scene, tmp_path):
     first = load_scene(tiny_scene).views[:1]
     levels = iter(range(8))
     frames = with_photos(
-        first * 8, tmp_path, lambda image: image.point([*range(next(levels), 256), *[255] * 8][:256] * 3), ".png"
+        first * 8,
+        tmp_path,
+        lambda image: image.point([*range(next(levels), 256), *[255] * 8][:256] * 3),
+        ".png",
     )
     seen = seen_in(frames[1:])
     assert len(seen) == 7 and not recognised(frames[:1], seen, frames[1:])
