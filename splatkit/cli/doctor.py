@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _passes(check: Check) -> bool:
     try:
-        worst, error = max(check.errors().items(), key=lambda item: item[1])
+        worst, error = check.worst()
     except Exception as failure:  # The other checks may still say where the fault lies.
         print(f"  FAIL  {check.name}: {failure}")
         return False

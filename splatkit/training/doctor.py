@@ -1,6 +1,7 @@
 """Running every kernel of a device against its reference."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -23,38 +24,57 @@ from splatkit.raster.spacetime_checks import clip_errors
 from splatkit.raster.surfels.checks import surfel_errors
 from splatkit.tracing.checks import sample_rays, tracer_errors
 from splatkit.training.checks import noise_errors, step_errors
+from splatkit.training.view_checks import crowded_playback_errors, crowded_step_errors
+
+_ROWS = 203
+# Enough for every sort and scan to span many blocks, and on a GPU for blocks to wait their turn.
+_CROWD = {"cpu": 20_000, "cuda": 500_000}
 
 
 @dataclass(frozen=True)
 class Check:
+    """`needed_by` names the runs that use its kernels: a method, an optimiser or the like."""
+
     name: str
     errors: Callable[[], dict[str, float]]
     tolerance: float = 1e-3
+    needed_by: tuple[str, ...] = ()
+
+    def worst(self) -> tuple[str, float]:
+        """The result that is furthest from its reference, and its error. NaN counts as infinite."""
+        errors = {n: math.inf if math.isnan(error) else error for n, error in self.errors().items()}
+        return max(errors.items(), key=lambda item: item[1])
 
 
-def checks(device: torch.device) -> Iterator[Check]:
+def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
+    """`crowd` is the number of Gaussians in the large checks; 0 chooses it for the device."""
+    gaussians, crowd = ("gaussians",), crowd or _CROWD[device.type]
     for degree, lens in enumerate((LENSES[0], *reversed(LENSES))):
         antialiased = degree % 2 == 0
-        model = dataclasses.replace(sample_model(203, degree), antialiased=antialiased)
+        model = dataclasses.replace(sample_model(_ROWS, degree), antialiased=antialiased)
         name = f"rasterizer: {lens}, SH degree {degree}{', antialiased' * antialiased}"
-        yield Check(name, partial(rasterizer_errors, model, sample_camera(lens=lens), device))
-    errors = partial(playback_errors, sample_model(203), sample_camera(75, 41), device)
+        errors = partial(rasterizer_errors, model, sample_camera(lens=lens), device)
+        yield Check(name, errors, needed_by=gaussians)
+    errors = partial(playback_errors, sample_model(_ROWS), sample_camera(75, 41), device)
     yield Check("playback", errors, 3e-3)
-    model, camera = sample_model(43), sample_camera(35, 19)
-    yield Check("Levenberg-Marquardt products", partial(jacobian_errors, model, camera, device))
-    yield Check(
-        "bands of an image", partial(span_errors, sample_model(203), sample_camera(), device)
-    )
-    yield Check("2D Gaussians", partial(surfel_errors, sample_model(120), sample_camera(), device))
+    errors = partial(jacobian_errors, sample_model(43), sample_camera(35, 19), device)
+    yield Check("Levenberg-Marquardt products", errors, needed_by=("lm",))
+    errors = partial(span_errors, sample_model(_ROWS), sample_camera(), device)
+    yield Check("bands of an image", errors, needed_by=("ranks",))
+    errors = partial(surfel_errors, sample_model(_ROWS), sample_camera(), device)
+    yield Check("2D Gaussians", errors, needed_by=("surface", "reflective"))
     for name, surfels in (("3D", False), ("2D", True)):
-        errors = partial(tracer_errors, sample_model(303), sample_rays(200), surfels, device)
-        yield Check(f"ray tracer: {name} Gaussians", errors)
+        errors = partial(tracer_errors, sample_model(303), sample_rays(_ROWS), surfels, device)
+        yield Check(f"ray tracer: {name} Gaussians", errors, needed_by=("reflective",))
     for masked in (False, True):
-        name = f"Spacetime Gaussians{', masked' * masked}"
-        yield Check(name, partial(clip_errors, sample_camera(), device, masked=masked))
-    photo = sample_photo(75, 41, alpha=True, mask=True)
-    yield Check("L1 + SSIM loss", partial(loss_errors, photo, 0.2, device))
-    yield Check("Adam on stored gradients", partial(step_errors, False, device), 1e-2)
-    yield Check("fused training step", partial(step_errors, True, device), 1e-2)
-    yield from (Check(*each) for each in field_checks(device))
-    yield Check("MCMC noise", partial(noise_errors, device), 3e-2)
+        errors = partial(clip_errors, sample_camera(), device, masked=masked)
+        yield Check(f"Spacetime Gaussians{', masked' * masked}", errors, needed_by=("dynamic",))
+    errors = partial(loss_errors, sample_photo(75, 41, alpha=True, mask=True), 0.2, device)
+    yield Check("L1 + SSIM loss", errors, needed_by=gaussians)
+    yield Check("Adam on stored gradients", partial(step_errors, False, device), 1e-2, gaussians)
+    yield Check("fused training step", partial(step_errors, True, device), 1e-2, gaussians)
+    yield Check(f"a step of {crowd:,} Gaussians", partial(crowded_step_errors, crowd, device))
+    errors = partial(crowded_playback_errors, crowd, device)
+    yield Check(f"playback of {crowd:,} Gaussians", errors, 1e-2)
+    yield from (Check(*each, needed_by=("nerf",)) for each in field_checks(device))
+    yield Check("MCMC noise", partial(noise_errors, device), 3e-2, ("mcmc",))
