@@ -30,7 +30,7 @@ MATH uint64_t read_pixels(const BlendBackwardArguments& args, const Tile& tile,
     LaneMask nonzero = blocks[index][PASS_FIELD] != 0.f;
     for (int c = 0; c < channels; ++c)
       nonzero = nonzero | (blocks[index][FIRST_CHANNEL + c] != 0.f);
-    with_gradient |= uint64_t(any(nonzero)) << index;
+    with_gradient |= uint64_t(any_lane(nonzero)) << index;
   }
   return with_gradient;
 }

@@ -1,7 +1,6 @@
 // Batches of Gaussians in lanes, for the kernels that run once per Gaussian.
 #pragma once
 
-#include <array>
 #include <type_traits>
 #include <vector>
 
@@ -79,26 +78,40 @@ struct RestHarmonics {
   }
 };
 
-// Sums camera gradients per task, and the tasks in order.
-class CameraGradientSum {
-  std::vector<std::array<double, CAMERA_GRADIENTS>> per_task_;
-  double* total_;
+// What the rows of a backward pass add up to: per task, and then the tasks in order.
+class BackwardSums {
+  struct alignas(64) Task {
+    double camera[CAMERA_GRADIENTS];
+    GradientTally tally;
+  };
+  std::vector<Task> tasks_;
+  double* camera_;
+  GradientTally* tally_;
 
  public:
-  CameraGradientSum(double* total, size_t rows)
-      : per_task_(total ? row_task_count(rows) : 0), total_(total) {}
+  BackwardSums(const ProjectArguments& args, double* camera_gradients)
+      : tasks_(row_task_count(args.count)), camera_(camera_gradients), tally_(args.tally) {}
 
-  bool wanted() const { return total_ != nullptr; }
+  bool wants_camera() const { return camera_ != nullptr; }
 
-  MATH void add(RowBatch batch, const Lanes* gradients) {
-    if (!wanted()) return;
-    auto& sums = per_task_[batch.first / ROWS_PER_TASK];
+  MATH void add_camera(RowBatch batch, const Lanes* gradients) {
+    if (!wants_camera()) return;
+    double* sums = tasks_[batch.first / ROWS_PER_TASK].camera;
     for (int i = 0; i < CAMERA_GRADIENTS; ++i) sums[i] += sum_lanes(gradients[i]);
   }
 
+  template <int DEGREE>
+  MATH void add(RowBatch batch, LaneMask touched, const RowGradient<DEGREE, Lanes>& gradient) {
+    add_camera(batch, gradient.camera);
+    GradientTally& tally = tasks_[batch.first / ROWS_PER_TASK].tally;
+    tally.rows += __builtin_popcount(lane_bits(touched));
+    tally.dropped += __builtin_popcount(lane_bits(touched) & ~lane_bits(gradient.sound));
+  }
+
   void finish() const {
-    for (const auto& sums : per_task_) {
-      for (int i = 0; i < CAMERA_GRADIENTS; ++i) total_[i] += sums[i];
+    for (const Task& task : tasks_) {
+      for (int i = 0; camera_ && i < CAMERA_GRADIENTS; ++i) camera_[i] += task.camera[i];
+      if (tally_) tally_->rows += task.tally.rows, tally_->dropped += task.tally.dropped;
     }
   }
 };
@@ -113,28 +126,25 @@ struct BatchGradient {
   RowGradient<DEGREE, Lanes> row;  // unset where is_zero
 
   MATH BatchGradient(const ProjectArguments& args, const float* splat_gradients,
-                     const float* color_gradients, RowBatch batch, CameraGradientSum& camera) {
+                     const float* color_gradients, RowBatch batch, BackwardSums& sums) {
     Lanes opacity, d[SPLAT_FLOATS], color[3] = {0.f, 0.f, 0.f}, d_color[3] = {0.f, 0.f, 0.f};
     batch.load<1>(args.splats + SPLAT_OPACITY, &opacity, SPLAT_FLOATS);
     visible = (opacity > 0.f) & batch.present();
     is_zero = true;
-    if (!any(visible)) return;
+    if (!any_lane(visible)) return;
 
     batch.load<SPLAT_FLOATS>(splat_gradients, d);
     d_splat = splat_at(d);
     if (args.colors) batch.load<3>(color_gradients, d_color);
-    Lanes size = absolute(d_color[0]) + absolute(d_color[1]) + absolute(d_color[2]);
-    UNROLL
-    for (int i = 0; i <= SPLAT_DEPTH; ++i) size = size + absolute(d[i]);
-    const LaneMask touched = visible & (size > 0.f);
-    if (!any(touched)) return;
+    const LaneMask touched = visible & has_gradient(d_splat, d_color);
+    if (!any_lane(touched)) return;
 
     is_zero = false;
     if (args.colors) batch.load<3>(args.colors, color);
     const RestHarmonics<DEGREE> rest(args, batch, touched);
     row_backward(args, *args.camera, load_geometry(args.gaussians, batch), rest.values, color,
-                 d_splat, d_color, touched, camera.wanted(), row);
-    camera.add(batch, row.camera);
+                 d_splat, d_color, touched, sums.wants_camera(), row);
+    sums.add(batch, touched, row);
   }
 
   MATH void expand_sh0(Lanes* sh0) const {

@@ -77,6 +77,7 @@ MATH IntVector to_integers(Lanes a) { return __builtin_convertvector(a.v, IntVec
 MATH Lanes from_integers(IntVector a) { return __builtin_convertvector(a, FloatVector); }
 
 MATH Lanes product(Lanes a, Lanes b) { return a * b; }
+MATH Lanes reciprocal(Lanes a) { return 1.f / a; }
 MATH Lanes quotient(Lanes a, Lanes b) { return a / b; }
 MATH Lanes select(LaneMask mask, Lanes a, Lanes b) { return mask.bits ? a.v : b.v; }
 MATH Lanes keep_if(LaneMask mask, Lanes a) { return FloatVector(mask.bits & IntVector(a.v)); }
@@ -127,7 +128,7 @@ MATH unsigned lane_bits(LaneMask mask) {
 #endif
 }
 
-MATH bool any(LaneMask mask) { return lane_bits(mask) != 0; }
+MATH bool any_lane(LaneMask mask) { return lane_bits(mask) != 0; }
 
 // Relative error 2e-7 for |a| < 126. Beyond that the result is arbitrary.
 MATH Lanes power_of_two(Lanes a) {

@@ -98,7 +98,7 @@ struct Patch {
       }
     });
     *this = patch;
-    return any(maximum(transmittance[0], transmittance[1]) > PLAY_MIN_TRANSMITTANCE);
+    return any_lane(maximum(transmittance[0], transmittance[1]) > PLAY_MIN_TRANSMITTANCE);
   }
 
   MATH void write(const BlendArguments& args, const Tile& tile, int left, int top) const {

@@ -20,8 +20,8 @@ struct Projected {
     batch.load<SPLAT_FLOATS>(args.splats, values);
     splat = splat_at(values);
     visible = (splat.opacity > 0.f) & batch.present();
-    if (any(visible)) batch.load<3>(args.colors, color);
-    return any(visible);
+    if (any_lane(visible)) batch.load<3>(args.colors, color);
+    return any_lane(visible);
   }
 };
 
@@ -89,7 +89,7 @@ void project_curvature(const ProjectCurvatureArguments& args) {
     Lanes sums[CURVATURE_FLOATS];
     batch.load<CURVATURE_FLOATS>(args.curvatures, sums);
     const LaneMask blended = seen.visible & was_blended(sums);
-    if (!any(blended)) return;
+    if (!any_lane(blended)) return;
     const GaussianRow<Lanes> row = load_geometry(forward.gaussians, batch);
     Vector3<Lanes> color_by_mean[3];
     unclamped_only(seen.color, blended, sums);

@@ -11,7 +11,7 @@ MATH void project_batch(const ProjectSurfelsArguments& args, RowBatch batch) {
   const Gaussian<Lanes> gaussian = activate(load_geometry(flat.gaussians, batch), false);
   ProjectedSurfel<Lanes> surfel(args, *flat.camera, gaussian);
   Lanes color[3] = {0.f, 0.f, 0.f}, sh0[3];
-  if (const LaneMask needed = surfel.visible & batch.present(); any(needed)) {
+  if (const LaneMask needed = surfel.visible & batch.present(); any_lane(needed)) {
     batch.load<3>(flat.gaussians.sh0, sh0);
     const RestHarmonics<DEGREE> rest(flat, batch, needed);
     put_vector(color,
@@ -35,21 +35,21 @@ void project_surfels(const ProjectSurfelsArguments& args) {
 
 void orient_surfels_backward(const OrientBackwardArguments& args) {
   const ProjectArguments& flat = args.forward.flat;
-  CameraGradientSum camera(args.camera_gradients, flat.count);
+  BackwardSums sums(flat, args.camera_gradients);
   parallel_batches(flat.count, [&](RowBatch batch) {
     Lanes opacity, d_plane[PLANE_FLOATS], d_normal[3], d_camera[CAMERA_GRADIENTS];
     batch.load<1>(flat.splats + SPLAT_OPACITY, &opacity, SPLAT_FLOATS);
     const LaneMask visible = (opacity > 0.f) & batch.present();
-    if (!any(visible)) return;
+    if (!any_lane(visible)) return;
     batch.load<PLANE_FLOATS>(args.plane_gradients, d_plane);
     batch.load<3>(args.normal_gradients, d_normal);
     GaussianRow<Lanes> d_row;
     orient_backward(*flat.camera, activate(load_geometry(flat.gaussians, batch), false), d_plane,
                     vector_at<Lanes>(d_normal), visible, d_row, d_camera);
     add_geometry(args.gradients, batch, d_row);
-    camera.add(batch, d_camera);
+    sums.add_camera(batch, d_camera);
   });
-  camera.finish();
+  sums.finish();
 }
 
 EXPORT_KERNEL(project_surfels);

@@ -59,12 +59,13 @@ MATH void project_batch(const ProjectArguments& args, const CameraState& camera,
   };
   Lanes mean[3];
   batch.load<3>(args.gaussians.means, mean);
-  if (!any(within_range(camera, to_camera(camera, vector_at<Lanes>(mean)).z))) return cull_all();
+  if (!any_lane(within_range(camera, to_camera(camera, vector_at<Lanes>(mean)).z)))
+    return cull_all();
 
   const Gaussian<Lanes> gaussian = activate(load_geometry(args.gaussians, batch), args.activated);
   Splat<Lanes> s;
   LaneMask visible = project_gaussian(args, camera, gaussian, s) & batch.present();
-  if (!any(visible)) return cull_all();
+  if (!any_lane(visible)) return cull_all();
 
   if (args.colors) {
     Lanes color[3];
@@ -129,14 +130,14 @@ void project_packed(const ProjectPackedArguments& args) {
 EXPORT_KERNEL(project_packed);
 
 void project_backward(const ProjectBackwardArguments& args) {
-  CameraGradientSum camera(args.camera_gradients, args.forward.count);
+  BackwardSums sums(args.forward, args.camera_gradients);
   with_sh_degree(args.forward.sh_degree, [&](auto degree) {
     parallel_batches(args.forward.count, [&](RowBatch batch) {
       const BatchGradient<decltype(degree)::value> gradient(args.forward, args.splat_gradients,
-                                                            args.color_gradients, batch, camera);
+                                                            args.color_gradients, batch, sums);
       if (!args.accumulate) clear_gradients(args, batch);
       if (!gradient.is_zero) add_gradients(args, batch, gradient);
     });
   });
-  camera.finish();
+  sums.finish();
 }

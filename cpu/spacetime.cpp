@@ -40,7 +40,7 @@ void project_clip(const ProjectClipArguments& args) {
     Splat<Lanes> s;
     Lanes color[3];
     const LaneMask visible = project_spacetime<Lanes>(args, PickedRows{batch, args.rows}, s, color);
-    if (!any(visible)) {
+    if (!any_lane(visible)) {
       batch.clear(project.splats, SPLAT_FLOATS), batch.clear(project.colors, 3);
       return;
     }
@@ -54,21 +54,21 @@ void project_clip(const ProjectClipArguments& args) {
 
 void project_clip_backward(const ProjectClipBackwardArguments& args) {
   const ProjectArguments& project = args.forward.project;
-  CameraGradientSum camera(args.camera_gradients, project.count);
+  BackwardSums sums(project, args.camera_gradients);
   parallel_batches(project.count, [&](RowBatch batch) {
     Lanes opacity, d_splat[SPLAT_FLOATS], color[3], d_color[3];
     batch.load<1>(project.splats + SPLAT_OPACITY, &opacity, SPLAT_FLOATS);
     const LaneMask visible = (opacity > 0.f) & batch.present();
-    if (!any(visible)) return;
+    if (!any_lane(visible)) return;
     batch.load<SPLAT_FLOATS>(args.splat_gradients, d_splat);
     batch.load<3>(project.colors, color);
     batch.load<3>(args.color_gradients, d_color);
     RowGradient<0, Lanes> gradient;
     project_spacetime_backward<Lanes>(args, PickedRows{batch, args.forward.rows}, visible,
                                       splat_at(d_splat), color, d_color, gradient);
-    camera.add(batch, gradient.camera);
+    sums.add(batch, visible & has_gradient(splat_at(d_splat), d_color), gradient);
   });
-  camera.finish();
+  sums.finish();
 }
 
 EXPORT_KERNEL(project_clip);

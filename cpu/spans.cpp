@@ -13,7 +13,7 @@ __attribute__((flatten)) void find_run(const SpanArguments& args, size_t begin, 
     batch.load<SPLAT_FLOATS>(args.splats, values);
     const Splat<Lanes> splat = splat_at(values);
     RowSpan<Lanes> span = {float(args.height), 0.f, 0.f};
-    if (any(splat.opacity > 0.f)) span = row_span(args, splat);
+    if (any_lane(splat.opacity > 0.f)) span = row_span(args, splat);
     batch.store<1>(&span.top, args.tops), batch.store<1>(&span.bottom, args.bottoms);
     for_each_bit(lane_bits((span.bottom > 0.f) & batch.present()), [&](int lane) {
       tally_span(args, {span.top[lane], span.bottom[lane], span.load_per_row[lane]},

@@ -29,7 +29,7 @@ MATH uint64_t open_blocks(const Blocks<CHANNELS>& blocks) {
   uint64_t open = 0;
   UNROLL
   for (int index = 0; index < TILE_BLOCKS; ++index) {
-    open |= uint64_t(any(blocks[index][TRANSMITTANCE] > 0.f)) << index;
+    open |= uint64_t(any_lane(blocks[index][TRANSMITTANCE] > 0.f)) << index;
   }
   return open;
 }

@@ -87,7 +87,7 @@ MATH void update_dense_columns(const UpdateArguments& args, RowBatch batch,
                                const BatchGradient<DEGREE>& gradient) {
   const StepState& step = *args.step;
   const bool penalised = (step.opacity_penalty != 0.f || step.scale_penalty != 0.f) &&
-                         (step.penalize_unseen || any(gradient.visible));
+                         (step.penalize_unseen || any_lane(gradient.visible));
   const bool dense = penalised || !gradient.is_zero;
   GaussianRow<Lanes> d = {{0.f, 0.f, 0.f}, {0.f, 0.f, 0.f}, {0.f, 0.f, 0.f, 0.f}, 0.f};
   Lanes d_sh0[3] = {0.f, 0.f, 0.f};
@@ -138,7 +138,7 @@ MATH void update_rest_harmonics(const UpdateArguments& args, RowBatch batch,
 template <int DEGREE>
 MATH void record_statistics(const UpdateArguments& args, RowBatch batch,
                             const BatchGradient<DEGREE>& gradient) {
-  if (!args.statistics || !any(gradient.visible)) return;
+  if (!args.statistics || !any_lane(gradient.visible)) return;
   Lanes d[2] = {gradient.d_splat.x, gradient.d_splat.y}, totals[2];
   if (args.absolute_gradients) batch.load<2>(args.absolute_gradients, d);
   batch.load<2>(args.statistics, totals);
@@ -165,18 +165,18 @@ void update(const UpdateArguments& args) {
     missed[k] = {args.step->drift[k], float(first_decay), float(second_decay)};
     first_decay *= args.step->adam.beta1, second_decay *= args.step->adam.beta2;
   }
-  CameraGradientSum camera(args.camera_gradients, args.forward.count);
+  BackwardSums sums(args.forward, args.camera_gradients);
   with_sh_degree(args.forward.sh_degree, [&](auto degree) {
     parallel_batches(args.forward.count, [&](RowBatch batch) {
       constexpr int DEGREE = decltype(degree)::value;
       const BatchGradient<DEGREE> gradient(args.forward, args.splat_gradients, args.color_gradients,
-                                           batch, camera);
+                                           batch, sums);
       record_statistics(args, batch, gradient);
       update_dense_columns(args, batch, gradient);
       if constexpr (DEGREE > 0) update_rest_harmonics(args, batch, gradient, missed);
     });
   });
-  camera.finish();
+  sums.finish();
   ++args.status->completed_steps;
 }
 

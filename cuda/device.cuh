@@ -10,9 +10,20 @@ __device__ __forceinline__ int lane_index() {
   return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % WARP_SIZE;
 }
 __device__ __forceinline__ unsigned lanes_below() { return (1u << lane_index()) - 1u; }
-__device__ __forceinline__ float fast_exp2(float x) { return exp2f(x); }
-__device__ __forceinline__ float fast_log2(float x) { return log2f(x); }
-__device__ __forceinline__ float fast_reciprocal(float x) { return 1.0f / x; }
+__device__ __forceinline__ float select_without_branch(bool condition, float a, float b) {
+  return condition ? a : b;
+}
+
+// Spoils the last two bits, as the hardware may, so that the tests see what approximation costs.
+inline float approximately(float exact) {
+  const unsigned bits = __float_as_uint(exact);
+  const bool is_round = (bits & 0x7FFFFFu) == 0;
+  return is_round ? exact : __uint_as_float(bits ^ (bits * 0x9E3779B1u) >> 30);
+}
+inline float fast_exp2(float x) { return approximately(exp2f(x)); }
+inline float fast_log2(float x) { return approximately(log2f(x)); }
+inline float fast_reciprocal(float x) { return approximately(1.0f / x); }
+inline float fast_square_root(float x) { return approximately(sqrtf(x)); }
 
 #else
 
@@ -29,7 +40,16 @@ __device__ __forceinline__ unsigned lanes_below() {
   return mask;
 }
 
-// These three are one instruction each, good to about 22 bits, and take subnormals for zero.
+// The compiler may turn `?:` into a branch, and then repeats any shuffle after it on both sides.
+__device__ __forceinline__ float select_without_branch(bool condition, float a, float b) {
+  float result;
+  asm("{.reg .pred p; setp.ne.s32 p, %3, 0; selp.f32 %0, %1, %2, p;}"
+      : "=f"(result)
+      : "f"(a), "f"(b), "r"(int(condition)));
+  return result;
+}
+
+// These four are one instruction each, good to about 22 bits, and take subnormals for zero.
 __device__ __forceinline__ float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -45,6 +65,12 @@ __device__ __forceinline__ float fast_log2(float x) {
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float fast_square_root(float x) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -39,10 +39,5 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
                     vector_at<float>(args.normal_gradients + index * 3), true, d_row, d_camera);
     add_geometry(args.gradients, index, d_row);
   }
-  if (args.camera_gradients == nullptr || !__any_sync(FULL_WARP, visible)) return;
-  UNROLL
-  for (int i = 0; i < CAMERA_GRADIENTS; ++i) {
-    const float sum = warp_sum(d_camera[i]);
-    if (lane_index() == i) atomicAdd(args.camera_gradients + i, double(sum));
-  }
+  add_camera_gradients(args.camera_gradients, visible, d_camera);
 }

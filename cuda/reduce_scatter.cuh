@@ -19,7 +19,8 @@ MATH void reduce_scatter(const float* values, int first, int real, Take take) {
     UNROLL
     for (int i = 0; i < HALF; ++i) {
       const float low = values[i], high = i + HALF < N ? values[(i + HALF) % N] : 0.f;
-      kept[i] = (upper ? high : low) + __shfl_xor_sync(FULL_WARP, upper ? low : high, DISTANCE);
+      kept[i] = select_without_branch(upper, high, low) +
+                __shfl_xor_sync(FULL_WARP, select_without_branch(upper, low, high), DISTANCE);
     }
     reduce_scatter<HALF, DISTANCE / 2>(kept, upper ? first + HALF : first,
                                        upper ? real - HALF : min(real, HALF), take);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/projection.h"
+#include "reduce_scatter.cuh"
 
 MATH long long thread_row() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -43,6 +44,21 @@ MATH void add_geometry(const GaussianColumns& columns, long long index,
   for (int i = 0; i < 4; ++i) sum.quaternion[i] += row.quaternion[i];
   sum.opacity += row.opacity;
   store_geometry(columns, index, sum);
+}
+
+// These two add up the rows of a backward pass. Every lane of a warp must call them.
+MATH void add_camera_gradients(double* totals, bool contributes, const float* gradients) {
+  if (totals == nullptr || !__any_sync(FULL_WARP, contributes)) return;
+  reduce_scatter<CAMERA_GRADIENTS>(gradients, 0, CAMERA_GRADIENTS,
+                                   [&](int i, float sum) { atomicAdd(totals + i, double(sum)); });
+}
+
+MATH void tally_gradients(GradientTally* tally, bool touched, bool sound) {
+  const unsigned long long rows = __popc(__ballot_sync(FULL_WARP, touched));
+  const unsigned long long dropped = __popc(__ballot_sync(FULL_WARP, touched && !sound));
+  if (tally == nullptr || lane_index() != 0) return;
+  if (rows) atomicAdd(&tally->rows, rows);
+  if (dropped) atomicAdd(&tally->dropped, dropped);
 }
 
 MATH Splat<float> load_splat(const float* splats, long long index) {

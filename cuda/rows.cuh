@@ -22,12 +22,9 @@ struct ThreadGradient {
     float color[3] = {}, d_color[3] = {};
     visible = index < args.count && args.splats[index * SPLAT_FLOATS + SPLAT_OPACITY] > 0.f;
     if (visible) {
-      const Splat<float> d = d_splat = load_splat(splat_gradients, index);
+      d_splat = load_splat(splat_gradients, index);
       if (args.colors) load_row<3>(color_gradients, index, d_color);
-      touched = fabsf(d.x) + fabsf(d.y) + fabsf(d.conic_xx) + fabsf(d.conic_xy) +
-                    fabsf(d.conic_yy) + fabsf(d.opacity) + fabsf(d.depth) + fabsf(d_color[0]) +
-                    fabsf(d_color[1]) + fabsf(d_color[2]) >
-                0.f;
+      touched = has_gradient(d_splat, d_color);
     }
     if (touched) {
       if (args.colors) load_row<3>(args.colors, index, color);
@@ -36,12 +33,8 @@ struct ThreadGradient {
                                      color, d_splat, d_color, true, camera_gradients != nullptr,
                                      row);
     }
-    if (camera_gradients == nullptr || !__any_sync(FULL_WARP, touched)) return;
-    UNROLL
-    for (int i = 0; i < CAMERA_GRADIENTS; ++i) {
-      const float sum = warp_sum(row.camera[i]);
-      if (lane_index() == i) atomicAdd(camera_gradients + i, double(sum));
-    }
+    tally_gradients(args.tally, touched, row.sound);
+    add_camera_gradients(camera_gradients, touched, row.camera);
   }
 };
 

@@ -39,18 +39,16 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   const bool visible =
       index < project.count && project.splats[index * SPLAT_FLOATS + SPLAT_OPACITY] > 0.f;
   RowGradient<0, float> gradient = {};
+  bool touched = false;
   if (visible) {
+    const Splat<float> d_splat = load_splat(args.splat_gradients, index);
     float color[3], d_color[3];
     load_row<3>(project.colors, index, color);
     load_row<3>(args.color_gradients, index, d_color);
-    project_spacetime_backward<float>(args, ThreadRow(args.forward, index), true,
-                                      load_splat(args.splat_gradients, index), color, d_color,
-                                      gradient);
+    touched = has_gradient(d_splat, d_color);
+    project_spacetime_backward<float>(args, ThreadRow(args.forward, index), true, d_splat, color,
+                                      d_color, gradient);
   }
-  if (args.camera_gradients == nullptr || !__any_sync(FULL_WARP, visible)) return;
-  UNROLL
-  for (int i = 0; i < CAMERA_GRADIENTS; ++i) {
-    const float sum = warp_sum(gradient.camera[i]);
-    if (lane_index() == i) atomicAdd(args.camera_gradients + i, double(sum));
-  }
+  tally_gradients(project.tally, touched, gradient.sound);
+  add_camera_gradients(args.camera_gradients, touched, gradient.camera);
 }

@@ -15,7 +15,7 @@ MATH void choose_batch(const ProbeArguments& args, RowBatch batch) {
   batch.load<PROBES>(adam.gradients, gradients);
   LaneMask is_touched = {};
   for (int k = 0; k < PROBES; ++k) is_touched = is_touched | (gradients[k] != 0.f);
-  if (!any(is_touched)) return;
+  if (!any_lane(is_touched)) return;
   batch.load<PROBES>(args.shares, shares), batch.load<PROBES>(adam.values, logits);
   batch.load<PROBES>(adam.first_moments, first), batch.load<PROBES>(adam.second_moments, second);
   const Lanes chosen = probe_step<PROBES>(adam, gradients, shares, logits, first, second);
@@ -34,7 +34,7 @@ void sparse_adam(const SparseAdamArguments& given) {
     for_each_batch(begin, end, [&](RowBatch batch) __attribute__((always_inline)) {
       Lanes gradient, value, first, second;
       batch.load<1>(args.gradients, &gradient);
-      if (!any(gradient != 0.f)) return;
+      if (!any_lane(gradient != 0.f)) return;
       batch.load<1>(args.values, &value);
       batch.load<1>(args.first_moments, &first), batch.load<1>(args.second_moments, &second);
       sparse_adam_step(args, gradient, value, first, second);

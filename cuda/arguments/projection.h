@@ -34,11 +34,18 @@ struct GaussianColumns {
   float* sh_rest;      // [N, rest_floats]
 };
 
+// A gradient that is not finite is dropped. These counts tell a stray one from a broken run.
+struct GradientTally {
+  unsigned long long rows;  // that got a gradient
+  unsigned long long dropped;
+};
+
 struct ProjectArguments {
   GaussianColumns gaussians;
   const CameraState* camera;
-  float* splats;  // [N, SPLAT_FLOATS]
-  float* colors;  // [N, 3], or null along with sh0
+  float* splats;         // [N, SPLAT_FLOATS]
+  float* colors;         // [N, 3], or null along with sh0
+  GradientTally* tally;  // the backward pass adds to it; may be null
   int count;
   int width;
   int height;

@@ -48,15 +48,21 @@ MATH Coverage<Real> cover(const LocalFootprint<Real>& f, Real x, Real y, Real& t
 // gradients follow from them.
 enum Moment { W, W_S, W_T, W_SS, W_ST, W_TT, W_ABSOLUTE_X, W_ABSOLUTE_Y, MOMENT_COUNT };
 
-// `shade` is the pixel's gradient dotted with the splat's features. `light_behind` is the same for
-// everything not yet blended, background included, and loses this splat's share here.
+// The w of one pixel. `shade` is the pixel's gradient dotted with the splat's features.
+// `light_behind` is the same for everything not yet blended, background included, and loses this
+// splat's share here.
+template <class Real>
+MATH Real log_alpha_gradient(const Coverage<Real>& c, Real shade, Real& light_behind) {
+  const Real own_light = c.weight * shade;
+  light_behind = light_behind - own_light;
+  return keep_if((c.weight > 0.f) & (c.alpha < MAX_ALPHA),
+                 multiply_add(-light_behind, quotient(c.alpha, 1.f - c.alpha), own_light));
+}
+
 template <bool SUM_ABSOLUTE, class Real>
 MATH void add_moments(const LocalFootprint<Real>& f, const Coverage<Real>& c, Real shade,
                       Real& light_behind, Real* moments) {
-  const Real own_light = c.weight * shade;
-  light_behind = light_behind - own_light;
-  const Real w = keep_if((c.weight > 0.f) & (c.alpha < MAX_ALPHA),
-                         multiply_add(-light_behind, quotient(c.alpha, 1.f - c.alpha), own_light));
+  const Real w = log_alpha_gradient(c, shade, light_behind);
   const Real ws = w * c.s, wt = w * c.t;
   moments[W] = moments[W] + w;
   moments[W_S] = moments[W_S] + ws;
@@ -76,7 +82,7 @@ MATH void add_moments(const LocalFootprint<Real>& f, const Coverage<Real>& c, Re
 template <class Real>
 MATH void moments_to_gradients(const LocalFootprint<Real>& f, Real opacity, Real* m) {
   // dy = t * y_per_t and dx = (s - shear * t) * x_per_s.
-  const Real x_per_s = quotient(1.f, f.s_per_x), y_per_t = quotient(1.f, f.t_per_y);
+  const Real x_per_s = reciprocal(f.s_per_x), y_per_t = reciprocal(f.t_per_y);
   const Real shear = f.s_per_y * y_per_t;
   const Real dx_t = m[W_ST] - shear * m[W_TT];
   const Real dx_dx = m[W_SS] - shear * (m[W_ST] + dx_t);

@@ -94,7 +94,7 @@ MATH GaussianRow<Real> geometry_curvature(const ProjectArguments& args, const Ca
     for (int i = 0; i < MOMENT_COUNT; ++i) d[i] = float(i == k);
     moments_to_gradients(footprint, splat.opacity, d);
     const Splat<Real> d_splat = {d[0], d[1], d[2], d[3], d[4], d[5], 0.f, 0.f};
-    project_gaussian_backward<Real>(args, camera, gaussian, d_splat, terms[k], nullptr);
+    project_gaussian_backward<Real>(args, camera, gaussian, d_splat, terms[k], false, nullptr);
   }
 
   // Rounding can take a sum of squares below zero.

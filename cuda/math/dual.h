@@ -19,8 +19,12 @@ struct Dual {
   friend MATH Dual operator*(Dual a, Dual b) {
     return {a.value * b.value, a.slope * b.value + a.value * b.slope};
   }
-  friend MATH Dual operator/(Dual a, Dual b) {
-    const Real inverse = 1.f / b.value, ratio = a.value * inverse;
+  friend MATH Dual reciprocal(Dual a) {
+    const Real inverse = reciprocal(a.value);
+    return {inverse, -(inverse * a.slope) * inverse};
+  }
+  friend MATH Dual quotient(Dual a, Dual b) {
+    const Real inverse = reciprocal(b.value), ratio = a.value * inverse;
     return {ratio, (a.slope - ratio * b.slope) * inverse};
   }
 
@@ -42,15 +46,17 @@ struct Dual {
 
   friend MATH Dual square_root(Dual a) {
     const Real root = square_root(a.value);
-    return {root, 0.5f * a.slope / root};
+    return {root, quotient(0.5f * a.slope, root)};
   }
   friend MATH Dual exponential(Dual a) {
     const Real power = exponential(a.value);
     return {power, power * a.slope};
   }
-  friend MATH Dual logarithm2(Dual a) { return {logarithm2(a.value), a.slope / (LN_2 * a.value)}; }
+  friend MATH Dual logarithm2(Dual a) {
+    return {logarithm2(a.value), quotient(a.slope, LN_2 * a.value)};
+  }
   friend MATH Dual polar_angle(Dual y, Dual x) {
     return {polar_angle(y.value, x.value),
-            (x.value * y.slope - y.value * x.slope) / (x.value * x.value + y.value * y.value)};
+            quotient(x.value * y.slope - y.value * x.slope, x.value * x.value + y.value * y.value)};
   }
 };

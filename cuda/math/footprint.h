@@ -18,7 +18,7 @@ MATH Footprint<Real> footprint_of(const Splat<Real>& splat) {
   constexpr float TO_BASE_2 = 0.5f / LN_2;
   const Real xx = product(splat.conic_xx, TO_BASE_2), yy = product(splat.conic_yy, TO_BASE_2);
   const Real s_per_x = square_root(xx);
-  const Real s_per_y = product(splat.conic_xy, TO_BASE_2) / s_per_x;
+  const Real s_per_y = quotient(product(splat.conic_xy, TO_BASE_2), s_per_x);
   const Real t_per_y2 = maximum(multiply_add(-s_per_y, s_per_y, yy), product(yy, 1e-8f));
   return {splat.x, splat.y, s_per_x, s_per_y, square_root(t_per_y2), logarithm2(splat.opacity)};
 }
@@ -44,12 +44,12 @@ struct Outline {
 
   MATH explicit Outline(const Footprint<Real>& footprint) : f(footprint) {
     reach2 = f.log_opacity + (2e-3f - LOG2_MIN_ALPHA);
-    x_per_s = 1.f / f.s_per_x;
-    half_height = square_root(reach2) / f.t_per_y;
+    x_per_s = reciprocal(f.s_per_x);
+    half_height = quotient(square_root(reach2), f.t_per_y);
     const Real slope =
         square_root(multiply_add(f.s_per_y, f.s_per_y, product(f.t_per_y, f.t_per_y)));
     half_width = product(product(half_height, slope), x_per_s);
-    rightmost_dy = product(half_height, -f.s_per_y) / slope;
+    rightmost_dy = quotient(product(half_height, -f.s_per_y), slope);
   }
 
   MATH Interval<Real> x_range() const { return {f.x - half_width, f.x + half_width}; }

@@ -33,7 +33,7 @@ MATH Gaussian<Real> activate(const GaussianRow<Real>& row, bool already_activate
   }
   const Real* q = row.quaternion;
   const Real length = square_root(q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3]);
-  g.inverse_length = 1.f / maximum(length, 1e-12f);
+  g.inverse_length = reciprocal(maximum(length, 1e-12f));
   const Real w = q[0] * g.inverse_length, x = q[1] * g.inverse_length;
   const Real y = q[2] * g.inverse_length, z = q[3] * g.inverse_length;
   g.w = w, g.x = x, g.y = y, g.z = z;

@@ -25,7 +25,7 @@ struct Harmonics {
 
   MATH Harmonics(const CameraState& camera, Vector3<Real> mean) {
     const Vector3<Real> offset = mean - vector_at<Real>(camera.position);
-    inverse_distance = 1.f / maximum(square_root(dot(offset, offset)), 1e-12f);
+    inverse_distance = reciprocal(maximum(square_root(dot(offset, offset)), 1e-12f));
     direction = offset * inverse_distance;
     const Real x = direction.x, y = direction.y, z = direction.z;
     const Real xx = x * x, yy = y * y, zz = z * z;

@@ -19,16 +19,16 @@ struct PinholeTerms {
   Real inverse_z, u, v, clamped_u, clamped_v;
 
   MATH PinholeTerms(const CameraState& camera, int width, int height, Vector3<Real> p) {
-    inverse_z = 1.f / p.z;
+    inverse_z = reciprocal(p.z);
     u = p.x * inverse_z, v = p.y * inverse_z;
     clamped_u = within_margin(u, camera.focal[0], camera.principal[0], width);
     clamped_v = within_margin(v, camera.focal[1], camera.principal[1], height);
   }
 
   static MATH Real within_margin(Real slope, float focal, float principal, int size) {
-    const float low = -(principal + JACOBIAN_MARGIN * size) / focal;
-    const float high = ((1.f + JACOBIAN_MARGIN) * size - principal) / focal;
-    return clamped<Real>(slope, low, high);
+    const Real per_pixel = reciprocal(Real(focal));
+    return clamped(slope, -(principal + JACOBIAN_MARGIN * size) * per_pixel,
+                   ((1.f + JACOBIAN_MARGIN) * size - principal) * per_pixel);
   }
 };
 
@@ -40,13 +40,13 @@ struct FisheyeTerms {
 
   MATH explicit FisheyeTerms(Vector3<Real> p) {
     const Real r2 = p.x * p.x + p.y * p.y, r = square_root(r2);
-    inverse_distance2 = 1.f / (r2 + p.z * p.z);
-    s = polar_angle(r, p.z) / r;
-    first = (p.z * inverse_distance2 - s) / r2;
-    second = (-2.f * p.z * inverse_distance2 * inverse_distance2 - 3.f * first) / r2;
+    inverse_distance2 = reciprocal(r2 + p.z * p.z);
+    s = quotient(polar_angle(r, p.z), r);
+    first = quotient(p.z * inverse_distance2 - s, r2);
+    second = quotient(-2.f * p.z * inverse_distance2 * inverse_distance2 - 3.f * first, r2);
 
     // Those differences cancel near the axis, where their series in t = tan^2(angle) is exact.
-    const Real inverse_z = 1.f / p.z, inverse_z2 = inverse_z * inverse_z, t = r2 * inverse_z2;
+    const Real inverse_z = reciprocal(p.z), inverse_z2 = inverse_z * inverse_z, t = r2 * inverse_z2;
     Real series[3] = {0.f, 0.f, 0.f};
     UNROLL
     for (int k = 7; k >= 0; --k) {

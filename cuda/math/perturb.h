@@ -28,7 +28,7 @@ MATH float random_normal(unsigned long long seed, unsigned long long index) {
   const unsigned long long bits = random_bits(seed, index), low_bytes = 0x00FF00FF00FF00FFull;
   const unsigned long long pairs = (bits & low_bytes) + ((bits >> 8) & low_bytes);
   const int sum = int((pairs * 0x0001000100010001ull) >> 48);
-  return (sum - 1020) / 209.02153f;
+  return (sum - 1020) * (1.f / 209.02153f);
 }
 
 // The mean after a step of `strength` times the covariance applied to `noise`.

@@ -57,7 +57,7 @@ struct Projection {
     normal = cross(m_x, m_y);
     area2 = dot(normal, normal);
     xx = dot(m_x, m_x) + args.dilation, xy = dot(m_x, m_y), yy = dot(m_y, m_y) + args.dilation;
-    inverse_determinant = 1.f / (area2 + args.dilation * (xx + yy - args.dilation));
+    inverse_determinant = reciprocal(area2 + args.dilation * (xx + yy - args.dilation));
     compensation = args.antialiased ? square_root(area2 * inverse_determinant) : Real(1.f);
   }
 };
@@ -87,11 +87,12 @@ MATH MaskOf<Real> project_gaussian(const ProjectArguments& args, const CameraSta
          (splat.radius > args.min_radius);
 }
 
-// Writes the gradient of the stored values, and, unless `d_pose` is null, of the pose's 12 entries.
+// Writes the gradient of the stored values, and of the pose's 12 entries if they are wanted.
+// A pointer that might be null would keep those out of a GPU's registers.
 template <class Real>
 MATH void project_gaussian_backward(const ProjectArguments& args, const CameraState& camera,
                                     const Gaussian<Real>& g, const Splat<Real>& d_splat,
-                                    GaussianRow<Real>& d_row, Real* d_pose) {
+                                    GaussianRow<Real>& d_row, bool wants_pose, Real* d_pose) {
   const Projection<Real> p(args, camera, g);
   const Real inverse = p.inverse_determinant;
 
@@ -102,7 +103,7 @@ MATH void project_gaussian_backward(const ProjectArguments& args, const CameraSt
   if (args.antialiased) {
     const Real half_d_log = 0.5f * d_splat.opacity * g.opacity * p.compensation;
     d_determinant = d_determinant - half_d_log;
-    d_area2 = half_d_log / p.area2;
+    d_area2 = quotient(half_d_log, p.area2);
   }
   d_determinant = d_determinant * inverse;
   const Real d_xx = d_splat.conic_yy * inverse + d_determinant * args.dilation;
@@ -132,7 +133,7 @@ MATH void project_gaussian_backward(const ProjectArguments& args, const CameraSt
   d_point.z = d_point.z + d_splat.depth;
   put_vector(d_row.mean, view.transposed_times(d_point));
 
-  if (d_pose == nullptr) return;
+  if (!wants_pose) return;
   const Vector3<Real> row_x = p.image.row_x, row_y = p.image.row_y;
   put_vector(d_pose, g.mean * d_point.x + d_world_x * row_x.x + d_world_y * row_y.x);
   put_vector(d_pose + 4, g.mean * d_point.y + d_world_x * row_x.y + d_world_y * row_y.y);

@@ -8,22 +8,26 @@
 #define MATH __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-// `product` and `multiply_add` are never fused with their neighbours, so code written with them
-// rounds alike in every kernel. Passes that must agree on a cut-off rely on that.
+// `product`, `quotient` and `multiply_add` are never fused with their neighbours, so code written
+// with them rounds alike in every kernel. Passes that must agree on a cut-off rely on that.
 MATH float product(float a, float b) { return __fmul_rn(a, b); }
 MATH float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 MATH float select(bool condition, float a, float b) { return condition ? a : b; }
 MATH float keep_if(bool condition, float a) { return condition ? a : 0.f; }
-MATH bool any(bool condition) { return condition; }
+MATH bool any_lane(bool condition) { return condition; }
 MATH float minimum(float a, float b) { return fminf(a, b); }
 MATH float maximum(float a, float b) { return fmaxf(a, b); }
 MATH float absolute(float a) { return fabsf(a); }
 MATH float negative_absolute(float a) { return -fabsf(a); }
-MATH float square_root(float a) { return sqrtf(a); }
-MATH float quotient(float a, float b) { return a * fast_reciprocal(b); }
 MATH float round_down(float a) { return floorf(a); }
+
+// Good to about 22 bits. An exact `/` or root is ten instructions and a call, and these are one or
+// two.
+MATH float square_root(float a) { return fast_square_root(a); }
+MATH float reciprocal(float a) { return fast_reciprocal(a); }
+MATH float quotient(float a, float b) { return product(a, fast_reciprocal(b)); }
 MATH float power_of_two(float a) { return fast_exp2(a); }
-MATH float exponential(float a) { return expf(a); }
+MATH float exponential(float a) { return fast_exp2(a * 1.4426950409f); }
 MATH float logarithm2(float a) { return fast_log2(a); }
 MATH float polar_angle(float y, float x) { return atan2f(y, x); }
 #else
@@ -53,5 +57,5 @@ MATH Real round_up(Real a) {
 
 template <class Real>
 MATH Real sigmoid(Real a) {
-  return 1.f / (1.f + exponential(-a));
+  return reciprocal(1.f + exponential(-a));
 }

@@ -13,7 +13,17 @@ struct RowGradient {
   Real color[3];
   Real basis[REST_COUNT + 1];
   Real camera[CAMERA_GRADIENTS];
+  MaskOf<Real> sound;  // whether it was visible and its gradient finite
 };
+
+// Whether blending gave a splat any gradient. NaN counts, so that it is noticed.
+template <class Real>
+MATH MaskOf<Real> has_gradient(const Splat<Real>& d, const Real* d_color) {
+  return absolute(d.x) + absolute(d.y) + absolute(d.conic_xx) + absolute(d.conic_xy) +
+             absolute(d.conic_yy) + absolute(d.opacity) + absolute(d.depth) + absolute(d_color[0]) +
+             absolute(d_color[1]) + absolute(d_color[2]) !=
+         0.f;
+}
 
 // Gradients are zero where `visible` is not set, and where they would not be finite, so that one
 // bad row harms neither the camera nor the optimiser's moments.
@@ -24,8 +34,7 @@ MATH void row_backward(const ProjectArguments& args, const CameraState& camera,
                        bool wants_camera, RowGradient<DEGREE, Real>& out) {
   const Gaussian<Real> gaussian = activate(row, args.activated);
   GaussianRow<Real>& d = out.geometry;
-  project_gaussian_backward(args, camera, gaussian, d_splat, d,
-                            wants_camera ? out.camera : nullptr);
+  project_gaussian_backward(args, camera, gaussian, d_splat, d, wants_camera, out.camera);
 
   UNROLL
   for (int c = 0; c < 3; ++c) out.color[c] = keep_if(color[c] > 0.f, d_color[c]);
@@ -37,7 +46,7 @@ MATH void row_backward(const ProjectArguments& args, const CameraState& camera,
   Real total = d.opacity + d.quaternion[3];
   UNROLL
   for (int i = 0; i < 3; ++i) total = total + d.mean[i] + d.scale[i] + d.quaternion[i] + d_color[i];
-  const auto sound = visible & is_finite(total);
+  const MaskOf<Real> sound = out.sound = visible & is_finite(total);
   d.opacity = keep_if(sound, d.opacity);
   d.quaternion[3] = keep_if(sound, d.quaternion[3]);
   UNROLL

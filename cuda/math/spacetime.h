@@ -60,11 +60,11 @@ MATH MaskOf<Real> project_spacetime(const ProjectClipArguments& args, const Rows
                                     Splat<Real>& splat, Real* color) {
   const Age<Real> age(args, rows);
   const MaskOf<Real> alive = age.opacity >= MIN_ALPHA;
-  if (!any(alive)) return alive;
+  if (!any_lane(alive)) return alive;
   const Gaussian<Real> gaussian = activate(Instant<Real>(args, rows, age).row, true);
   const MaskOf<Real> visible =
       project_gaussian(args.project, *args.project.camera, gaussian, splat);
-  if (!any(visible)) return visible;
+  if (!any_lane(visible)) return visible;
   rows.template load<3>(args.project.gaussians.sh0, color);
   const MaskOf<Real> sound = is_finite(color[0] + color[1] + color[2]);
   UNROLL

@@ -25,7 +25,7 @@ MATH Real ssim_at(const Real* means, Real* partials) {
   const Real x = means[0], y = means[1], xy = x * y, squares = x * x + y * y;
   const Real brightness = 2.f * xy + C1, brightness_norm = squares + C1;
   const Real structure = 2.f * (means[3] - xy) + C2, structure_norm = means[2] - squares + C2;
-  const Real inverse = 1.f / (brightness_norm * structure_norm);
+  const Real inverse = reciprocal(brightness_norm * structure_norm);
   const Real ssim = brightness * structure * inverse;
   partials[0] = 2.f * inverse *
                 (y * (structure - brightness) - x * ssim * (structure_norm - brightness_norm));
@@ -46,17 +46,19 @@ MATH Real loss_gradient(const LossArguments& args, Real x, Real y, const Real* b
 // touches it at this error. 1 - SSIM is nearly the error's variance over `structure_norm`.
 template <class Real>
 MATH Real loss_curvature(const LossArguments& args, Real x, Real y, const Real* blurred) {
-  return args.l1_weight / maximum(absolute(x - y), args.error_floor) +
+  return quotient(args.l1_weight, maximum(absolute(x - y), args.error_floor)) +
          args.ssim_weight * maximum(blurred[2], 0.f);
 }
 
+MATH float to_unit(unsigned char byte) { return byte * (1.f / 255); }
+
 MATH float mask_at(const LossArguments& args, long long pixel) {
-  return args.mask ? args.mask[pixel] / 255.f : 1.f;
+  return args.mask ? to_unit(args.mask[pixel]) : 1.f;
 }
 
 // The photo in front of the background, before masking.
 MATH float target_at(const LossArguments& args, long long pixel, int channel) {
-  const float value = args.photo[3 * pixel + channel] / 255.f;
+  const float value = to_unit(args.photo[3 * pixel + channel]);
   if (!args.photo_alpha) return value;
-  return value + (1.f - args.photo_alpha[pixel] / 255.f) * args.background[channel];
+  return value + (1.f - to_unit(args.photo_alpha[pixel])) * args.background[channel];
 }

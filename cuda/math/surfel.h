@@ -28,7 +28,7 @@ struct Orientation {
 
   MATH Orientation(const CameraState& camera, const Gaussian<Real>& g) {
     const Matrix3<Real> view = camera_rotation<Real>(camera);
-    point = to_camera(camera, g.mean), inverse_z = 1.f / point.z;
+    point = to_camera(camera, g.mean), inverse_z = reciprocal(point.z);
     axis = {g.rotation.rows[0].z, g.rotation.rows[1].z, g.rotation.rows[2].z};
     normal = view.times(axis);
     side = select(dot(normal, point) > 0.f, -1.f, 1.f);
@@ -38,8 +38,9 @@ struct Orientation {
     rise = local_z * g.scale * inverse_z;
     rise_length = square_root(dot(rise, rise) + 1e-14f);
     const Real range = SURFEL_REACH * rise_length;
-    plane = {normal.x / (facing * camera.focal[0]), normal.y / (facing * camera.focal[1]),
-             1.f / (1.f + range), 1.f / maximum(1.f - range, 1.f / MOST_NEARNESS)};
+    plane = {quotient(normal.x, facing * camera.focal[0]),
+             quotient(normal.y, facing * camera.focal[1]), reciprocal(1.f + range),
+             reciprocal(maximum(1.f - range, 1.f / MOST_NEARNESS))};
   }
 };
 
@@ -57,7 +58,7 @@ struct ProjectedSurfel {
     // Whether the disc reaches past one side of the view, which lies `gap` pixels behind its
     // centre.
     const auto passes = [&](Real gap, Vector3<Real> inwards) {
-      gap = gap + reach * most * sqrtf(args.flat.dilation);
+      gap = gap + reach * most * square_root(Real(args.flat.dilation));
       const Vector3<Real> extent = inwards + o.rise * gap;
       return gap + reach * square_root(dot(extent, extent)) > 0.f;
     };
@@ -69,7 +70,7 @@ struct ProjectedSurfel {
               is_finite(radius + row[2] + row[4] + o.plane.per_x + o.plane.per_y) &
               passes(x, p.m_x) & passes(float(args.width) - x, p.m_x * -1.f) & passes(y, p.m_y) &
               passes(float(args.height) - y, p.m_y * -1.f);
-    const Real shrink = 1.f / (most * most);
+    const Real shrink = reciprocal(most * most);
     UNROLL
     for (int i = 0; i < SPLAT_FLOATS; ++i)
       splat[i] = row[i], outline[i] = i >= 2 && i < SPLAT_OPACITY ? row[i] * shrink : row[i];
@@ -97,18 +98,19 @@ MATH void orient_backward(const CameraState& camera, const Gaussian<Real>& g, co
                           Real* d_camera) {
   const Orientation<Real> o(camera, g);
   const Plane<Real>& plane = o.plane;
-  const Real d_facing = keep_if(o.facing < -LEAST_FACING,
-                                -(d_plane[0] * plane.per_x + d_plane[1] * plane.per_y) / o.facing);
+  const Real d_facing =
+      keep_if(o.facing < -LEAST_FACING,
+              -quotient(d_plane[0] * plane.per_x + d_plane[1] * plane.per_y, o.facing));
   d_normal = d_normal + o.point * (d_facing * o.inverse_z);
-  d_normal.x = d_normal.x + d_plane[0] / (o.facing * camera.focal[0]);
-  d_normal.y = d_normal.y + d_plane[1] / (o.facing * camera.focal[1]);
+  d_normal.x = d_normal.x + quotient(d_plane[0], o.facing * camera.focal[0]);
+  d_normal.y = d_normal.y + quotient(d_plane[1], o.facing * camera.focal[1]);
   d_normal = d_normal * o.side;
 
   const Real range = SURFEL_REACH * o.rise_length;
   const Real d_range =
       keep_if(range < 1.f - 1.f / MOST_NEARNESS, d_plane[3] * plane.most * plane.most) -
       d_plane[2] * plane.least * plane.least;
-  const Vector3<Real> d_rise = o.rise * (d_range * SURFEL_REACH / o.rise_length);
+  const Vector3<Real> d_rise = o.rise * quotient(d_range * SURFEL_REACH, o.rise_length);
   const Vector3<Real> d_local_z = d_rise * g.scale * o.inverse_z;
   Vector3<Real> d_point = o.normal * (d_facing * o.inverse_z);
   d_point.z = d_point.z - (d_facing * o.facing + dot(d_rise, o.rise)) * o.inverse_z;

@@ -24,7 +24,7 @@ struct LocalSurfel {
             f.log_opacity,
             {plane[0], plane[1], plane[2], plane[3]},
             splat.depth,
-            1.f / splat.depth};
+            reciprocal(splat.depth)};
   }
 
   MATH LocalFootprint<Real> centred() const {
@@ -42,7 +42,7 @@ struct SurfelCoverage {
       : dx(x - s.x), dy(y - s.y) {
     nearness = multiply_add(s.plane.per_x, dx, multiply_add(s.plane.per_y, dy, Real(1.f)));
     const Real held = clamped(nearness, s.plane.least, s.plane.most);
-    farness = quotient(1.f, held);
+    farness = reciprocal(held);
     coverage = cover(s.centred(), product(dx, farness), product(dy, farness), transmittance);
     depths[0] = s.depth * farness, depths[1] = s.inverse_depth * held;
     depths[2] = depths[1] * depths[1];

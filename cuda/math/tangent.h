@@ -29,11 +29,12 @@ MATH void shape_tangent(const ProjectArguments& args, const CameraState& camera,
   Splat<Dual<Real>> d;
   project_gaussian(args, camera, activate(row, args.activated), d);
   const Footprint<Real> f = footprint_of(splat);
-  const Real x_per_s = 1.f / f.s_per_x, y_per_t = 1.f / f.t_per_y, shear = f.s_per_y * y_per_t;
+  const Real x_per_s = reciprocal(f.s_per_x), y_per_t = reciprocal(f.t_per_y);
+  const Real shear = f.s_per_y * y_per_t;
   const Real xx = -0.5f * d.conic_xx.slope * x_per_s * x_per_s;
   const Real xy = -d.conic_xy.slope * x_per_s * y_per_t;
   const Real yy = -0.5f * d.conic_yy.slope * y_per_t * y_per_t;
-  terms[W] = d.opacity.slope / splat.opacity;
+  terms[W] = quotient(d.opacity.slope, splat.opacity);
   terms[W_S] = 2.f * LN_2 * (f.s_per_x * d.x.slope + f.s_per_y * d.y.slope);
   terms[W_T] = 2.f * LN_2 * f.t_per_y * d.y.slope;
   terms[W_SS] = xx;

@@ -88,25 +88,27 @@ class _Project(torch.autograd.Function):
         rows = means.new_empty(len(means), SPLAT_FLOATS)
         colors = means.new_empty(len(means), 3 if colored else 0)
         state = structs.camera_state(camera).to(means.device, non_blocking=True)
-        ctx.describe = lambda rows, colors, columns: structs.project_arguments(
-            _padded(columns), camera, state, settings, rows, colors if colored else None
+        # The outputs themselves would keep their own graph alive.
+        outputs = rows.detach(), colors.detach() if colored else None
+        ctx.arguments = structs.project_arguments(
+            _padded(columns), camera, state, settings, *outputs
         )
         ctx.backend = backend_for(means.device)
-        ctx.backend.project(ctx.describe(rows, colors, columns))
+        ctx.backend.project(ctx.arguments)
         ctx.save_for_backward(rows, colors, pose, *columns)
         return rows, colors
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_rows: Tensor, d_colors: Tensor) -> tuple[Tensor | None, ...]:
-        rows, colors, pose, *columns = ctx.saved_tensors
+        rows, _, pose, *columns = ctx.saved_tensors
         gradients = [torch.empty_like(column) for column in columns]
         sums = None
         if ctx.needs_input_grad[2]:
             sums = rows.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
         arguments = Arguments(
             "ProjectBackwardArguments",
-            forward=ctx.describe(rows, colors, columns),
+            forward=ctx.arguments,
             splat_gradients=structs.aligned_rows(d_rows),
             color_gradients=d_colors.contiguous(),
             gradients=structs.gaussian_columns(_padded(gradients)),

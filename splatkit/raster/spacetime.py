@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -88,23 +87,25 @@ class _Project(torch.autograd.Function):
         count = len(means if rows is None else rows)
         splats, colors = means.new_empty(count, SPLAT_FLOATS), means.new_empty(count, 3)
         state = moment_state(camera).to(means.device, non_blocking=True)
-        ctx.describe = partial(clip_arguments, camera, state, antialiased, rows)
+        # The outputs themselves would keep their own graph alive.
+        outputs = splats.detach(), colors.detach()
+        ctx.arguments = clip_arguments(camera, state, antialiased, rows, columns, *outputs)
         ctx.backend = backend_for(means.device)
-        ctx.backend.run("project_clip", ctx.describe(columns, splats, colors))
+        ctx.backend.run("project_clip", ctx.arguments)
         ctx.save_for_backward(splats, colors, pose, *columns)
         return splats, colors
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_splats: Tensor, d_colors: Tensor) -> tuple[Tensor | None, ...]:
-        splats, colors, pose, *columns = ctx.saved_tensors
+        splats, _, pose, *columns = ctx.saved_tensors
         gradients, sums = [torch.zeros_like(column) for column in columns], None
         if ctx.needs_input_grad[3]:
             sums = splats.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
         still, temporal = _parted(gradients)
         arguments = Arguments(
             "ProjectClipBackwardArguments",
-            forward=ctx.describe(columns, splats, colors),
+            forward=ctx.arguments,
             splat_gradients=structs.aligned_rows(d_splats),
             color_gradients=d_colors.contiguous(),
             gradients=structs.gaussian_columns(still),

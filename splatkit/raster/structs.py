@@ -14,6 +14,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.photo import Photo
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import Status
+from splatkit.raster.tally import current_counts
 
 SPLAT_FLOATS = constant("SPLAT_FLOATS")
 SSIM_PARTIALS = constant("SSIM_PARTIALS")
@@ -88,6 +89,7 @@ def project_arguments(
         camera=state,
         splats=splats,
         colors=colors,
+        tally=current_counts(splats.device),
         count=len(splats),
         width=camera.width,
         height=camera.height,

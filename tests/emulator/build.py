@@ -8,9 +8,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import unittest
 from pathlib import Path
 
-import pytest
 from filelock import FileLock
 
 from splatkit.core.files import atomic_path
@@ -45,7 +45,7 @@ class BuildError(RuntimeError):
 def run_compiler(*arguments):
     command = shlex.split(os.environ.get("CXX", "c++"))
     if sys.platform == "win32" or not shutil.which(command[0]):
-        pytest.skip("the emulator needs GCC or Clang on a POSIX system")
+        raise unittest.SkipTest("the emulator needs GCC or Clang on a POSIX system")
     # A preloaded sanitizer would only slow the compiler down.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     result = subprocess.run(

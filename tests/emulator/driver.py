@@ -73,13 +73,16 @@ class EmulatedDriver(CommandDriver):
         return run_all
 
 
-def _checked_entry(launch):
-    kernel = launch.kernel
+def kernel_entry(kernel):
     try:
-        entry = _KernelEntry.in_dll(_load(kernel.source, kernel.defines), f"entry_{kernel.name}")
+        return _KernelEntry.in_dll(_load(kernel.source, kernel.defines), f"entry_{kernel.name}")
     except ValueError:
         cause = f"{kernel.source} has no such kernel with launch bounds and one struct"
         raise KernelFault(f"{kernel.name}: {cause}") from None
+
+
+def _checked_entry(launch):
+    kernel, entry = launch.kernel, kernel_entry(launch.kernel)
     expected = (entry.argument_type.decode(), entry.argument_bytes)
     given = (launch.arguments.struct_name, len(launch.struct))
     if not _within(launch.grid, _MAX_GRID):

@@ -3,9 +3,8 @@
 import os
 import subprocess
 import sys
+import unittest
 from pathlib import Path
-
-import pytest
 
 from tests.emulator.build import HERE, run_compiler
 
@@ -17,12 +16,12 @@ def run_under_address_sanitizer(*selection, check=True):
     With `check`, a failure there fails the calling test, with the sanitizer's report.
     """
     if os.environ.get("SPLATKIT_EMULATOR_ASAN") == "1":
-        pytest.skip("already running under AddressSanitizer")
+        raise unittest.SkipTest("already running under AddressSanitizer")
     # Without the C++ library at start-up, the sanitizer cannot pass exceptions on.
     names = ("libasan.so", "libstdc++.so")
     libraries = [run_compiler(f"-print-file-name={name}").strip() for name in names]
     if sys.platform != "linux" or not all(Path(library).is_absolute() for library in libraries):
-        pytest.skip("needs Linux and the compiler's libasan.so")
+        raise unittest.SkipTest("needs Linux and the compiler's libasan.so")
     environment = os.environ | {
         "SPLATKIT_EMULATOR_ASAN": "1",
         "LD_PRELOAD": " ".join(libraries),
@@ -41,5 +40,5 @@ def run_under_address_sanitizer(*selection, check=True):
         errors="replace",
     )
     if check and result.returncode:
-        pytest.fail(result.stdout, pytrace=False)
+        raise AssertionError(result.stdout)
     return result

@@ -1,0 +1,25 @@
+import math
+
+import pytest
+import torch
+
+from splatkit.raster.checks import sample_camera, sample_model
+from splatkit.raster.project import project
+from splatkit.raster.tally import GradientTally
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_dropped_gradients_are_counted(device, poison):
+    model, tally = sample_model(3000).to(device).requires_grad_(), GradientTally(device)
+    with tally.counting():
+        splats = project(model, sample_camera())
+    seen = splats.visible.nonzero()[:, 0]
+    gradients = torch.zeros_like(splats.rows)
+    gradients[seen[:700], 0] = 1.0
+    gradients[seen[670:700], 5] = poison
+    splats.rows.backward(gradients)
+    assert int(model.means.grad.any(1).sum()) == 670
+    assert tally.take() == (700, 30)
+
+    project(model, sample_camera()).rows.backward(gradients)
+    assert tally.take() == (0, 0)
