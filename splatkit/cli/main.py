@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from splatkit import __version__
-from splatkit.core.errors import InputError, RankLost, log
+from splatkit.core.errors import InputError, log
+from splatkit.training.failures import is_out_of_memory, plain_failure
 
 COMMANDS = {
     "demo": "generate a scene, train it, and say how to look at it",
@@ -22,6 +23,10 @@ COMMANDS = {
     "fit": "fit a neural field to an image, a mesh or a volume",
     "fetch": "download the runtime that the viewer needs for ONNX models",
     "doctor": "run every kernel here against its reference",
+}
+_LESS_MEMORY = {
+    "train": "Pass a larger --downscale, or a smaller --max-gaussians or --photo-cache",
+    "fit": "Pass a smaller --batch or --grid.log2-rows",
 }
 
 
@@ -40,19 +45,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         log.error("%s", error)
         return 2
-    except RankLost as error:
-        log.error("%s", error)
-        return 1
     except KeyboardInterrupt as interruption:
         log.info("%s", str(interruption) or "Interrupted.")
         return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+    except Exception as error:
+        if (message := plain_failure(error)) is None:
             raise
-        log.error("Memory ran out. Use a larger --downscale or a smaller --max-gaussians.")
+        remedy = _LESS_MEMORY.get(name, "Close other programs, or use a smaller input")
+        log.error("%s", f"{message} {remedy}." if is_out_of_memory(error) else message)
         return 1
 
 
@@ -60,12 +63,6 @@ def _usage() -> str:
     lines = [f"  {name:8}{summary}" for name, summary in COMMANDS.items()]
     closing = "splatkit COMMAND --help lists a command's flags."
     return "\n".join(["usage: splatkit COMMAND ...", "", *lines, "", closing])
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError.
-    named = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
-    return named or isinstance(error, MemoryError)
 
 
 class _StderrHandler(logging.Handler):

@@ -36,7 +36,7 @@ class Flags:
     resume: tyro.conf.FlagCreatePairsOff[bool] = False
     """Go on from the run's checkpoint. More --steps extend a finished run."""
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Replace the run that --out holds."""
+    """Replace the run that --out holds, once the new one is complete."""
     viewer: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show the scene in a browser as it trains."""
     port: int = DEFAULT_PORT
@@ -77,17 +77,16 @@ def _watchers(flags: Flags) -> Iterator[list["Watcher"]]:
 
 
 def print_result(result: "Result") -> None:
+    from splatkit.training.held_out import score_lines
+
     metrics = result.metrics
     count, steps, seconds = (metrics[name] for name in ("gaussians", "steps", "train_seconds"))
     learned = "a radiance field" if count is None else f"{count:,} Gaussians"
     print(f"Trained {learned} in {steps:,} steps and {seconds:.0f} s.")
-    if metrics["psnr"] is not None:
-        scores = f"PSNR {metrics['psnr']:.2f} dB, SSIM {metrics['ssim']:.3f}"
-        if metrics["lpips"] is None:
-            log.info(f"No LPIPS: {metrics['lpips_reason']}.")
-        else:
-            scores += f", LPIPS {metrics['lpips']:.3f}"
-        print(f"On {metrics['test_images']} held-out photos: {scores}.")
+    if metrics["psnr"] is not None and metrics["lpips"] is None:
+        log.info(f"No LPIPS: {metrics['lpips_reason']}.")
+    for line in score_lines(metrics):
+        print(line)
     if (ply := result.folder / "scene.ply").exists():
         print(printable(f"The scene is {ply}"))
     print(f"To look around in it: {command_line('splatkit', 'view', result.folder)}")

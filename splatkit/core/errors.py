@@ -18,8 +18,12 @@ class InputError(ValueError):
         return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy.rstrip('.')}."
 
 
-class RankLost(RuntimeError):
-    """Another process of the run has died or is cut off. The command line exits with 1."""
+class RunFailed(RuntimeError):
+    """A run cannot go on, through no fault of its input. The command line prints it and exits 1."""
+
+
+class RankLost(RunFailed):
+    """Another process of the run has died or is cut off."""
 
     def __str__(self) -> str:
         return f"{self.args[0]}. Any checkpoint is intact: run the command again with --resume."

@@ -1,15 +1,26 @@
 """Writing files so that a crash or a full disk never leaves half of one under its real name."""
 
-import glob
+import functools
 import os
+import re
 import secrets
+import shutil
+import socket
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from splatkit.core.errors import InputError
 
-_PARTIAL = ".partial-"
+# Eight random digits, and then eight of the host's name, which release 0.1 did not write.
+_PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}([0-9a-f]{8})?(?=\.|$)")
+_HOST = f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
+# Some network file systems keep locks within a host, so another host's files must be idle too.
+_IDLE_SECONDS = 3600
 
 
 class WriteError(InputError):
@@ -23,19 +34,33 @@ class WriteError(InputError):
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path with `path`'s suffix that replaces `path` when the block succeeds."""
-    partial = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        with partial_path(path.parent, path.suffix) as partial:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
         sync_folder(path.parent)
     except OSError as error:
         raise WriteError(path, error) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+
+
+@contextmanager
+def partial_path(folder: Path, suffix: str = "") -> Iterator[Path]:
+    """Yield a hidden name for a file or a folder, which is gone after the block.
+
+    A lock beside it shows that its writer lives. After a kill, the next writer here removes both.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    _tidy(folder, int(time.monotonic()))
+    stem = f".partial-{secrets.token_hex(4)}{_HOST}"
+    lock, partial = FileLock(folder / f"{stem}.writer", timeout=0), folder / f"{stem}{suffix}"
+    with ExitStack() as stack:
+        stack.callback(_remove, Path(lock.lock_file))
+        with suppress(OSError, NotImplementedError):  # Where nobody can lock, nobody tidies.
+            stack.enter_context(lock)
+        stack.callback(_remove, partial)
+        yield partial
 
 
 def write_text(path: Path, text: str) -> None:
@@ -43,10 +68,20 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Delete what killed writers left behind. The caller must be the folder's only writer."""
-    for partial in folder.glob(f"{glob.escape(_PARTIAL)}*"):
-        partial.unlink(missing_ok=True)
+def remove_partial_files(folder: Path, idle_seconds: float = 0) -> None:
+    """Delete what killed writers left. Those of other hosts must have lain for `idle_seconds`."""
+    writers: dict[tuple[str, str], list[Path]] = {}
+    for path in folder.glob(".partial-*"):
+        if match := _PARTIAL.match(path.name):
+            writers.setdefault((match[0], match[1]), []).append(path)
+    for (stem, host), paths in writers.items():
+        lock = folder / f"{stem}.writer"
+        with suppress(OSError, NotImplementedError):  # Timeout, for a live writer, is an OSError.
+            idle = time.time() - max(path.lstat().st_mtime for path in paths)
+            if host == _HOST or idle >= idle_seconds:
+                FileLock(lock, timeout=0).acquire().lock.release()
+                for path in (*paths, lock):
+                    _remove(path)
 
 
 def sync_folder(folder: Path) -> None:
@@ -57,3 +92,14 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@functools.lru_cache(maxsize=16)
+def _tidy(folder: Path, second: int) -> None:
+    """Once a second at most, since a video's thousands of frames share a folder."""
+    remove_partial_files(folder, _IDLE_SECONDS)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

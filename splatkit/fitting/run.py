@@ -49,10 +49,13 @@ def fit(
     kind: Kind, source: Path, out: Path, settings: FitSettings, overwrite: bool = False
 ) -> dict[str, Any]:
     """Writes the model, its decoding, a picture and the metrics, which it also returns."""
-    launched, folder, device = time.perf_counter(), RunFolder(out), choose_device(settings.device)
-    decoded = out / TARGETS[kind].decoded_name
-    _check_paths(source, folder, decoded, overwrite)
+    launched, device = time.perf_counter(), choose_device(settings.device)
+    _check_paths(source, RunFolder(out), out / TARGETS[kind].decoded_name, overwrite)
+    folder = RunFolder(out).for_run(resume=False, overwrite=overwrite)
+    decoded = folder.path / TARGETS[kind].decoded_name
     with folder.locked(), closing(TARGETS[kind](source, device, out)) as target:
+        # Another fit may have ended meanwhile.
+        folder.check_free(resume=False, overwrite=overwrite)
         settings = _sized(settings, target, device)
         method = FitMethod(kind, target, settings, device)
         require_room([method.spec], device, "--grid")
@@ -60,7 +63,6 @@ def fit(
         model, schedule = _train(method, settings, device)
         seconds = schedule.now
         folder.clear()
-        decoded.unlink(missing_ok=True)
         write_model(model, folder.model)
         if schedule.progress < 1:
             raise Interrupted(f"Stopped at step {schedule.done:,}, and saved {folder.model}")
@@ -77,6 +79,7 @@ def fit(
         }
         record = {"version": METRICS_VERSION, **metrics, "settings": dataclasses.asdict(settings)}
         write_text(folder.metrics, json.dumps(record, indent=2) + "\n")
+        folder.publish()
     return metrics
 
 

@@ -53,11 +53,13 @@ class Clock:
         step: the views trained on once this update is done. Schedules count views, not updates.
         progress: the share of the run, in steps or in time, that is over before this update.
         batch: the views in this update.
+        is_scoring: whether a view is drawn for a score or a preview, and not to train on.
     """
 
     step: int
     progress: float
     batch: int = 1
+    is_scoring: bool = False
 
     def reaches(self, interval: int) -> bool:
         """Whether a multiple of `interval` falls within this update."""
@@ -80,7 +82,10 @@ class Census:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A training view, in the scene's local coordinates. `index` counts the training views."""
+    """A training view, in the scene's local coordinates. `index` counts the training views.
+
+    A view that is only scored has the index -1 and a black photo.
+    """
 
     index: int
     camera: Camera

@@ -29,9 +29,10 @@ class Config:
     time_limit: float = 0.0
     """Seconds for seeding and training; the schedule is fitted to them. 0: no limit."""
     downscale: float = 0.0
-    """Box-filter photos to round(size / F). 0: chosen for the scene and device."""
+    """Box-filter photos to round(size / F). 0: chosen for the scene, device and length."""
     max_gaussians: int = 0
-    """The most Gaussians to grow. 0: as many as the recipe wants and memory holds."""
+    """The most Gaussians to grow. 0: on a CPU 300,000, and on a GPU or with --offload as many as
+    the recipe wants and memory holds."""
     seed: int = 0
     """On the CPU, runs with the same seed and --steps repeat bit for bit."""
     device: str = "auto"

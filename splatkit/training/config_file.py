@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tomli_w
-
 from splatkit.core.errors import InputError
 from splatkit.core.files import write_text
 from splatkit.core.resources import resource_folder
@@ -20,6 +18,10 @@ from splatkit.scenes.text import read_text
 from splatkit.training.config import Config
 
 VERSION = 1
+# Each setting that release 0.1 did not store, with the value under which its runs trained.
+RELEASE_VALUES = {
+    "capture": {"test_by": "photo", "seed_from_test": True, "downscale_from": "photo"},
+}
 _LARGEST_FILE = 1_000_000
 _BARE_VALUE = re.compile(r"^(\s*[\w.-]+\s*=\s*)([\w.+-]+)(?=[ \t]*(?:#|$))", re.MULTILINE)
 Settings = TypeVar("Settings")
@@ -54,7 +56,14 @@ def read_config(source: str | os.PathLike[str], base: Config) -> Config:
         raise InputError(path, f"{error.subject} {error.cause}", error.remedy) from error
 
 
+def read_stored_config(path: Path) -> Config:
+    """The settings that a run began with, which no later default may change."""
+    return read_config(path, with_changes(Config(), RELEASE_VALUES))
+
+
 def write_config(config: Config, path: Path) -> None:
+    import tomli_w
+
     text = tomli_w.dumps({"version": VERSION} | dataclasses.asdict(config))
     # A path that is not valid Unicode cannot be TOML; --scene then gives it again.
     write_text(path, text.encode("utf-8", "replace").decode())

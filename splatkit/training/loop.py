@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.seen import Seen
 from splatkit.core.table import Table
 from splatkit.methods.context import Clock
 from splatkit.training.feed import Feed
@@ -36,6 +37,7 @@ class Trainer:
     placement: Placement
     feed: Feed
     schedule: Schedule
+    seen: Seen = field(default_factory=Seen)
 
     def run(self, should_stop: Callable[[], bool] = bool) -> Iterator[Progress]:
         """Train to the end, or until `should_stop`. At each yield, the state is whole to save."""
@@ -55,7 +57,8 @@ class Trainer:
                 yield Progress(schedule.done, schedule.progress, loss, count, schedule.seconds)
 
     def finish(self, table: Table) -> Gaussians:
-        return self.method.model(self.optimizer.up_to_date(table, self.schedule.done))
+        model = self.method.model(self.optimizer.up_to_date(table, self.schedule.done))
+        return replace(model, seen=self.seen) if self.seen and hasattr(model, "seen") else model
 
     def preview(self) -> Gaussians:
         return self.method.model(self.placement.preview())

@@ -4,7 +4,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 # A container's limit, its use, and the line of its statistics that counts droppable file cache.
@@ -25,6 +24,8 @@ def free_bytes(device: torch.device, limit: int = 0) -> int:
         used = torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
     else:
+        import psutil
+
         used = psutil.Process().memory_info().rss
         free = min([psutil.virtual_memory().available, *_free_under_process_limits()])
     return max(0, min(free, limit - used) if limit else free)
@@ -34,6 +35,8 @@ def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     import resource
 
@@ -45,6 +48,8 @@ def peak_bytes(device: torch.device) -> int:
 def _free_under_process_limits() -> list[int]:
     if sys.platform != "linux":
         return []
+    import psutil
+
     process, found = psutil.Process(), []
     address_space = process.rlimit(psutil.RLIMIT_AS)[0]
     if address_space != psutil.RLIM_INFINITY:

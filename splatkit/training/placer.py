@@ -100,6 +100,9 @@ class Placer:
             optimizer.restore(record.optimizer)
         return Trainer(start.method, optimizer, placement, feed, schedule)
 
+    def replaced_run(self) -> None:
+        """Called on every rank, once this run's files have taken the place of an older run's."""
+
     def restore(self, start: Start) -> Record:
         """Open the checkpoint. `place` then takes its rows."""
         self._saved = Checkpoint.read(start.folder.checkpoint, start.setup.device)

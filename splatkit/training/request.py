@@ -11,7 +11,7 @@ from pathlib import Path
 
 from splatkit.core.errors import InputError
 from splatkit.training.config import Config
-from splatkit.training.config_file import read_config, with_changes
+from splatkit.training.config_file import read_config, read_stored_config, with_changes
 from splatkit.training.registry import MethodFactory, is_built_in, method_name
 from splatkit.training.run_folder import RunFolder, default_folder
 
@@ -61,7 +61,7 @@ def resolve(
         resume = False
     if out is None:
         out = default_folder(_scene_name(settings), resume or overwrite, partial(_ran, settings))
-    folder = RunFolder(out)
+    folder = RunFolder(out).for_run(resume, overwrite)
     if resume and folder.config in folder.existing_files():
         settings = _resumed(asked, folder)
     _scene_name(settings)
@@ -81,8 +81,9 @@ def resolve(
         )
     if overwrite and settings.init:
         start = Path(settings.init).resolve()
-        if start in (path.resolve() for path in (folder.path, folder.model, folder.ply)):
-            cause = "is the model to start from, and --overwrite would delete it before step 1"
+        old = RunFolder(folder.home)
+        if start in (path.resolve() for path in (old.path, old.model, old.ply, folder.path)):
+            cause = "is the model to start from, and --overwrite would delete it"
             raise InputError(settings.init, cause, "Pass another --out")
     paths = {
         name: str(Path(path).absolute())
@@ -102,12 +103,12 @@ def _updating(
     if overwrite or (out is not None and out.resolve() != model.resolve()):
         remedy = "Leave out --out and --overwrite; copy the folder first to keep the old model"
         raise InputError("--update", "changes the model in place", remedy)
-    stored = read_config(folder.config, Config())
+    stored = read_stored_config(folder.config)
     return asked(dataclasses.replace(stored, scene="", capture=Config().capture, ranks=1))
 
 
 def _resumed(asked: Callable[[Config], Config], folder: RunFolder) -> Config:
-    earlier = read_config(folder.config, Config())
+    earlier = read_stored_config(folder.config)
     settings = asked(earlier)
     # A run ends at the first of its limits, so a new length takes the place of the old.
     lengths = ("steps", "time_limit")

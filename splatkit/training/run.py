@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.gaussians import Gaussians
@@ -27,8 +29,9 @@ from splatkit.scenes import Scene, load_scene
 from splatkit.training import memory, reporting
 from splatkit.training.checkpoint import run_identity
 from splatkit.training.config import Config
-from splatkit.training.config_file import write_config
-from splatkit.training.evaluation import Drawing, evaluate, world_camera
+from splatkit.training.config_file import read_stored_config, write_config
+from splatkit.training.evaluation import Drawing, world_camera
+from splatkit.training.held_out import ply_to_score, score_held_out, seen_after
 from splatkit.training.loop import Progress, Trainer
 from splatkit.training.placement import InMemory
 from splatkit.training.placer import Placer, Start
@@ -83,8 +86,16 @@ class Run:
             config, initial = self._start_from(config)
 
         config = config if scene is None else dataclasses.replace(config, downscale=1.0)
-        scene = scene or load_scene(Path(config.scene), config.capture)
-        self._config = config = sized(with_method(config, scene), scene, self._device)
+        if scene is not None and continues and not config.max_gaussians:
+            stored = read_stored_config(self._folder.config)
+            config = dataclasses.replace(config, max_gaussians=stored.max_gaussians)
+        scene = scene or load_scene(Path(config.scene), config.capture, hold_out=config.eval)
+        count = int(self._team.total(torch.tensor(0 if initial is None else len(initial))))
+        # Led, since the ranks' cards may differ. Each keeps its own paths and device.
+        asked = with_method(config, scene)
+        chosen = self._team.lead(partial(sized, asked, scene, self._device, count, continues))
+        own = {name: getattr(config, name) for name in ("scene", "init", "device")}
+        self._config = config = dataclasses.replace(chosen, **own)
         scene = scene.downscaled(config.downscale)
         if continues:
             self._team.lead(
@@ -94,6 +105,8 @@ class Run:
             )
         training_views, self._test_views = scene.split(config.eval)
         self._scene = dataclasses.replace(scene, views=training_views)
+        resumed = self._folder.path if continues else None
+        self._seen = self._team.lead(partial(seen_after, config, scene, resumed))
         self._setup = Setup(
             self._scene,
             config.splats,
@@ -121,7 +134,7 @@ class Run:
                 finished, seconds = schedule.progress >= 1, schedule.seconds
                 team.lead(saver.save_all)
                 if not finished:
-                    command = shlex.join(["--out", str(folder.path), "--resume"])
+                    command = shlex.join(["--out", str(folder.home), "--resume"])
                     where = f"Stopped and saved at step {schedule.done:,}"
                     raise Interrupted(f"{where}. To go on: splatkit train {command}")
                 trainer.optimizer.release()
@@ -129,7 +142,10 @@ class Run:
             drawing = placement.drawing(trainer.finish) if held is None else Drawing.of(held)
             facts = self._facts(trainer, seconds) | placement.metrics()
             metrics = team.lead(lambda: self._score(drawing, facts, schedule.earlier_seconds))
-            return Result(metrics, folder.path, held, team.rank)
+            if folder.replaced:
+                team.lead(folder.publish)
+                self._placer.replaced_run()
+            return Result(metrics, folder.home, held, team.rank)
 
     def _check_method(self, config: Config) -> None:
         if config.nerf != Config().nerf:
@@ -170,11 +186,14 @@ class Run:
         ranks = f"{self._team.size} ranks of " * (self._team.size > 1)
         log.info(
             f"Training on {len(self._scene.views)} photos ({len(self._test_views)} held out) with "
-            f"{ranks}{describe_device(self._device)}, into {folder.path}"
+            f"{ranks}{describe_device(self._device)}, into {folder.home}"
         )
+        if folder.replaced:
+            log.info(f"The old run stays until this one is complete. It trains in {folder.path}")
         trainer = self._placer.trainer(
             Start(self._config, self._setup, self._method, folder, continues, self._identity, stack)
         )
+        trainer.seen = self._seen
         self._team.lead(self._open_folder)
         return trainer
 
@@ -183,7 +202,7 @@ class Run:
             self._folder.clear()
         self._folder.metrics.unlink(missing_ok=True)  # Its presence marks a finished run.
         write_config(self._config, self._folder.config)
-        TrainedCameras.of(self._scene).write(self._folder.cameras)
+        TrainedCameras.of(self._scene, self._seen).write(self._folder.cameras)
 
     def _train(
         self,
@@ -248,7 +267,9 @@ class Run:
         scene = self._scene
         shown = (self._test_views or scene.views)[0]
         write_png(self._folder.preview, model.draw(world_camera(scene, shown)))
-        metrics = {"version": METRICS_VERSION, **evaluate(model, scene, self._test_views), **facts}
+        ply = ply_to_score(self._method, self._folder)
+        scores = score_held_out(model, scene, self._test_views, self._seen, ply)
+        metrics = {"version": METRICS_VERSION, **scores, **facts}
         metrics["total_seconds"] = earlier + time.perf_counter() - self._launched
         write_text(self._folder.metrics, json.dumps(metrics, indent=2) + "\n")
         return metrics

@@ -1,4 +1,8 @@
-"""A run's folder: its files, and the guard against writing over another run."""
+"""A run's folder: its files, and the guard against writing over another run.
+
+A run that replaces another trains in a folder of its own within that one's, and its files take the
+place of the old ones only once it is complete.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,30 @@ import itertools
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, remove_partial_files
+from splatkit.core.files import WriteError, remove_partial_files, sync_folder
 
 RUNS = Path("runs")
+_REPLACEMENT = "unfinished-replacement"
+# Its name once it is complete, while its files move up.
+_MOVING = ".finished-replacement"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """
+    Attributes:
+        replaced: the run whose place this one will take, if any.
+        home: the folder that the user named, where the finished run is.
+    """
+
+    def __init__(self, path: Path, replaced: RunFolder | None = None) -> None:
+        self.path, self.replaced = path, replaced
+        self.home: Path = replaced.path if replaced else path
         self.config = path / "config.toml"
         self.checkpoint = path / "checkpoint.safetensors"
         self.model = path / "model.safetensors"
@@ -31,6 +45,17 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.manifest = path / "blocks.json"
         self.blocks = path / "blocks"
+
+    def for_run(self, resume: bool, overwrite: bool) -> RunFolder:
+        """Where a run with this folder as its --out is to be written."""
+        with suppress(OSError):  # `check_free` names a path that cannot be used.
+            if (self.path / _MOVING).is_dir():
+                with self.locked():
+                    pass
+        replacement = RunFolder(self.path / _REPLACEMENT, self)
+        if overwrite and (self.existing_files() or replacement.existing_files()):
+            return replacement
+        return replacement if resume and replacement.existing_files() else self
 
     def existing_files(self) -> list[Path]:
         results: tuple[Path, ...] = (
@@ -51,7 +76,7 @@ class RunFolder:
         if resume and overwrite:
             raise InputError("--resume", "cannot go with --overwrite", "Pass one of them")
         existing = self.existing_files()
-        if overwrite or not existing:
+        if (overwrite and self.replaced) or not existing:
             return
         if not resume:
             remedy = "Pass --resume to continue, --overwrite to start again, or another --out"
@@ -64,28 +89,65 @@ class RunFolder:
         """Remove a run's files and nothing else."""
         for file in self.existing_files():
             file.unlink(missing_ok=True)
+        self._clear_folders()
+
+    def publish(self) -> None:
+        """Put a complete replacement in the old run's place. After a kill, `locked` finishes it."""
+        if (old := self.replaced) is None:
+            return
+        try:
+            old.metrics.unlink(missing_ok=True)
+            for file in old.existing_files():
+                if not (self.path / file.name).exists():
+                    file.unlink()
+            old._clear_folders()
+            self.path.rename(self.home / _MOVING)
+            self._move_up()
+        except OSError as error:
+            raise WriteError(self.home, error) from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system drops the lock of a process that dies."""
+        lock = FileLock(self.home / ".lock", timeout=0)
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+            self._move_up()
+            self.path.mkdir(exist_ok=True)
+        except Timeout:
+            cause = "is being written by another training run"
+            raise InputError(self.home, cause, "Wait for it, or pass another --out") from None
+        except OSError as error:
+            raise WriteError(self.path, error) from error
+        try:
+            for folder in {self.home, self.path}:
+                remove_partial_files(folder)
+            yield
+        finally:
+            if self.replaced:
+                with suppress(OSError):
+                    self.path.rmdir()
+            lock.release()
+
+    def _clear_folders(self) -> None:
+        self.checkpoint.with_suffix(".pending").unlink(missing_ok=True)
         shutil.rmtree(self.tensorboard, ignore_errors=True)
         for pattern in ("[0-9][0-9][0-9]*/config.toml", "update-*/photos.txt"):
             for marker in list(self.blocks.glob(pattern)):
                 shutil.rmtree(marker.parent)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system drops the lock of a process that dies."""
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            cause = "is being written by another training run"
-            raise InputError(self.path, cause, "Wait for it, or pass another --out") from None
-        except OSError as error:
-            raise WriteError(self.path, error) from error
-        try:
-            remove_partial_files(self.path)
-            yield
-        finally:
-            lock.release()
+    def _move_up(self) -> None:
+        if not (moving := self.home / _MOVING).is_dir():
+            return
+        files = [path for path in moving.rglob("*") if not path.is_dir()]
+        # The metrics go last, since they mark a finished run.
+        for file in sorted(files, key=(moving / self.metrics.name).__eq__):
+            target = self.home / file.relative_to(moving)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+        shutil.rmtree(moving)
+        sync_folder(self.home)
 
 
 def default_folder(

@@ -1,4 +1,4 @@
-"""Choosing the size and length of a run where the user has not."""
+"""Choosing the size and length of a run. Each choice stands until its own flag is given."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
+from splatkit.core.sizes import format_size
 from splatkit.scenes import Scene
 from splatkit.training.config import Config
 
@@ -19,52 +20,46 @@ _CPU_FIELD_STEPS, _GPU_FIELD_STEPS = 6000, 20_000
 _CPU_STEPS_PER_ROOT_PHOTO, _GPU_STEPS_PER_ROOT_PHOTO = 400, 750
 _LEAST_STEPS_PER_PHOTO = 25
 
+# Finer detail needs more steps to be learned: 1080p at any length, 4.5 megapixels at 30,000.
+_GPU_PIXELS, _GPU_PIXELS_PER_STEP = 1920 * 1080, 150
+# A cautious pace, by which a time limit stands for a length.
+_GPU_STEPS_PER_SECOND = 100
+# Of a card's memory, the photo cache gets a quarter. A step on a photo that is not in it may wait
+# for the decoder. A step's pictures, their gradients and its tile lists get another quarter.
+_GPU_SHARE, _STEP_BYTES_PER_PIXEL = 0.25, 250
+# A survey that no card holds is streamed at this size.
+_GPU_FEWEST_PIXELS = 1_000_000
 
-def sized(config: Config, scene: Scene, device: torch.device) -> Config:
-    """`config` with its downscale set, and its steps unless a time limit stands in for them."""
+
+def sized(
+    config: Config,
+    scene: Scene,
+    device: torch.device,
+    starts_with: int = 0,
+    has_begun: bool = False,
+) -> Config:
+    """`config` with its downscale set, and its steps unless a time limit stands in for them.
+
+    Args:
+        starts_with: the count of the model that the run starts from, which no cap may cut.
+        has_begun: a run that began without a cap on its Gaussians goes on without one.
+    """
+    steps, downscale = _steps(config, scene, device), _downscale(config, scene, device)
+    chosen = dataclasses.replace(config, steps=steps, downscale=downscale)
     if config.method == "nerf":
-        return _sized_field(config, scene, device.type != "cpu")
-    if config.steps or config.time_limit:
-        return dataclasses.replace(config, downscale=config.downscale or 1.0)
-    photos = len(scene.views)
-    per_root = _CPU_STEPS_PER_ROOT_PHOTO if device.type == "cpu" else _GPU_STEPS_PER_ROOT_PHOTO
-    wanted = max(per_root * math.sqrt(photos), _LEAST_STEPS_PER_PHOTO * photos)
-    if device.type != "cpu":
-        steps = math.ceil(config.effort * wanted)
-        return dataclasses.replace(config, steps=steps, downscale=config.downscale or 1.0)
-
-    steps = math.ceil(config.effort * min(wanted, _CPU_STEPS))
-    limit = config.max_gaussians or _CPU_GAUSSIANS
-    downscale = _cpu_downscale(config, scene, f", --steps {steps} and --max-gaussians {limit}")
-    return dataclasses.replace(config, steps=steps, downscale=downscale, max_gaussians=limit)
+        side = math.sqrt(_pixels(scene)) / downscale
+        nerf = config.nerf.sized(scene.has_alpha, side, device.type != "cpu")
+        chosen = dataclasses.replace(chosen, nerf=nerf)
+    elif device.type == "cpu" and not (config.max_gaussians or config.offload or has_begun):
+        chosen = dataclasses.replace(chosen, max_gaussians=max(_CPU_GAUSSIANS, starts_with))
+    _announce(config, chosen, scene, device)
+    return chosen
 
 
-def _sized_field(config: Config, scene: Scene, on_gpu: bool) -> Config:
-    steps, downscale = config.steps, config.downscale or 1.0
-    if not (steps or config.time_limit):
-        steps = math.ceil(config.effort * (_GPU_FIELD_STEPS if on_gpu else _CPU_FIELD_STEPS))
-        downscale = downscale if on_gpu else _cpu_downscale(config, scene, f" and --steps {steps}")
-    typical = _typical_camera(scene)
-    side = math.sqrt(typical.width * typical.height) / downscale
-    nerf = config.nerf.sized(scene.has_alpha, side, on_gpu)
-    return dataclasses.replace(config, steps=steps, downscale=downscale, nerf=nerf)
-
-
-def _typical_camera(scene: Scene) -> Camera:
-    cameras = sorted((view.camera for view in scene.views), key=lambda c: c.width * c.height)
-    return cameras[len(cameras) // 2]
-
-
-def _cpu_downscale(config: Config, scene: Scene, other_choices: str) -> float:
-    """Also tells the user what was chosen."""
-    typical = _typical_camera(scene)
-    fitting = math.ceil(2 * math.sqrt(typical.width * typical.height / _CPU_PIXELS)) / 2
-    downscale = config.downscale or max(1.0, fitting)
-    log.info(
-        f"To end in minutes on the CPU, this run uses --downscale {downscale:g} "
-        f"({round(typical.width / downscale)}x{round(typical.height / downscale)})"
-        f"{other_choices}. Pass those flags to choose otherwise."
-    )
+def chosen_downscale(config: Config, scene: Scene, device: torch.device) -> float:
+    """That one choice of `sized`."""
+    downscale = _downscale(config, scene, device)
+    _announce(config, dataclasses.replace(config, downscale=downscale), scene, device)
     return downscale
 
 
@@ -75,3 +70,67 @@ def with_method(config: Config, scene: Scene) -> Config:
     if scene.is_clip:
         log.info("The frames have times, so the method is dynamic. --method splats ignores them.")
     return dataclasses.replace(config, method="dynamic" if scene.is_clip else "splats")
+
+
+def _steps(config: Config, scene: Scene, device: torch.device) -> int:
+    if config.steps or config.time_limit:
+        return config.steps
+    on_cpu, photos = device.type == "cpu", len(scene.views)
+    if config.method == "nerf":
+        return math.ceil(config.effort * (_CPU_FIELD_STEPS if on_cpu else _GPU_FIELD_STEPS))
+    per_root = _CPU_STEPS_PER_ROOT_PHOTO if on_cpu else _GPU_STEPS_PER_ROOT_PHOTO
+    wanted = max(per_root * math.sqrt(photos), _LEAST_STEPS_PER_PHOTO * photos)
+    return math.ceil(config.effort * (min(wanted, _CPU_STEPS) if on_cpu else wanted))
+
+
+def _downscale(config: Config, scene: Scene, device: torch.device) -> float:
+    if config.downscale:
+        return config.downscale
+    most = _CPU_PIXELS if device.type == "cpu" else _gpu_pixels(config, scene, device)
+    return max(1.0, math.ceil(2 * math.sqrt(_pixels(scene) / most)) / 2)
+
+
+def _gpu_pixels(config: Config, scene: Scene, device: torch.device) -> float:
+    if _pixels(scene) <= _GPU_FEWEST_PIXELS:
+        return _GPU_FEWEST_PIXELS
+    lengths = _steps(config, scene, device), _GPU_STEPS_PER_SECOND * config.time_limit
+    by_length = max(_GPU_PIXELS, _GPU_PIXELS_PER_STEP * min(filter(None, lengths)))
+    # A clip or a paged survey is streamed at any size.
+    cached = 0 if scene.is_clip or config.offload else 3 * len(scene.views)
+    by_memory = _GPU_SHARE * _gpu_bytes(config, device) / max(cached, _STEP_BYTES_PER_PIXEL)
+    return min(by_length, max(_GPU_FEWEST_PIXELS, by_memory))
+
+
+def _gpu_bytes(config: Config, device: torch.device) -> int:
+    """All of the card and not what is free, so that a command chooses the same each time."""
+    card = torch.cuda.mem_get_info(device)[1]
+    return min(card, config.bytes_of("gpu_memory") or card)
+
+
+def _announce(given: Config, chosen: Config, scene: Scene, device: torch.device) -> None:
+    typical, downscale = _typical_camera(scene), chosen.downscale
+    size = f"{round(typical.width / downscale)}x{round(typical.height / downscale)}"
+    flags = {
+        "downscale": f"--downscale {downscale:g} ({size})",
+        "steps": f"--steps {chosen.steps}",
+        "max_gaussians": f"--max-gaussians {chosen.max_gaussians}",
+    }
+    made = [flag for name, flag in flags.items() if getattr(given, name) != getattr(chosen, name)]
+    if not made:
+        return
+    reason = "To end in minutes on the CPU" if device.type == "cpu" else "For these photos"
+    if device.type != "cpu" and not given.downscale and downscale > 1:
+        reason = f"To suit its length and {format_size(_gpu_bytes(given, device))} of GPU memory"
+    listed = " and ".join(filter(None, [", ".join(made[:-1]), made[-1]]))
+    those = "those flags" if len(made) > 1 else "that flag"
+    log.info(f"{reason}, this run uses {listed}. Pass {those} to choose otherwise.")
+
+
+def _pixels(scene: Scene) -> int:
+    typical = _typical_camera(scene)
+    return typical.width * typical.height
+
+
+def _typical_camera(scene: Scene) -> Camera:
+    cameras = sorted((view.camera for view in scene.views), key=lambda c: c.width * c.height)
+    return cameras[len(cameras) // 2]

@@ -43,7 +43,7 @@ class PhotoCorrections:
         return {name: _STEP_PER_VISIT[name] * decay / spread for name in self.names}
 
     def camera(self, table: Table, sample: Sample) -> Camera:
-        if POSE not in self.names:
+        if POSE not in self.names or sample.index < 0:
             return sample.camera
         pose = self._poses.pose(table[POSE], sample.index, sample.camera)
         return sample.camera.replace(world_to_camera=pose)
