@@ -100,7 +100,7 @@ def view(home: Home) -> None:
 
 
 def _address(line: str) -> re.Match[str] | None:
-    return re.search(r"http://127\.0\.0\.1:\d+", line)
+    return re.search(r"http://127\.0\.0\.1:\d+(/[\w-]+)?", line)
 
 
 def main() -> None:

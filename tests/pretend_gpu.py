@@ -3,18 +3,17 @@
 A tensor is on it if its storage is marked. Such a tensor says that it is on `cuda:0`, moves by
 copying, and is served by the host's kernels. A backward pass runs on one shared thread, as a GPU's
 do. What CUDA would refuse is carried out and noted, so one run lists every fault, those of other
-threads and those under an `except` too. Streams, timing and a GPU's rounding are not modelled.
+threads and those under an `except` too. Timing and a GPU's rounding are not modelled.
 """
 
 import functools
 import gc
 import threading
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
-import pytest
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
@@ -25,7 +24,9 @@ from splatkit.kernels.arguments import Arguments
 from splatkit.kernels.backend import substitute_backend
 from splatkit.kernels.cpu import CpuBackend
 from splatkit.kernels.cuda.backend import CudaBackend
+from tests import pretend_streams as streams
 from tests.emulator import EmulatedDriver
+from tests.pretend_streams import note
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 _MEMORY = 2**33
@@ -37,36 +38,37 @@ _TAKE_NO_NUMBER = {"stack", "equal", "clamp", "clip", "clamp_min", "clamp_max", 
 _TAKE_ONLY_NUMBERS = {"arange", "linspace", "full", "zeros", "ones", "empty", "rand", "randint"}
 _ANSWERS = {Tensor.device: GPU, Tensor.is_cuda: True, Tensor.is_cpu: False}
 _Generator = torch.Generator
-_faults, _pinned = [], set()
+_WAIT_FOR_THE_GPU = {"item", "tolist", "nonzero", "equal", "__bool__", "__int__", "__float__"}
+_pinned = set()
 
 
 @contextmanager
-def pretend_gpu(emulated=False):
-    """Fails on leaving if a rule was broken. The kernels are the CPU's, or CUDA's emulated."""
-    backend = CudaBackend(_Driver(), GPU) if emulated else _Kernels(CpuBackend())
-    _faults.clear()
+def pretend_gpu(kernels="cpu"):
+    """Fails on leaving if a rule was broken.
+
+    The kernels are those of the `cpu`, CUDA's `emulated`, or whatever the CUDA `driver` runs.
+    """
+    streams.faults.clear()
     _pinned.clear()
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        ThreadPoolExecutor(1, "backward") as backward_thread,
-        substitute_backend("cuda", backend),
-    ):
+    with ExitStack() as stack:
+
+        def patch(owner, name, value):
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+
+        if kernels != "driver":
+            backend = _Kernels(CpuBackend()) if kernels == "cpu" else CudaBackend(_Driver(), GPU)
+            stack.enter_context(substitute_backend("cuda", backend))
         _patch_runtime(patch)
         _patch_threads(patch)
-        _patch_autograd(patch, backward_thread)
+        _patch_autograd(patch, stack.enter_context(ThreadPoolExecutor(1, "backward")))
         with _Rules():
             yield GPU
+        streams.synchronize()
         if _pinned:
             gc.collect()
         if _pinned:
-            _note("host memory that stays pinned")
-    assert not _faults, "A GPU would refuse:\n" + "\n".join(dict.fromkeys(_faults))
-
-
-def _note(fault):
-    stack = [f for f in traceback.extract_stack() if "site-packages" not in f.filename]
-    callers = [f"{f.filename}:{f.lineno}" for f in stack if f.filename != __file__]
-    _faults.append(f"{fault}, at {' from '.join(callers[:-4:-1])}")
+            note("host memory that stays pinned")
+    assert not streams.faults, "A GPU would refuse:\n" + "\n".join(dict.fromkeys(streams.faults))
 
 
 def _storage(tensor):
@@ -83,8 +85,32 @@ def _on_gpu(tensor):
 def _placed(tensor, on_gpu):
     """Only for a new tensor, or one that is there already."""
     if on_gpu and tensor is not None:
-        _storage(tensor).on_gpu = True
+        _mark(tensor, "on_gpu")
     return tensor
+
+
+def _mark(tensor, kind):
+    storage = _storage(tensor)
+    if not hasattr(storage, kind) or getattr(storage, kind).size != storage.nbytes():
+        setattr(storage, kind, streams.Allocation(storage.data_ptr(), storage.nbytes()))
+    return tensor
+
+
+def _queue_work_on(tensors):
+    streams.current_stream().work([_storage(each).on_gpu for each in tensors if _on_gpu(each)])
+
+
+def _queue_copy(source, target, non_blocking):
+    """Only a copy from pinned memory can outlast its call."""
+    _queue_work_on([source, target])
+    if _on_gpu(source) == _on_gpu(target):
+        return
+    if not non_blocking:
+        streams.current_stream().synchronize()
+    elif hasattr(_storage(source), "pinned"):
+        queued = source.detach().numpy()
+        sent = queued.tobytes()
+        streams.current_stream().copies_later(lambda: queued.tobytes() == sent)
 
 
 def _tensors(values):
@@ -106,9 +132,13 @@ class _Move(torch.autograd.Function):
         return _moved(gradient, not ctx.to_gpu), None
 
 
-def _moved(tensor, to_gpu):
+def _moved(tensor, to_gpu, non_blocking=False):
+    if _on_gpu(tensor) == to_gpu:
+        return tensor
     with DisableTorchFunction():
-        return tensor if _on_gpu(tensor) == to_gpu else _Move.apply(tensor, to_gpu)
+        moved = _Move.apply(tensor, to_gpu)
+        _queue_copy(tensor, moved, non_blocking)
+    return moved
 
 
 def _to(tensor, *args, copy=False, **options):
@@ -120,9 +150,9 @@ def _to(tensor, *args, copy=False, **options):
     if like is None and device == CPU:
         to_gpu = False
     if non_blocking and _on_gpu(tensor) and not to_gpu:
-        _note("a copy to the host that nothing waits for")
+        note("a copy to the host that nothing waits for")
     converted = tensor.to(dtype or tensor.dtype, copy=copy)
-    return _moved(_placed(converted, _on_gpu(tensor)), to_gpu)
+    return _moved(_placed(converted, _on_gpu(tensor)), to_gpu, non_blocking)
 
 
 class _Rules(TorchFunctionMode):
@@ -137,6 +167,12 @@ class _Rules(TorchFunctionMode):
             return _to(*args, **kwargs)
         if name in ("cpu", "cuda"):
             return _moved(args[0], name == "cuda")
+        if name == "pin_memory":
+            return _mark(args[0].clone(), "pinned")
+        if name == "is_pinned":
+            return hasattr(_storage(args[0]), "pinned")
+        if kwargs.pop("pin_memory", False):
+            return _mark(function(*args, **kwargs), "pinned")
         if name in ("backward", "_parse_to") or function is torch.autograd.grad:
             return function(*args, **kwargs)
         if name == "register_hook":
@@ -159,7 +195,7 @@ class _Rules(TorchFunctionMode):
             kwargs["device"] = CPU if to_gpu else kwargs["device"]
         generator = kwargs.get("generator")
         if generator is not None and (generator.device.type == "cuda") != to_gpu:
-            _note(f"{name} with a generator of another device")
+            note(f"{name} with a generator of another device")
 
         result = function(*args, **kwargs)
         if name == "as_tensor" and result is args[0]:
@@ -171,32 +207,50 @@ class _Rules(TorchFunctionMode):
         for tensor in _tensors([result] if to_gpu else []):
             if not any(_storage(tensor) is _storage(other) for other in on_host):
                 _placed(tensor, True)
+        _note_work(name, args, kwargs, given, list(_tensors([result])))
         return result
+
+
+def _is_in_place(name):
+    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def _note_work(name, args, kwargs, given, results):
+    """Views and questions of shape give a stream no work."""
+    if not any(map(_on_gpu, given + results)):
+        return
+    if name == "copy_":
+        _queue_copy(args[1], args[0], any(args[2:]) or kwargs.get("non_blocking"))
+        return
+    is_new = any(all(_storage(made) is not _storage(old) for old in given) for made in results)
+    if is_new or _is_in_place(name) or name in ("__setitem__", *_WAIT_FOR_THE_GPU):
+        _queue_work_on(given + results)
+    if name in _WAIT_FOR_THE_GPU:
+        streams.current_stream().synchronize()
 
 
 def _check(name, function, args, given, on_host):
     """Of a call with at least one tensor on the GPU."""
     if name in _NEED_THE_HOST:
-        _note(f"{name} of a tensor on the GPU")
+        note(f"{name} of a tensor on the GPU")
     if name in _NEED_FLOATS and not given[0].is_floating_point():
-        _note(f"{name} of integers")
+        note(f"{name} of integers")
     if not on_host or name in _MAY_MIX or getattr(function, "__self__", None) is Tensor.data:
         return
     if name in ("__getitem__", "__setitem__"):
         lists = [index for index in _tensors(args[1:2]) if index.ndim]
         values = [value for value in _tensors(args[2:]) if value.ndim]
         if not _on_gpu(args[0]) and any(map(_on_gpu, lists)):
-            _note("a host tensor with indices on the GPU")
+            note("a host tensor with indices on the GPU")
         elif lists and any(_on_gpu(value) != _on_gpu(args[0]) for value in values):
-            _note("an indexed assignment from another device")
+            note("an indexed assignment from another device")
         return
-    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     if (
         any(tensor.ndim for tensor in on_host)
         or name.rstrip("_") in _TAKE_NO_NUMBER
-        or (in_place and not _on_gpu(given[0]))
+        or (_is_in_place(name) and not _on_gpu(given[0]))
     ):
-        _note(f"{name} of tensors on both devices")
+        note(f"{name} of tensors on both devices")
 
 
 def _ruled(function, *args, **options):
@@ -211,7 +265,7 @@ def _patch_threads(patch):
         thread.run = functools.partial(_ruled, thread.run)
         start(thread)
 
-    patch.setattr(threading.Thread, "start", start_ruled)
+    patch(threading.Thread, "start", start_ruled)
 
 
 def _patch_autograd(patch, backward_thread):
@@ -228,7 +282,7 @@ def _patch_autograd(patch, backward_thread):
     def run_engine(outputs, gradients, *args, **options):
         pairs = zip(places(outputs), places(gradients), gradients, strict=True)
         if any(given not in (None, own) and gradient.ndim for own, given, gradient in pairs):
-            _note("a backward pass from a gradient on another device")
+            note("a backward pass from a gradient on another device")
         run = functools.partial(engine, outputs, gradients, *args, **options)
         is_nested = threading.current_thread().name.startswith("backward")
         if any(places(outputs)) and torch._C._is_multithreading_enabled() and not is_nested:
@@ -251,12 +305,12 @@ def _patch_autograd(patch, backward_thread):
         result = _ruled(backward, ctx, *map(_placed, gradients, outputs))
         for given, own in zip(places(listed(result)), inputs, strict=False):
             if None not in (given, own) and given != own:
-                _note(f"{type(ctx).__name__} returns a gradient on another device")
+                note(f"{type(ctx).__name__} returns a gradient on another device")
         return result
 
-    patch.setattr(torch.autograd, "_engine_run_backward", run_engine)
-    patch.setattr(torch.autograd.Function, "apply", classmethod(run_forward))
-    patch.setattr(BackwardCFunction, "apply", run_backward)
+    patch(torch.autograd, "_engine_run_backward", run_engine)
+    patch(torch.autograd.Function, "apply", classmethod(run_forward))
+    patch(BackwardCFunction, "apply", run_backward)
 
 
 class _PlacedGenerator(_Generator):
@@ -269,10 +323,6 @@ class _PlacedGenerator(_Generator):
     @property
     def device(self):
         return self._device
-
-
-class _Stream(torch.cpu.Stream):
-    cuda_stream = 0
 
 
 def _pin(address, size, flags):
@@ -292,31 +342,32 @@ def _patch_runtime(patch):
         "is_current_stream_capturing": False,
         "current_device": 0,
         "set_device": None,
-        "synchronize": None,
+        "_sleep": None,
         "get_device_name": "a pretend GPU",
         "get_device_properties": SimpleNamespace(uuid="pretend"),
         "mem_get_info": (_MEMORY, _MEMORY),
         "memory_allocated": 0,
         "memory_reserved": 0,
         "max_memory_allocated": 0,
-        "current_stream": _Stream(),
-        "Stream": _Stream(),
-        "stream": nullcontext(),
+        "get_device_capability": (9, 0),
         "device": nullcontext(),
-        "Event": torch.cpu.Event(),
         "cudart": SimpleNamespace(cudaHostRegister=_pin, cudaHostUnregister=_unpin),
     }
     for name, answer in answers.items():
-        patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    patch.setattr(torch, "Generator", _PlacedGenerator)
+        patch(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    for name in ("Stream", "Event", "stream", "current_stream", "synchronize"):
+        patch(torch.cuda, name, getattr(streams, name))
+    patch(torch._C, "_cuda_getCurrentRawStream", lambda _: streams.current_stream().cuda_stream)
+    patch(Tensor, "record_stream", lambda tensor, user: _storage(tensor).on_gpu.recorded.add(user))
+    patch(torch, "Generator", _PlacedGenerator)
     reduce = Tensor.__reduce_ex__
 
     def pickled(tensor, protocol):
         if _on_gpu(tensor):
-            _note("a pickled tensor, which would arrive on the sender's GPU")
+            note("a pickled tensor, which would arrive on the sender's GPU")
         return reduce(tensor, protocol)
 
-    patch.setattr(Tensor, "__reduce_ex__", pickled)
+    patch(Tensor, "__reduce_ex__", pickled)
 
 
 class _Kernels:
@@ -334,7 +385,8 @@ class _Kernels:
         def call(*args, **options):
             for struct in (each for each in args if isinstance(each, Arguments)):
                 if not all(_on_gpu(tensor) or not tensor.numel() for tensor in struct.tensors()):
-                    _note(f"{struct.struct_name} points to the host")
+                    note(f"{struct.struct_name} points to the host")
+                _queue_work_on(struct.tensors())
             with DisableTorchFunction():
                 return found(*args, **options)
 

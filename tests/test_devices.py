@@ -76,6 +76,28 @@ def on_a_thread(host, gpu):
     thread.join()
 
 
+def upload_aside(host):
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        return side, host.pin_memory().to(GPU, non_blocking=True)
+
+
+def read_too_early(host, gpu):
+    _, uploaded = upload_aside(host)
+    uploaded.record_stream(torch.cuda.current_stream())
+    uploaded + gpu
+
+
+def freed_too_early(host, gpu):
+    side, uploaded = upload_aside(host)
+    side.synchronize()
+    uploaded + gpu
+
+
+def refilled_too_early(host, gpu):
+    gpu.copy_(pinned := host.pin_memory(), non_blocking=True)
+    pinned.numpy().fill(7)
+
+
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -94,6 +116,9 @@ def on_a_thread(host, gpu):
         lambda host, gpu: torch.autograd.grad(host.requires_grad_().to(gpu).sum(), host)[0] + gpu,
         lambda host, gpu: backend_for(GPU).blender().blend(empty_frame(host), None),
         on_a_thread,
+        read_too_early,
+        freed_too_early,
+        refilled_too_early,
     ],
 )
 def test_the_pretence_catches(mistake):
@@ -177,5 +202,5 @@ def test_the_api_takes_what_is_small_from_the_host():
 
 
 def test_the_cuda_back_end_keeps_its_own_buffers_on_the_gpu():
-    with pretend_gpu(emulated=True):
+    with pretend_gpu("emulated"):
         assert max(step_errors(True, GPU).values()) < 1e-2

@@ -6,22 +6,26 @@ be rid of it again, so it is installed in a process of its own.
 """
 
 import ctypes
+import dataclasses
 import itertools
 import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_ulonglong, c_void_p
 
+import torch
 from cuda.bindings.driver import CUresult
 
 from splatkit.kernels.arguments import Arguments, struct_type
+from splatkit.kernels.cuda import compiler, gpu
 from splatkit.kernels.cuda.driver import Launch
 from tests.emulator import EmulatedDriver
 from tests.emulator.build import run_compiler
+from tests.emulator.driver import _KernelEntry, _load
 
 _STUB = """
 extern "C" {
 void* (*find_function)(const char*);
 int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long long, int*) {
-  *function = find_function(name);
+  *function = find_function ? find_function(name) : nullptr;
   return 0;
 }
 }
@@ -29,6 +33,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
 _OUT = POINTER(c_void_p)
 _SIGNATURES = {
     "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDevicePrimaryCtxRetain": [_OUT, c_int],
     "cuCtxGetCurrent": [_OUT],
@@ -52,10 +57,12 @@ FIRST_CONTEXT = 0x7F00_0000_0000  # handles need all of their 64 bits
 
 
 class FakeGpu:
-    """`kernels` maps each kernel that may be launched to the name of its argument struct."""
+    """Subclasses may look at the memory that work points to, in `_bind`."""
 
-    def __init__(self, folder, kernels):
-        self._kernels = {kernel.name: (kernel, struct) for kernel, struct in kernels.items()}
+    def __init__(self, folder):
+        self._compiled = {}
+        gpu.compile_kernel = self._compile
+        self._emulator = EmulatedDriver()
         self._handles = itertools.count(FIRST_CONTEXT + 0x100, 8)
         self._thread = threading.local()
         self.reset()
@@ -86,6 +93,10 @@ class FakeGpu:
         """The calling thread's stack of contexts."""
         return vars(self._thread).setdefault("contexts", [])
 
+    @property
+    def _is_capturing(self):
+        return vars(self._thread).get("captured") in self.captures
+
     def live(self, kind):
         return [content for found, _, content in self.objects.values() if found == kind]
 
@@ -93,6 +104,16 @@ class FakeGpu:
         handle = next(self._handles)
         self.objects[handle] = (kind, self.contexts[-1], content)
         return handle
+
+    def _compile(self, kernel, architecture):
+        """An image is known by its address when it is loaded."""
+        module = compiler.compile_kernel(kernel, architecture)
+        self._compiled[ctypes.cast(module.image, c_void_p).value] = kernel, module.image
+        return module
+
+    def _bind(self, spans, work):
+        """What to queue for `work`, which points to the (address, least size) of `spans`."""
+        return work
 
     def _get(self, kind, handle):
         assert self.objects[handle][:2] == (kind, self.contexts[-1]), "another context's handle"
@@ -117,18 +138,24 @@ class FakeGpu:
 
         return call
 
+    def _torch_stream(self):
+        return torch._C._cuda_getCurrentRawStream(self.contexts[-1] - FIRST_CONTEXT)
+
     def _enqueue(self, stream, work):
         assert self.contexts, "no current context"
-        if stream != LEGACY_STREAM:
-            self._get("stream", stream)
         if stream in self.captures:
+            self._get("stream", stream)
             self.captures[stream].append(work)
         else:
+            assert stream == (self._torch_stream() or LEGACY_STREAM), "not torch's current stream"
             self.streams_used.append((self.contexts[-1] - FIRST_CONTEXT, stream))
             work()
 
     def cuInit(self, flags):
         assert flags == 0
+
+    def cuDriverGetVersion(self, version):
+        version[0] = 13000
 
     def cuDeviceGet(self, device, ordinal):
         assert "cuInit" in self.calls
@@ -148,28 +175,32 @@ class FakeGpu:
         context[0] = self.contexts.pop()
 
     def cuModuleLoadData(self, module, image):
-        assert not self.captures, "loading may synchronise"
-        is_cubin = ctypes.string_at(image, 4) == b"\x7fELF"
+        assert not self._is_capturing, "loading may synchronise"
+        kernel, whole = self._compiled[image]
+        is_cubin = whole.startswith(b"\x7fELF")
         assert is_cubin or ctypes.string_at(image).rstrip().endswith(b"}")
-        module[0] = self.make("module", "cubin" if is_cubin else "ptx")
+        module[0] = self.make("module", (kernel, "cubin" if is_cubin else "ptx"))
 
     def cuModuleGetFunction(self, function, module, name):
-        assert not self.captures, "loading may synchronise"
-        self._get("module", module)
-        function[0] = self.make("function", self._kernels[name.decode()])
+        assert not self._is_capturing, "loading may synchronise"
+        kernel = dataclasses.replace(self._get("module", module)[0], name=name.decode())
+        entry = _KernelEntry.in_dll(_load(kernel.source, kernel.defines), f"entry_{kernel.name}")
+        function[0] = self.make("function", (kernel, entry.argument_type.decode()))
 
     def cuLaunchKernel(self, function, *arguments):
         *sizes, shared_bytes, stream, parameters, extra = arguments
         assert (shared_bytes, extra) == (0, None)
         kernel, struct_name = self._get("function", function)
-        struct = ctypes.string_at(parameters[0], ctypes.sizeof(struct_type(struct_name)))
-        named = Arguments.__new__(Arguments)
-        named.struct_name = struct_name
-        launch = Launch(kernel, tuple(sizes[:3]), tuple(sizes[3:]), named, struct)
-        self._enqueue(stream, lambda: EmulatedDriver()._run(launch))
+        given = Arguments.__new__(Arguments)
+        given.struct_name, given.values, kind = struct_name, {}, struct_type(struct_name)
+        given.struct = kind.from_buffer_copy(ctypes.string_at(parameters[0], ctypes.sizeof(kind)))
+        launch = Launch(kernel, tuple(sizes[:3]), tuple(sizes[3:]), given, bytes(given.struct))
+        spans = [(address, 0) for address in _pointers(given.struct)]
+        self._enqueue(stream, self._bind(spans, lambda: self._emulator._run(launch)))
 
     def cuMemsetD8Async(self, address, value, size, stream):
-        self._enqueue(stream, lambda: ctypes.memset(address, value, size))
+        work = self._bind([(address, size)], lambda: ctypes.memset(address, value, size))
+        self._enqueue(stream, work)
 
     def cuStreamCreate(self, stream, flags):
         stream[0] = self.make("stream", flags)
@@ -181,7 +212,7 @@ class FakeGpu:
     def cuStreamBeginCapture(self, stream, mode):
         assert self._get("stream", stream) == 1, "would bar other threads from the legacy stream"
         assert mode == 2, "would bar allocations"
-        self.captures[stream] = []
+        self.captures[stream], self._thread.captured = [], stream
 
     def cuStreamEndCapture(self, stream, graph):
         recorded = self.captures.pop(stream)
@@ -202,3 +233,11 @@ class FakeGpu:
 
     def cuGraphExecDestroy(self, executable):
         self._free("executable", executable)
+
+
+def _pointers(struct):
+    for name, kind in struct._fields_:
+        if issubclass(kind, ctypes.Structure):
+            yield from _pointers(getattr(struct, name))
+        elif kind is c_void_p and getattr(struct, name):
+            yield getattr(struct, name)

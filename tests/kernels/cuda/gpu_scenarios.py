@@ -15,9 +15,7 @@ from tests.kernels.cuda.fake_gpu import FIRST_CONTEXT, LEGACY_STREAM, FakeGpu
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    kernels = dict.fromkeys(PrefixSum.KERNELS, "PrefixSumArguments")
-    kernels |= dict.fromkeys(RadixSort.KERNELS, "RadixPassArguments")
-    return FakeGpu(tmp_path_factory.mktemp("driver"), kernels)
+    return FakeGpu(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture
@@ -58,7 +56,7 @@ def test_a_sort_gets_through_the_bindings(gpu):
     count = torch.tensor([5000], dtype=torch.int32)
     keys, values = RadixSort(GpuDriver("cuda:0"), 5000, "cpu").sort(keys, -keys, count, 13)
     assert keys.tolist() == (-values).tolist() == list(range(1, 5001))
-    assert gpu.live("module") == ["cubin"]
+    assert {kind for _, kind in gpu.live("module")} == {"cubin"}
     assert set(gpu.streams_used) == {(0, LEGACY_STREAM)}
 
 
@@ -150,7 +148,7 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx(gpu):
     work = Work(GpuDriver("cuda:0"))
     work()
     assert work.is_done()
-    assert gpu.live("module") == ["ptx"]
+    assert {kind for _, kind in gpu.live("module")} == {"ptx"}
 
 
 def test_gpus_that_cannot_be_used(gpu):
