@@ -35,9 +35,9 @@ WEBGPU = ["--enable-unsafe-webgpu", "--enable-features=Vulkan"]
 SOFTWARE = ["--use-vulkan=swiftshader", "--use-angle=swiftshader"]
 UNTHROTTLED = ["--disable-gpu-vsync", "--disable-frame-rate-limit"]
 PAGE = b"""<!DOCTYPE html><link rel="icon" href="data:,"><body style="margin: 0; height: 100vh">
-<script type="importmap">{"imports": {"three": "/peers/three/build/three.module.js",
-"three/addons/": "/peers/three/examples/jsm/"}}</script>"""
-MEASURE = "async (job) => (await import('/viewers.js')).measure(job)"
+<script type="importmap">{"imports": {"three": "./peers/three/build/three.module.js",
+"three/addons/": "./peers/three/examples/jsm/"}}</script>"""
+MEASURE = "async (job) => (await import('./viewers.js')).measure(job)"
 ADAPTER = "navigator.gpu.requestAdapter().then(({ info }) => `${info.vendor} ${info.architecture}`)"
 
 
@@ -46,7 +46,7 @@ def peer_files() -> dict[str, Path]:
     options = ["--prefix", str(folder), "--ignore-scripts", "--legacy-peer-deps", "--silent"]
     subprocess.run([shutil.which("npm") or "npm", "install", *options, *PEERS], check=True)
     root = folder / "node_modules"
-    return {f"/peers/{path.relative_to(root).as_posix()}": path for path in root.rglob("*.*")}
+    return {f"./peers/{path.relative_to(root).as_posix()}": path for path in root.rglob("*.*")}
 
 
 def subdivided(model: splatkit.Gaussians, count: int) -> splatkit.Gaussians:
@@ -114,7 +114,7 @@ def main() -> None:
                 kind = "GPU" if flags.gpu else "software rendering"
                 print(f"Chromium {browser.version}, {kind} ({page.evaluate(ADAPTER)})")
                 print(f"{len(model):,} Gaussians, {width}x{height}; PSNR against splatkit.render")
-            result = page.evaluate(MEASURE, job | {"name": name, "url": f"/model{suffix}"})
+            result = page.evaluate(MEASURE, job | {"name": name, "url": f"model{suffix}"})
             page.close()
             png = base64.b64decode(result["picture"].partition(",")[2])
             if flags.pictures:

@@ -28,12 +28,12 @@ export async function measure(job) {
 }
 
 async function splatkit({ url, width, height, fieldOfView, near }, useWebGpu) {
-  const { invert, multiply, scaling } = await import("/src/core/algebra.js");
-  const { requestDevice } = await import("/src/gpu/device.js");
-  const { GpuRenderer } = await import("/src/gpu/renderer.js");
-  const { GlRenderer } = await import("/src/gl/renderer.js");
-  const { loadLayer } = await import("/src/loading/client.js");
-  const { refer } = await import("/src/loading/files.js");
+  const { invert, multiply, scaling } = await import("./src/core/algebra.js");
+  const { requestDevice } = await import("./src/gpu/device.js");
+  const { GpuRenderer } = await import("./src/gpu/renderer.js");
+  const { GlRenderer } = await import("./src/gl/renderer.js");
+  const { loadLayer } = await import("./src/loading/client.js");
+  const { refer } = await import("./src/loading/files.js");
   const canvas = document.body.appendChild(document.createElement("canvas"));
   const gl =
     !useWebGpu && canvas.getContext("webgl2", { alpha: false, antialias: false, depth: false });
@@ -62,7 +62,7 @@ async function splatkit({ url, width, height, fieldOfView, near }, useWebGpu) {
 async function spark({ url, width, height, fieldOfView, near }) {
   const THREE = await import("three");
   const { SparkRenderer, SplatMesh } = await import(
-    "/peers/@sparkjsdev/spark/dist/spark.module.js"
+    "./peers/@sparkjsdev/spark/dist/spark.module.js"
   );
   const renderer = new THREE.WebGLRenderer({ antialias: false });
   renderer.setSize(width, height);
@@ -94,7 +94,7 @@ async function spark({ url, width, height, fieldOfView, near }) {
 }
 
 async function supersplat({ url, fieldOfView }) {
-  const folder = "/peers/@playcanvas/supersplat-viewer";
+  const folder = "./peers/@playcanvas/supersplat-viewer";
   const { createViewer } = await import(`${folder}/public/index.js`);
   const { defaultSettings } = await import(`${folder}/dist/settings.js`);
   document.head.insertAdjacentHTML(

@@ -1,16 +1,28 @@
 """Which requests the viewer's servers answer.
 
-Any page open in the user's browser can send requests to a local port. It then either names its own
-site in `Origin`, or, having pointed its own domain at this machine, in `Host`.
+Any program on the machine can reach a local port, so every path begins with a secret. A cookie
+would not do: browsers send it to the servers on all of a host's ports.
+
+Any page open in the user's browser can send requests too. It then either names its own site in
+`Origin`, or, having pointed its own domain at this machine, in `Host`.
 """
 
 import ipaddress
 import re
+import secrets
 import socket
 
 LOOPBACK = "127.0.0.1"
+NO_SECRET = "Open the whole link that splatkit printed. It is new at each start."
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::([0-9]{1,5}))?")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def path_behind(secret: str, target: str) -> str | None:
+    """What follows "/SECRET" in a request's target, less the query. None without the secret."""
+    given, slash, rest = target.partition("?")[0].removeprefix("/").partition("/")
+    is_known = secrets.compare_digest(given.encode(errors="replace"), secret.encode())
+    return slash + rest if is_known else None
 
 
 def refusal(host_header: str | None, origin_header: str | None, bound_host: str) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +10,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.framing import Framing
 from splatkit.products.drawable import Drawable
 from splatkit.scenes import Scene
+from splatkit.viewer.ports import Listener
 from splatkit.viewer.server_view import ServerView
 from splatkit.viewer.subject import Rendering
 from splatkit.viewer.web_server import WebServer
@@ -32,7 +32,7 @@ class DrawableSubject:
 
 
 def show_drawable(
-    listener: socket.socket,
+    listener: Listener,
     bound_host: str,
     path: Path,
     model: Drawable,

@@ -15,7 +15,7 @@ import viser
 from websockets.asyncio import server as websocket_server
 from websockets.http11 import Request, Response
 
-from splatkit.viewer.access import LOOPBACK
+from splatkit.viewer.access import LOOPBACK, NO_SECRET, path_behind
 from splatkit.viewer.viser_page import viser_page
 from splatkit.viewer.web_server import FrameSource
 
@@ -29,7 +29,7 @@ _connection_log.setLevel(logging.CRITICAL)
 
 class GuardedViser(viser.ViserServer):
     def __init__(self, title: str) -> None:
-        self._secret_path = f"/{secrets.token_hex()}"
+        self._secret = secrets.token_hex()
         options = {
             "process_request": self._check,
             "create_connection": _PacedConnection,
@@ -42,7 +42,7 @@ class GuardedViser(viser.ViserServer):
         if not calls:
             self.stop()
             raise RuntimeError(f"viser {viser.__version__} starts its server in an unknown way")
-        self.frame_source = FrameSource(viser_page(title), self.get_port(), self._secret_path)
+        self.frame_source = FrameSource(viser_page(title), self.get_port(), self._secret)
         self.gui.configure_theme(
             dark_mode=True, show_logo=False, show_share_button=False, brand_color=(255, 140, 60)
         )
@@ -55,11 +55,9 @@ class GuardedViser(viser.ViserServer):
             super().stop()
 
     def _check(self, connection: _PacedConnection, request: Request) -> Response | None:
-        if secrets.compare_digest(
-            request.path.encode(errors="replace"), self._secret_path.encode()
-        ):
+        if path_behind(self._secret, request.path) == "":
             return None
-        return connection.respond(HTTPStatus.FORBIDDEN, "Open the address that splatkit printed.")
+        return connection.respond(HTTPStatus.FORBIDDEN, NO_SECRET)
 
 
 class _PacedConnection(websocket_server.ServerConnection):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -20,7 +19,7 @@ from splatkit.viewer.curves import Curve, PsnrProbe
 from splatkit.viewer.drawn import DrawableSubject
 from splatkit.viewer.exporting import Exporter, tell
 from splatkit.viewer.pacing import Budget
-from splatkit.viewer.ports import announce
+from splatkit.viewer.ports import Listener, announce
 from splatkit.viewer.server_view import ServerView
 from splatkit.viewer.subject import SplatSubject
 from splatkit.viewer.web_server import WebServer
@@ -35,7 +34,7 @@ _SHORTEST_TURN, _LONGEST_TURN = 0.05, 1.0
 
 @contextmanager
 def watch(
-    listener: socket.socket, bound_host: str, run: LiveRun
+    listener: Listener, bound_host: str, run: LiveRun
 ) -> Iterator[Callable[[Progress], None]]:
     """With its first two arguments bound, a `Watcher`."""
     is_field = isinstance(run.preview(), RadianceField)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -18,6 +17,7 @@ from splatkit.kernels.backend import describe_device
 from splatkit.scenes import Scene
 from splatkit.viewer.exhibits import Exhibit, models_of
 from splatkit.viewer.modes import Mode
+from splatkit.viewer.ports import Listener
 from splatkit.viewer.site import Site
 from splatkit.viewer.subject import SplatSubject
 from splatkit.viewer.text import brief
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 
 
 def show(
-    listener: socket.socket,
+    listener: Listener,
     bound_host: str,
     exhibits: Sequence[Exhibit],
     *,

@@ -8,14 +8,15 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from splatkit.viewer.access import LOOPBACK, is_borrowed, refusal
+from splatkit.viewer.access import LOOPBACK, NO_SECRET, is_borrowed, path_behind, refusal
+from splatkit.viewer.ports import Listener
 
 SERVER_VIEW_PATH = "/server/"
 USERS_FILES = "/files/"
@@ -48,28 +49,27 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class FrameSource:
-    """The server view's page, and the private port and path of its websocket."""
+    """The server view's page, and the private port and the secret of its websocket."""
 
     page: bytes
     port: int
-    secret_path: str
+    secret: str = field(repr=False)
 
 
 class WebServer(ThreadingHTTPServer):
     """Answers on `listener`, from other threads, until closed. `bound_host` is the user's --host.
 
     Attributes:
-        find: the content under a URL path. Nothing else is ever read. Where it has no page,
-            `/` leads to the server view.
+        find: the content under a URL path, less the listener's secret. Nothing else is ever
+            read. Where it has no page, `/` leads to the server view.
         frames_wanted: set once somebody asks for the server view, who then waits for `offer`.
     """
 
-    def __init__(
-        self, listener: socket.socket, bound_host: str, find: Finder = lambda _: None
-    ) -> None:
+    def __init__(self, listener: Listener, bound_host: str, find: Finder = lambda _: None) -> None:
         super().__init__((LOOPBACK, 0), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.bound_host, self.find = listener, bound_host, find
+        self.secret = listener.secret
         self.frames_wanted, self._offered = threading.Event(), threading.Event()
         self._frames: FrameSource | str = ""
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
@@ -104,10 +104,12 @@ class _Handler(BaseHTTPRequestHandler):
         """The terminal belongs to the command."""
 
     def do_GET(self) -> None:
-        path = unquote(self.path.partition("?")[0], errors="surrogateescape")
-        path = "/index.html" if path == "/" else path
-        if reason := self._refusal():
+        behind = path_behind(self.server.secret, self.path)
+        path = "/index.html" if behind == "/" else unquote(behind or "", errors="surrogateescape")
+        if reason := NO_SECRET if behind is None else self._refusal():
             self._say(HTTPStatus.FORBIDDEN, reason)
+        elif not path:  # The page's own links are relative, so they need the slash.
+            self._say(HTTPStatus.FOUND, "", Location=f"{self.server.secret}/")
         elif (content := self.server.find(path)) is not None:
             self._send_file(path, content)
         elif path == SERVER_VIEW_PATH or f"{path}/" == SERVER_VIEW_PATH:
@@ -163,7 +165,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.sendfile(body, 0, size)
 
     def _relay(self, frames: FrameSource) -> None:
-        lines = [f"GET {frames.secret_path} HTTP/1.1", f"Host: {LOOPBACK}"]
+        lines = [f"GET /{frames.secret} HTTP/1.1", f"Host: {LOOPBACK}"]
         lines += ["Connection: Upgrade", "Upgrade: websocket"]
         for name, value in self.headers.items():
             if name.lower().startswith("sec-websocket-"):

@@ -1,6 +1,9 @@
 import json
 import socket
 import struct
+import sys
+from contextlib import redirect_stdout
+from urllib.parse import urlsplit
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -8,6 +11,7 @@ from websockets.sync.client import connect
 
 import splatkit
 from splatkit.core.errors import InputError
+from splatkit.viewer import ports
 from splatkit.viewer.access import LOOPBACK
 from splatkit.viewer.guarded_viser import GuardedViser
 from splatkit.viewer.ports import address_of, announce, listen
@@ -15,6 +19,10 @@ from splatkit.viewer.web_server import WebServer
 from tests.viewer.serving import fetch, showing
 
 ODD_NAME = "a <b>&amp; #1 %41 é?.ply"
+
+
+def site_of(url):
+    return f"http://{urlsplit(url).netloc}"
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +93,50 @@ def test_other_sites_are_refused(url, path, headers):
     assert fetch(url, path, **headers).status == 403
 
 
+@pytest.mark.parametrize(
+    "path", ["/", "/scene.json", "/src/app/main.js", "/files/3/run.ply", "/server/", "/absent"]
+)
+def test_nothing_is_answered_without_the_secret(url, path):
+    secret = urlsplit(url).path.strip("/")
+    for start in "", f"/{secret[:-1]}", f"/{secret}0", f"/x/{secret}", "/%ff":
+        for method in "GET", "HEAD":
+            response = fetch(site_of(url), f"{start}{path}?{secret}", method)
+            assert response.status == 403
+            assert secret not in f"{response.headers}{response.body}"
+
+
+def test_the_secret_is_new_each_time_and_no_header_passes_it_on(url):
+    secret = urlsplit(url).path.strip("/")
+    with listen(LOOPBACK, 0) as other:
+        assert len(secret) == 32 and other.secret != secret and other.secret not in repr(other)
+    for path in "/", "/scene.json":
+        response = fetch(url, path)
+        assert response.headers["Referrer-Policy"] == "no-referrer"
+        assert "Set-Cookie" not in response.headers and secret.encode() not in response.body
+    assert fetch(url, "").headers["Location"] == f"{secret}/"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such permissions")
+def test_other_users_find_the_secret_in_no_file_log_or_command_line(tmp_path, monkeypatch, caplog):
+    caplog.set_level("DEBUG")
+    output, opened = tmp_path / "job.out", []
+
+    def browser(address):
+        (page,) = tmp_path.glob("*.html")
+        opened.extend([address, page.stat().st_mode & 0o777, page.read_text()])
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(ports.webbrowser, "open", browser)
+    monkeypatch.setattr(ports, "_BROWSER_START_SECONDS", 0)
+    with listen(LOOPBACK, 0) as listener, output.open("w") as file, redirect_stdout(file):
+        output.chmod(0o664)
+        announce(listener)
+        ports._open_privately(link := address_of(listener))
+    assert output.read_text() == f"Open {link}\n" and output.stat().st_mode & 0o777 == 0o600
+    assert listener.secret not in caplog.text + opened[0]
+    assert opened[1] == 0o600 and link in opened[2] and list(tmp_path.iterdir()) == [output]
+
+
 def test_a_link_from_another_site_and_a_forwarded_port_work(url):
     headers = {"Sec_Fetch_Site": "cross-site", "Sec_Fetch_Mode": "navigate", "Host": "localhost:9"}
     response = fetch(url, "/scene.json", **headers)
@@ -103,10 +155,17 @@ def test_the_websocket_is_open_to_its_own_page_only():
         assert fetch(url).headers["Location"] == "server/"
         assert b"<title>&lt;i&gt;title - splatkit</title>" in fetch(url, "/server/").body
         public = url.replace("http", "ws") + "server"
-        with connect(public, origin=url.rstrip("/"), **options) as websocket:
+        with connect(public, origin=site_of(url), **options) as websocket:
             assert isinstance(websocket.recv(30), bytes)
         private = f"ws://{LOOPBACK}:{server.get_port()}/"
-        for address, origin in ((public, "http://other.example"), (private, None)):
+        assert fetch(private, "/").status == 403
+        for address, origin in (
+            (public, "http://other.example"),
+            (public.replace(f"{listener.secret}/", ""), site_of(url)),
+            (public.replace(listener.secret, "0" * 32), None),
+            (private, None),
+            (private + listener.secret, None),
+        ):
             with pytest.raises(InvalidStatus, match="403"):
                 connect(address, origin=origin, **options)
     assert server.request_share_url() is None
@@ -114,9 +173,10 @@ def test_the_websocket_is_open_to_its_own_page_only():
 
 
 def test_a_dropped_download_is_no_news(url, capsys):
-    with socket.create_connection((LOOPBACK, int(url.split(":")[2][:-1]))) as connection:
+    with socket.create_connection((LOOPBACK, urlsplit(url).port)) as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        connection.sendall(b"GET /files/3/run.ply HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        target = f"{urlsplit(url).path}files/3/run.ply"
+        connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
     assert fetch(url, "/scene.json").status == 200
     assert capsys.readouterr().err == ""
 

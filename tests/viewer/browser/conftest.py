@@ -14,8 +14,8 @@ from splatkit.viewer.web_server import WebServer
 from tests.viewer.browser.pages import Lab, node_modules
 
 LAB = b"""<link rel="icon" href="data:,"><script type="importmap">{"imports": {
-"three/webgpu": "/node_modules/three/build/three.webgpu.js",
-"three/tsl": "/node_modules/three/build/three.tsl.js"}}</script>"""
+"three/webgpu": "./node_modules/three/build/three.webgpu.js",
+"three/tsl": "./node_modules/three/build/three.tsl.js"}}</script>"""
 
 
 class Site:
@@ -26,11 +26,11 @@ class Site:
         self.files |= {"/lab.html": LAB, "/lab.js": Path(__file__).with_name("lab.js")}
 
     def add(self, path):
-        """Serves a file, or a folder's files, and returns the URL's path."""
+        """Serves a file, or a folder's files, and returns its URL from the page."""
         folder = f"/files/{len(self.files)}/"
         for file in path.iterdir() if path.is_dir() else [path]:
             self.files[folder + file.name] = file
-        return folder + ("" if path.is_dir() else path.name)
+        return folder[1:] + ("" if path.is_dir() else path.name)
 
     def show(self, *paths, title="test", **options):
         """Makes the page open these files, and returns its URL."""
@@ -43,7 +43,7 @@ class Site:
 def site():
     site = Site()
     with listen(LOOPBACK, 0) as listener, WebServer(listener, LOOPBACK, site.files.get):
-        site.url = address_of(listener).rstrip("/") + "/"
+        site.url = address_of(listener)
         yield site
 
 

@@ -1,17 +1,17 @@
 // The renderers without the page around them. pages.py calls these functions.
 
-import { multiply } from "/src/core/algebra.js";
-import { frameSample, sampleOf } from "/src/core/framing.js";
-import { StoredLayer } from "/src/core/layer.js";
-import { GlRenderer } from "/src/gl/renderer.js";
-import { readBuffer, requestDevice, submit } from "/src/gpu/device.js";
-import { GpuRenderer } from "/src/gpu/renderer.js";
-import { RadixSort } from "/src/gpu/sort.js";
-import { ask } from "/src/loading/client.js";
-import { refer } from "/src/loading/files.js";
-import { spawnWorker } from "/src/loading/spawn.js";
-import { openOnnx } from "/src/onnx/open.js";
-import { servedRuntime } from "/src/app/served-runtime.js";
+import { multiply } from "./src/core/algebra.js";
+import { frameSample, sampleOf } from "./src/core/framing.js";
+import { StoredLayer } from "./src/core/layer.js";
+import { GlRenderer } from "./src/gl/renderer.js";
+import { readBuffer, requestDevice, submit } from "./src/gpu/device.js";
+import { GpuRenderer } from "./src/gpu/renderer.js";
+import { RadixSort } from "./src/gpu/sort.js";
+import { ask } from "./src/loading/client.js";
+import { refer } from "./src/loading/files.js";
+import { spawnWorker } from "./src/loading/spawn.js";
+import { openOnnx } from "./src/onnx/open.js";
+import { servedRuntime } from "./src/app/served-runtime.js";
 
 const worker = spawnWorker();
 const opened = new Map();

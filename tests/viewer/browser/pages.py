@@ -65,7 +65,7 @@ class Lab:
         self.site, self.page = site, page
 
     def call(self, name, argument):
-        script = "async ([name, argument]) => (await import('/lab.js'))[name](argument)"
+        script = "async ([name, argument]) => (await import('./lab.js'))[name](argument)"
         return self.page.evaluate(script, [name, argument])
 
     def draw(self, *files, camera=CAMERA, background=(0, 0, 0), **options):

@@ -16,7 +16,7 @@ VIEWER = resource_folder("viewer")
 # The camera looks along -z from (0, 0, 3) at a wall through the origin.
 DRAW = """async ({ url, orthographic, reversed }) => {
     const THREE = await import("three/webgpu");
-    const { SplatRenderer } = await import("/src/three/index.js");
+    const { SplatRenderer } = await import("./src/three/index.js");
     window.made ??= {};
     const options = { reversedDepthBuffer: reversed };
     const renderer = made[reversed]?.renderer ?? new THREE.WebGPURenderer(options);
@@ -28,7 +28,7 @@ DRAW = """async ({ url, orthographic, reversed }) => {
         : new THREE.PerspectiveCamera(45, 1.5, 0.1, 20);
     camera.position.z = 3;
     const material = new THREE.MeshBasicMaterial({ color: "#3366cc" });
-    const runtime = url.endsWith("onnx") ? await import("/onnx/ort.bundle.min.mjs") : undefined;
+    const runtime = url.endsWith("onnx") ? await import("./onnx/ort.bundle.min.mjs") : undefined;
     const model = await splats.load(url, { runtime });
     const group = new THREE.Group().add(model);
     group.position.x = 0.25;
@@ -72,7 +72,7 @@ def test_the_example_page(site, open_page, tmp_path):
     model = cloud(200, 0)
     model.sh0[:] = model.sh0.new_tensor([-2, 2, -2])
     url = site.add(saved(model, tmp_path / "green.spz"))
-    page = open_page(f"{site.url}examples/three.html?model={url}", width=160, height=120)
+    page = open_page(f"{site.url}examples/three.html?model=../{url}", width=160, height=120)
     page.get_by_text("200 Gaussians").wait_for()
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     red, green, _ = pixels_of(page.screenshot()).T
