@@ -115,6 +115,7 @@ def _export(
     arguments: Sequence[str],
 ) -> Facts:
     from splatkit.compress.subject import is_shown_by
+    from splatkit.training.held_out import seen_by
 
     if not len(model):
         raise InputError(flags.model, "holds no Gaussians", "Pass another model")
@@ -123,6 +124,8 @@ def _export(
         cause = "The model does not look like its photos, as after a move or a crop"
         log.warning(f"Going on without {scene.path}. {cause}.")
         scene = None
+    if scene:
+        model = replace(model, seen=seen_by(flags.model, scene, model.seen))
     subject, flags = subject_of(model, flags, scene)
     return write(replace(subject, tune_on_photos=not _learned_exposure(flags.model)), flags)
 

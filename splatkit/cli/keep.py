@@ -29,7 +29,7 @@ def kept(model: Gaussians, keep: Keep | None, scene: Scene | None) -> Gaussians:
     from splatkit.compress.subject import Subject
     from splatkit.core import elastic
 
-    count = keep.rows(len(model), model.sh_degree)
+    count = keep.rows(len(model), model.sh_degree, model.seen)
     if elastic.is_elastic(model):
         return elastic.subset(model, count)
     say_pruned(count, len(model))

@@ -16,7 +16,7 @@ from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
-from splatkit.core.sizes import parse_size
+from splatkit.core.sizes import parse_size_flag
 from splatkit.scenes.options import SceneOptions
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Flags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "mesh", arguments)
     flags.check()
-    memory = parse_size("--memory", flags.memory)
+    memory = parse_size_flag("--memory", flags.memory)
     from splatkit.products.fusion import fuse
     from splatkit.products.mesh import open3d
     from splatkit.products.mesh_files import mesh_writer

@@ -7,7 +7,7 @@ import tyro
 
 from splatkit.core.errors import InputError
 from splatkit.core.keep import Keep
-from splatkit.core.sizes import parse_size
+from splatkit.core.sizes import parse_size_flag
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Budget:
         kept = Keep.parse("--keep", self.keep).size if self.keep is not None else 0
         if kept and self.size is not None:
             raise InputError("--keep", "is a size, and so is --size", "Pass one of them")
-        return (kept or None) if self.size is None else max(1, parse_size("--size", self.size))
+        return (kept or None) if self.size is None else max(1, parse_size_flag("--size", self.size))
 
     def count(self, available: int) -> int | None:
         """How many of `available` Gaussians to keep, or None where that is left open."""

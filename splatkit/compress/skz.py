@@ -12,7 +12,7 @@ from splatkit.compress.contribution import Sensitivity, measure_sensitivity
 from splatkit.compress.pruning import MOST_CAMERAS, most_important, next_count, rounds_between
 from splatkit.compress.rate import Encoder, default_price, worth_keeping
 from splatkit.compress.tuning import tuning
-from splatkit.compress.views import evenly
+from splatkit.compress.views import RenderedView, evenly
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
 from splatkit.core.files import atomic_path
@@ -20,6 +20,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.formats.skz.values import with_sorted_axes
 from splatkit.formats.skz.writer import storable
 from splatkit.scenes import View
+from splatkit.scenes.identity import seen_in
 
 # Shares of the fine-tuning by which pruning is over, and at which rounding begins.
 _PRUNED_BY, _ROUNDED_AT = 0.4, 0.8
@@ -46,6 +47,9 @@ def compress_skz(
             is pruned, the more steps.
     """
     model = storable(model, path).to(model.device)
+    if steps != 0:
+        photos = [view for view in views if not isinstance(view, RenderedView)]
+        model = replace(model, seen=model.seen | seen_in(photos))
     cameras = evenly([view.camera for view in views], MOST_CAMERAS)
     log.info(f"Measuring {len(model):,} Gaussians from {len(cameras)} cameras.")
     sensitivity = measure_sensitivity(model, cameras)

@@ -91,7 +91,7 @@ class Tuner:
         )
         scene = scene_of(views, model.offset)
         self._method = _TuningMethod(Setup(scene, settings, model.device), model)
-        columns = model.columns().items()
+        columns, self._seen = model.columns().items(), model.seen
         self._table = Table({name: column.contiguous().clone() for name, column in columns})
         self._adam, self._report = Adam(self._method, model.device), report
         placement, schedule = InMemory(self._table), Schedule(steps, 0)
@@ -103,7 +103,8 @@ class Tuner:
         for now in self._trainer.run(lambda: schedule.progress >= progress):
             self._report(now)
         model = self._trainer.model().map_columns(torch.clone)
-        return replace(model, quaternions=torch.nn.functional.normalize(model.quaternions))
+        quaternions = torch.nn.functional.normalize(model.quaternions)
+        return replace(model, quaternions=quaternions, seen=self._seen)
 
     def keep(self, rows: Tensor) -> None:
         self._adam.release()

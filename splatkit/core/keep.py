@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 
 from splatkit.core.errors import InputError
+from splatkit.core.seen import Seen
 from splatkit.core.sizes import format_size, parse_size
 
 # A comma may only set off thousands, so that 1,5% is not taken for 15%.
@@ -15,7 +16,7 @@ _AMOUNT = re.compile(r"\s*([1-9]\d{0,2}(?:,\d{3}){1,5}|\d{1,18}(?:\.\d*)?|\.\d+)
 _UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 _REMEDY = "Pass a share above 0 and up to 100%, a count such as 50000, or a size such as 5MB"
 # More than the header of a PLY with every harmonic and comment.
-_PLY_HEADER_BYTES = 2000
+_PLY_HEADER_BYTES, _BYTES_PER_MARK = 2000, 22
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,16 @@ class Keep:
             return cls(subject, share=float(given))
         raise InputError(subject, f"is {given!r}", _REMEDY)
 
-    def rows(self, available: int, sh_degree: int) -> int:
+    def rows(self, available: int, sh_degree: int, seen: Seen | None = None) -> int:
         """How many of `available` Gaussians. A size is that of their PLY, and so of memory."""
         if self.share:
             return min(available, max(1, round(self.share * available)))
         if self.count:
             return min(available, self.count)
         row_bytes = 4 * (14 + 3 * (sh_degree + 1) ** 2)
-        if (fitting := math.floor((self.size - _PLY_HEADER_BYTES) / row_bytes)) < 1:
-            raise too_small(self.subject, self.size, _PLY_HEADER_BYTES + row_bytes)
+        header = _PLY_HEADER_BYTES + _BYTES_PER_MARK * len(seen.for_sharing() if seen else ())
+        if (fitting := math.floor((self.size - header) / row_bytes)) < 1:
+            raise too_small(self.subject, self.size, header + row_bytes)
         return min(available, fitting)
 
 

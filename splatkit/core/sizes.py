@@ -5,6 +5,7 @@ import re
 from splatkit.core.errors import InputError
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+_LEAST_BARE_BYTES = 100_000
 
 
 def parse_size(subject: str, text: str) -> int:
@@ -14,6 +15,15 @@ def parse_size(subject: str, text: str) -> int:
         raise InputError(subject, f"{text!r} is not a size", "Write it like 500MB or 24GB")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def parse_size_flag(subject: str, text: str) -> int:
+    """`parse_size`, but for a small number without a unit, which is hardly meant as bytes."""
+    size = parse_size(subject, text)
+    if size < _LEAST_BARE_BYTES and not text.strip()[-1].isalpha():
+        remedy = f"Write {text.strip()}MB, or {text.strip()}B if bytes are meant"
+        raise InputError(subject, f"{text!r} has no unit", remedy)
+    return size
 
 
 def format_size(size: float) -> str:

@@ -227,10 +227,12 @@ def open_ply(path: Path) -> PlyFile:
 def ply_header(elements: Iterable[tuple[str, int, np.dtype]], comments: Sequence[str]) -> bytes:
     """The header of a little-endian file, given each element's name, row count and row type."""
     type_names = {dtype: name for name, dtype in reversed(_TYPES.items())}
-    lines = ["ply", "format binary_little_endian 1.0", *(f"comment {text}" for text in comments)]
+    lines = ["ply", "format binary_little_endian 1.0"]
     for name, count, row in elements:
         lines.append(f"element {name} {count}")
         lines += [f"property {type_names[row[column]]} {column}" for column in row.names or ()]
+    # Last, since some readers take the third line for the first element.
+    lines += [f"comment {text}" for text in comments]
     return "\n".join([*lines, "end_header", ""]).encode()
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-import psutil
 
 from splatkit.core.errors import InputError
 
@@ -79,6 +78,8 @@ def relative_name(path: Path, name: str) -> PurePosixPath:
 
 def require_memory(path: Path, size: int) -> None:
     """Refuse a file whose decoded content, `size` bytes, could never be held here."""
+    import psutil
+
     memory = psutil.virtual_memory().total
     if size > memory:
         cause = f"needs {size / 1e9:,.1f} GB of memory, and this machine has {memory / 1e9:.1f} GB"

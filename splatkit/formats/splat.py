@@ -11,7 +11,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
 from splatkit.formats import packing
 from splatkit.formats.columns import alpha_to_logit, empty_model, fill_rows, scale_to_log
-from splatkit.formats.comments import to_comments
+from splatkit.formats.comments import drawing_comments
 from splatkit.formats.ply_file import BLOCK_ROWS
 from splatkit.formats.reading import damaged
 
@@ -36,7 +36,7 @@ def write_splat(model: Gaussians, path: Path) -> None:
             # Renderers clamp negative colours anyway.
             clipped += packing.count_outside(rgba, -torch.inf, 1.002)
     packing.warn_clipped(path, len(rows), colour=clipped)
-    if lost := ["view-dependent colour"] * (model.sh_degree > 0) + to_comments(model):
+    if lost := ["view-dependent colour"] * (model.sh_degree > 0) + drawing_comments(model):
         log.warning("%s: .splat cannot store %s; .spz and .sog can", path, ", ".join(lost))
 
 

@@ -86,7 +86,7 @@ def _open_privately(address: str) -> None:
         descriptor, name = tempfile.mkstemp(".html", "splatkit-view-", Path.home())
         page = Path(name)
         atexit.register(page.unlink, missing_ok=True)
-        with open(descriptor, "w", encoding="utf-8") as file:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(f'<meta http-equiv="refresh" content="0; url={address}">')
         webbrowser.open(page.as_uri())
         time.sleep(_BROWSER_START_SECONDS)

@@ -146,7 +146,7 @@ def test_a_method_s_own_tensors_reach_the_file(export, source):
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("10%", 900), (" 2.5 % ", 225), (".5", 4500), ("1", 1), ("1,500", 1500), ("1.5k", 1500)],
+    [("10%", 900), (" 2.5 % ", 225), (".5", 4500), ("1.0", 9000), ("1,500", 1500), ("1.5k", 1500)],
 )
 def test_keep_takes_shares_and_counts(text, count):
     assert Budget(keep=text).count(9000) == count
@@ -156,8 +156,9 @@ def test_keep_takes_shares_and_counts(text, count):
     ("words", "message"),
     [
         *(([f"--keep={text}"], "--keep") for text in ("0", "150%", "1.5", "-3", "1,5%", "nan")),
+        (["--size", "500"], "has no unit"),
         (["--size", "big"], "not a size"),
-        (["--size", "20"], "one Gaussian takes"),
+        (["--size", "20B"], "one Gaussian takes"),
         (["--steps", "5"], "is for .skz"),
         (["--sh-degree", "4"], "0 to 3"),
         (["--scale", "0"], "--scale"),

@@ -37,7 +37,7 @@ def showing(*paths, mode="browser", scene=None):
 
 
 def fetch(url, path="/", method="GET", **headers):
-    """`path` is sent as it is, after that of `url`, and underscores in the headers' names are hyphens."""
+    """`path` follows that of `url` as it is. Underscores in the headers' names are hyphens."""
     with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)) as connection:
         named = {name.replace("_", "-"): value for name, value in headers.items()}
         connection.request(method, urlsplit(url).path.rstrip("/") + path, headers=named)

@@ -10,6 +10,7 @@ import numpy as np
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.harmonics import MAX_SH_DEGREE
+from splatkit.core.seen import Seen
 from splatkit.formats.reading import parse_json, whole_number
 from splatkit.formats.skz.streams import WIDTHS
 from splatkit.formats.skz.tensors import TensorEntry
@@ -19,6 +20,7 @@ CHUNK_ROWS = 65_536
 ANCHOR_ROWS = 32
 POSITION_COMPONENTS = 3
 BASE_COMPONENTS = POSITION_COMPONENTS + value_count(0)
+_OPTIONAL = ("leading", "seen")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,7 @@ class Header:
     extras: list[TensorEntry]
     shared: list[TensorEntry]
     leading: list[TensorEntry]
+    seen: Seen
 
     @property
     def version(self) -> int:
@@ -56,7 +59,8 @@ class Header:
         def plain(item: Any) -> Any:
             return item.tolist() if isinstance(item, np.ndarray) else vars(item)
 
-        keys = {key: value for key, value in vars(self).items() if key != "leading" or value}
+        keys = vars(self) | {"seen": self.seen.to_lines()}
+        keys = {key: value for key, value in keys.items() if key not in _OPTIONAL or value}
         return json.dumps(keys, default=plain, separators=(",", ":")).encode()
 
     @classmethod
@@ -91,6 +95,7 @@ class Header:
             extras=extras,
             shared=shared,
             leading=leading,
+            seen=Seen.from_lines(found.get("seen", ())),
         )
 
 

@@ -68,6 +68,7 @@ def read_skz(path: Path) -> Gaussians:
         offset=tuple(header.offset.tolist()),
         background=tuple(header.background.tolist()),
         method=header.method,
+        seen=header.seen,
     )
     return with_ranks(model)
 

@@ -137,6 +137,7 @@ def encode_skz(
         ],
         shared=[entry for name, entry in tensors.items() if name not in leading],
         leading=[tensors[name] for name in leading],
+        seen=model.seen.for_sharing(),
     )
     records = [record(_chunk_parts(chunk, header, model)) for chunk in chunks]
     if header.shared:
