@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-
 from splatkit.core.errors import InputError
 
 # Real scenes expand up to about 30 times when decoded. Small files may expand as they like.
