@@ -101,16 +101,22 @@ def _queue_work_on(tensors):
 
 
 def _queue_copy(source, target, non_blocking):
-    """Only a copy from pinned memory can outlast its call."""
+    """A copy from or to pinned memory may happen at any time until the host has waited for it."""
     _queue_work_on([source, target])
     if _on_gpu(source) == _on_gpu(target):
         return
+    on_host, stream = target if _on_gpu(source) else source, streams.current_stream()
     if not non_blocking:
-        streams.current_stream().synchronize()
-    elif hasattr(_storage(source), "pinned"):
-        queued = source.detach().numpy()
-        sent = queued.tobytes()
-        streams.current_stream().copies_later(lambda: queued.tobytes() == sent)
+        stream.synchronize()
+    elif hasattr(_storage(on_host), "pinned"):
+        pinned = on_host.detach().numpy()
+        copied = pinned.copy()
+        if on_host is target:
+            pinned.reshape(-1).view("uint8").fill(255)
+            stream.then(lambda: pinned.__setitem__(..., copied))
+        else:
+            fault = "pinned memory that changed while a copy from it was queued"
+            stream.then(lambda: pinned.tobytes() == copied.tobytes() or note(fault))
 
 
 def _tensors(values):
@@ -137,6 +143,8 @@ def _moved(tensor, to_gpu, non_blocking=False):
         return tensor
     with DisableTorchFunction():
         moved = _Move.apply(tensor, to_gpu)
+        if non_blocking and not to_gpu:
+            _mark(moved, "pinned")
         _queue_copy(tensor, moved, non_blocking)
     return moved
 
@@ -149,8 +157,6 @@ def _to(tensor, *args, copy=False, **options):
     to_gpu = _on_gpu(tensor if like is None else like) or (device or CPU).type == "cuda"
     if like is None and device == CPU:
         to_gpu = False
-    if non_blocking and _on_gpu(tensor) and not to_gpu:
-        note("a copy to the host that nothing waits for")
     converted = tensor.to(dtype or tensor.dtype, copy=copy)
     return _moved(_placed(converted, _on_gpu(tensor)), to_gpu, non_blocking)
 

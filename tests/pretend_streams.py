@@ -15,7 +15,7 @@ faults = []
 _allocations = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 _handles = itertools.count(0x5000, 8)
-_host, _latest, _uploads = {}, {}, []
+_host, _latest, _copies = {}, {}, []
 
 
 def note(fault):
@@ -32,10 +32,10 @@ def _advance(clock, to):
 def _host_waits(clock):
     with _lock:
         _advance(_host, clock)
-        done = [upload for upload in _uploads if upload[1] <= _host.get(upload[0], 0)]
-        _uploads[:] = [upload for upload in _uploads if upload[1] > _host.get(upload[0], 0)]
-    if not all(is_unchanged() for *_, is_unchanged in done):
-        note("pinned memory that changed while a copy from it was queued")
+        done = [copy for copy in _copies if copy[1] <= _host.get(copy[0], 0)]
+        _copies[:] = [copy for copy in _copies if copy[1] > _host.get(copy[0], 0)]
+    for *_, finish in done:
+        finish()
 
 
 def synchronize(device=None):
@@ -55,10 +55,10 @@ class Stream:
                     note("memory that another stream may still be using")
                 allocation.uses[self] = self.clock[self]
 
-    def copies_later(self, is_unchanged):
-        """The latest work reads pinned memory at some time before the host has waited for it."""
+    def then(self, finish):
+        """Call `finish` when the host has waited for the latest work."""
         with _lock:
-            _uploads.append((self, self.clock[self], is_unchanged))
+            _copies.append((self, self.clock[self], finish))
 
     def wait_stream(self, other):
         _advance(self.clock, other.clock)

@@ -126,6 +126,15 @@ def test_the_pretence_catches(mistake):
         mistake(torch.ones(3), torch.ones(3, device=GPU))
 
 
+def test_a_copy_to_the_host_arrives_only_when_it_is_waited_for():
+    with pretend_gpu():
+        copy = torch.ones(3, device=GPU).to("cpu", non_blocking=True)
+        event = torch.cuda.current_stream().record_event()
+        assert copy.isnan().all()
+        event.synchronize()
+        assert copy.tolist() == [1, 1, 1]
+
+
 @pytest.fixture(scope="module")
 def trained(make_scene, tmp_path_factory):
     def run_as_threads(request, watchers):

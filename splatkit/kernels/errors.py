@@ -1,9 +1,11 @@
 """Failures of a GPU, its driver or its kernels. The command line prints each and exits with 1."""
 
+from splatkit.core.errors import RunFailed
+
 REPORT = "Please send us this message and the output of splatkit doctor"
 
 
-class DeviceError(RuntimeError):
+class DeviceError(RunFailed):
     """Its text is the whole message, with what to do."""
 
 

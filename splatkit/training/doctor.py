@@ -29,6 +29,8 @@ from splatkit.training.view_checks import crowded_playback_errors, crowded_step_
 _ROWS = 203
 # Enough for every sort and scan to span many blocks, and on a GPU for blocks to wait their turn.
 _CROWD = {"cpu": 20_000, "cuda": 500_000}
+# Gaussians in a small view, and more in one tile of it than a block sorts alone.
+_LONG_LIST = 768, 70_000
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     yield Check("L1 + SSIM loss", errors, needed_by=gaussians)
     yield Check("Adam on stored gradients", partial(step_errors, False, device), 1e-2, gaussians)
     yield Check("fused training step", partial(step_errors, True, device), 1e-2, gaussians)
-    yield Check(f"a step of {crowd:,} Gaussians", partial(crowded_step_errors, crowd, device))
-    errors = partial(crowded_playback_errors, crowd, device)
-    yield Check(f"playback of {crowd:,} Gaussians", errors, 1e-2)
+    for name, sizes in ((f"{crowd:,} Gaussians", (crowd, 0)), ("a long list", _LONG_LIST)):
+        yield Check(f"a step on {name}", partial(crowded_step_errors, *sizes, device))
+        yield Check(f"playback of {name}", partial(crowded_playback_errors, *sizes, device), 1e-2)
     yield from (Check(*each, needed_by=("nerf",)) for each in field_checks(device))
     yield Check("MCMC noise", partial(noise_errors, device), 3e-2, ("mcmc",))

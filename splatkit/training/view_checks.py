@@ -54,55 +54,61 @@ def seeded_view(points: Tensor, camera: Camera, count: int = 0) -> tuple[Gaussia
     def normal(*shape: int) -> Tensor:
         return torch.randn(count, *shape, generator=random)
 
-    pose, K = camera.world_to_camera.detach().double().clone(), camera.K.float()
+    pose = camera.world_to_camera.detach().double().clone()
     seen = torch.ones(count, 3)
     if len(points):
         chosen = points[torch.randint(len(points), (count,), generator=random)].double()
         seen = (chosen @ pose[:3, :3].T + pose[:3, 3]).float()
     distances = seen.norm(dim=1, keepdim=True).clamp_min(10 * camera.near)
     places = torch.rand(count, 2, generator=random) * torch.tensor([camera.width, camera.height])
-    rays = torch.nn.functional.pad((places - K[:2, 2]) / K.diagonal()[:2], (0, 1), value=1)
-    seen[::2] = (rays * distances * (0.2 * normal(1)).exp())[::2]
-    sizes = distances * math.sqrt(pixels / count) / K[0, 0]
+    seen[::2] = (_rays(places, camera) * distances * (0.2 * normal(1)).exp())[::2]
+    sizes = distances * math.sqrt(pixels / count) / float(camera.K[0, 0])
     pose[:3, 3] = torch.tensor([0, 0, float(distances.median())])
-    shaken = (seen + sizes * normal(3)).double()
+    camera = camera.replace(world_to_camera=pose, time=None)
     model = Gaussians(
-        means=((shaken - pose[:3, 3]) @ torch.linalg.inv(pose[:3, :3]).T).float(),
+        means=_in_world(seen + sizes * normal(3), camera),
         log_scales=sizes.log() + 0.5 * normal(3) - 0.2,
         quaternions=normal(4),
         opacity_logits=1.5 * normal() - 1.5,
         sh0=normal(3),
         sh_rest=0.2 * normal(rest_count(3), 3),
     )
-    return model, camera.replace(world_to_camera=pose, time=None)
+    return model, camera
 
 
-def crowded_view(count: int) -> tuple[Gaussians, Camera, Photo]:
-    """A generated view for the sorts and scans, with one very long list of faint splats."""
-    side = math.sqrt(count * _PIXELS_PER_ROW)
+def crowded_view(count: int, pile: int = 0) -> tuple[Gaussians, Camera, Photo]:
+    """A generated view of `count` Gaussians, with long lists of faint ones in its middle.
+
+    `pile` more, all tiny, lie on one pixel just beside those, and so make that tile's list longer.
+    """
+    side, random = math.sqrt(count * _PIXELS_PER_ROW), torch.Generator().manual_seed(5)
     camera = sample_camera(int(1.2 * side) | 1, int(side / 1.2) | 1)
     ahead = torch.linalg.inv(camera.world_to_camera)[:3] @ torch.tensor([0.0, 0, 3, 1])
-    points = ahead + 0.7 * torch.randn(count, 3, generator=torch.Generator().manual_seed(5))
-    model, camera = seeded_view(points, camera, count)
-    rows = reference.project(model, camera)[0]
-    from_middle = (rows[:, :2] - torch.tensor([camera.width, camera.height]) / 2).norm(dim=1)
-    long = from_middle.argsort()[: min(_LONG_LIST, count // 4)]
-    # They close in on the ray through the middle, and let light through to the last of them.
-    middle = torch.linalg.solve(camera.K, torch.tensor([camera.width / 2, camera.height / 2, 1]))
-    on_ray = torch.nn.functional.pad(middle * rows[long, 6:], (0, 1), value=1)
-    on_ray = on_ray @ torch.linalg.inv(camera.world_to_camera)[:3].float().T
-    model.means[long] = on_ray.lerp(model.means[long], 12 / float(from_middle[long].max()))
-    model.opacity_logits[long] = -4.5
+    model, camera = seeded_view(
+        ahead + 0.7 * torch.randn(count, 3, generator=random), camera, count
+    )
+    model = model[torch.arange(count + pile) % count]
+
+    def put(rows: slice, pixel: tuple[float, float], spread: float) -> None:
+        normal = torch.randn(model.means[rows].shape, generator=random)
+        places = torch.tensor(pixel) + spread * normal[:, :2]
+        model.means[rows] = _in_world(_rays(places, camera) * (3 + 0.3 * normal[:, 2:]), camera)
+        model.opacity_logits[rows] = -4.5
+
+    middle = camera.width / 2, camera.height / 2
+    put(slice(min(_LONG_LIST, count // 4)), middle, 5)
+    put(slice(count, None), (middle[0] - _WINDOW_WIDTH / 2 - 4, middle[1]), 0.3)
+    model.log_scales[count:] -= 4
     return model, camera, sample_photo(camera.width, camera.height)
 
 
-def crowded_step_errors(count: int, device: torch.device) -> dict[str, float]:
-    return view_errors(*crowded_view(count), SplatSettings(), device)
+def crowded_step_errors(count: int, pile: int, device: torch.device) -> dict[str, float]:
+    return view_errors(*crowded_view(count, pile), SplatSettings(), device)
 
 
-def crowded_playback_errors(count: int, device: torch.device) -> dict[str, float]:
+def crowded_playback_errors(count: int, pile: int, device: torch.device) -> dict[str, float]:
     """Against `render`, which `crowded_step_errors` checks on the same view."""
-    model, camera, _ = crowded_view(count)
+    model, camera, _ = crowded_view(count, pile)
     model = model.to(device)
     expected = render_view(model, camera, background=_BACKGROUND).rgb
     found = Player(model, _BACKGROUND).draw(camera)
@@ -158,6 +164,17 @@ def row_error(found: Tensor, expected: Tensor) -> float:
         return math.inf if gaps.any() else 0.0
     scales = sizes + sizes[sizes > 0].mean()
     return float((gaps / scales).clamp_max(1).sum() / (sizes / scales).sum())
+
+
+def _rays(places: Tensor, camera: Camera) -> Tensor:
+    """The points at depth 1 that these pixel positions show, in the camera's axes."""
+    K = camera.K.float()
+    return torch.nn.functional.pad((places - K[:2, 2]) / K.diagonal()[:2], (0, 1), value=1)
+
+
+def _in_world(seen: Tensor, camera: Camera) -> Tensor:
+    to_world = torch.linalg.inv(camera.world_to_camera).float()
+    return seen @ to_world[:3, :3].T + to_world[:3, 3]
 
 
 def _cpu_can_judge(camera: Camera, device: torch.device) -> bool:

@@ -19,7 +19,7 @@ from splatkit.kernels.cuda import compiler, gpu
 from splatkit.kernels.cuda.driver import Launch
 from tests.emulator import EmulatedDriver
 from tests.emulator.build import run_compiler
-from tests.emulator.driver import _KernelEntry, _load
+from tests.emulator.driver import kernel_entry
 
 _STUB = """
 extern "C" {
@@ -184,8 +184,8 @@ class FakeGpu:
     def cuModuleGetFunction(self, function, module, name):
         assert not self._is_capturing, "loading may synchronise"
         kernel = dataclasses.replace(self._get("module", module)[0], name=name.decode())
-        entry = _KernelEntry.in_dll(_load(kernel.source, kernel.defines), f"entry_{kernel.name}")
-        function[0] = self.make("function", (kernel, entry.argument_type.decode()))
+        struct_name = kernel_entry(kernel).argument_type.decode()
+        function[0] = self.make("function", (kernel, struct_name))
 
     def cuLaunchKernel(self, function, *arguments):
         *sizes, shared_bytes, stream, parameters, extra = arguments

@@ -8,8 +8,12 @@ import torch
 from cuda.bindings.driver import CUresult
 
 from splatkit.core.errors import InputError
+from splatkit.kernels.cuda import catalogue
+from splatkit.kernels.cuda import gpu as gpu_module
+from splatkit.kernels.cuda.driver import Launch
 from splatkit.kernels.cuda.gpu import CudaError, GpuDriver
-from splatkit.kernels.cuda.sort import PrefixSum, RadixSort
+from splatkit.kernels.loading import loading_seconds
+from tests.kernels.cuda.drivers import Work
 from tests.kernels.cuda.fake_gpu import FIRST_CONTEXT, LEGACY_STREAM, FakeGpu
 
 
@@ -36,26 +40,10 @@ def gpu(library, monkeypatch):
     assert library.live("graph") == library.live("executable") == []
 
 
-class Work:
-    """Clears the middle of 1..6, then takes the prefix sum."""
-
-    def __init__(self, driver):
-        self.driver, self.scan = driver, PrefixSum(driver, 6, "cpu")
-        self.values, self.total = torch.arange(1, 7, dtype=torch.int32), torch.tensor([0])
-
-    def __call__(self):
-        self.driver.zero(self.values[2:4])
-        self.scan.exclusive(self.values, torch.tensor([6], dtype=torch.int32), self.total)
-
-    def is_done(self):
-        return self.values.tolist() == [0, 1, 3, 3, 3, 8] and self.total.item() == 14
-
-
-def test_a_sort_gets_through_the_bindings(gpu):
-    keys = torch.arange(5000, 0, -1, dtype=torch.int32)
-    count = torch.tensor([5000], dtype=torch.int32)
-    keys, values = RadixSort(GpuDriver("cuda:0"), 5000, "cpu").sort(keys, -keys, count, 13)
-    assert keys.tolist() == (-values).tolist() == list(range(1, 5001))
+def test_a_kernel_gets_through_the_bindings(gpu):
+    work = Work(GpuDriver("cuda:0"))
+    work()
+    assert work.is_done()
     assert {kind for _, kind in gpu.live("module")} == {"cubin"}
     assert set(gpu.streams_used) == {(0, LEGACY_STREAM)}
 
@@ -66,8 +54,33 @@ def test_each_gpu_has_its_own_context_modules_and_stream(gpu):
     for work in (Work(GpuDriver("cuda:0")), Work(GpuDriver("cuda"))):
         work()
         assert work.is_done()
-    assert gpu.streams_used == [(0, LEGACY_STREAM)] * 3 + [(1, stream)] * 3
+    assert gpu.streams_used == [(0, LEGACY_STREAM)] * 2 + [(1, stream)] * 2
     assert gpu.contexts.pop() == FIRST_CONTEXT + 1
+
+
+def test_a_current_context_is_left_alone_and_a_kernel_loads_once(gpu):
+    work = Work(GpuDriver("cuda:0"))
+    before = loading_seconds(work.driver.device)
+    replay = work.driver.capture(work)
+    assert (loaded := loading_seconds(work.driver.device)) > before
+    gpu.contexts.append(FIRST_CONTEXT)
+    gpu.calls.clear()
+    replay()
+    work()
+    assert gpu.calls[1::2] == ["cuGraphLaunch", "cuMemsetD8Async", "cuLaunchKernel"]
+    assert gpu.calls[::2] == ["cuCtxGetCurrent"] * 3
+    assert loading_seconds(work.driver.device) == loaded
+    gpu.contexts.pop()
+
+
+def test_a_graph_has_the_higher_degrees_compiled_before_they_are_needed(gpu, monkeypatch):
+    asked, driver = [], GpuDriver("cuda:0")
+    monkeypatch.setattr(gpu_module, "compile_kernel", lambda kernel, _: asked.append(kernel))
+    monkeypatch.setattr(driver, "load", list)
+    monkeypatch.setattr(driver, "_submit", lambda *_: None)
+    driver._bundle([Launch(catalogue.update(1), (1, 1, 1), (1, 1, 1), None, b"")])
+    driver._compilers.shutdown()
+    assert set(asked) == {catalogue.update(2), catalogue.update(3)}
 
 
 def test_threads_without_a_context(gpu):
@@ -124,23 +137,27 @@ def test_a_failed_call_is_named_and_leaves_nothing_behind(gpu, name):
         return work.is_done()
 
     gpu.failures[name] = CUresult.CUDA_ERROR_UNKNOWN
-    with pytest.raises(CudaError, match=f"{name.removesuffix('WithFlags')}.*CUDA_ERROR_UNKNOWN"):
+    with pytest.raises(CudaError, match=f"{name.removesuffix('WithFlags')}.*_UNKNOWN.*doctor"):
         run()
     assert gpu.live("stream") == []
     assert run()
 
 
 @pytest.mark.parametrize(
-    ("status", "error"),
+    ("status", "error", "words"),
     [
-        (CUresult.CUDA_ERROR_OUT_OF_MEMORY, torch.OutOfMemoryError),
-        (CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, CudaError),
+        (CUresult.CUDA_ERROR_OUT_OF_MEMORY, torch.OutOfMemoryError, "adam.cu"),
+        (CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, CudaError, "Update the NVIDIA driver"),
     ],
 )
-def test_errors_that_callers_act_on(gpu, status, error):
+def test_errors_that_callers_act_on(gpu, status, error, words):
     gpu.failures["cuModuleLoadData"] = status
-    with pytest.raises(error):
+    with pytest.raises(error, match=words):
         Work(GpuDriver("cuda:0"))()
+
+
+def test_each_remedy_is_for_an_error_that_exists():
+    assert all(hasattr(CUresult, name) for name in gpu_module._REMEDIES)
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx(gpu):

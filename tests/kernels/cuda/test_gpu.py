@@ -9,8 +9,7 @@ import torch
 
 from splatkit.core.errors import InputError
 from splatkit.kernels.cuda.gpu import GpuDriver
-from splatkit.kernels.cuda.sort import PrefixSum
-from tests.kernels.cuda.drivers import needs_gpu
+from tests.kernels.cuda.drivers import Work, needs_gpu
 
 
 @pytest.mark.skipif(
@@ -39,22 +38,12 @@ def test_no_gpu(monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("captured", [False, True])
 def test_every_gpu_on_a_side_stream_from_a_new_thread(captured):
-    def count_up(driver):
-        device, size = driver.device, 3_000_000
-        with torch.cuda.stream(torch.cuda.Stream(device)):
-            values = torch.empty(size, dtype=torch.int32, device=device)
-            count, total = values.new_tensor([size]), torch.tensor([0], device=device)
-            scan = PrefixSum(driver, size, device)
-
-            def work():
-                scan.exclusive(values, count, total)
-
-            run = driver.capture(work) if captured else work
-            values.fill_(1)
-            run()
-            return values[-1].item(), total.item()
+    def works(driver):
+        with torch.cuda.stream(torch.cuda.Stream(driver.device)):
+            work = Work(driver, 3_000_000, driver.device)
+            (driver.capture(work) if captured else work)()
+            return work.is_done()
 
     for index in range(torch.cuda.device_count()):
         with ThreadPoolExecutor(1) as pool:
-            result = pool.submit(count_up, GpuDriver(f"cuda:{index}")).result()
-        assert result == (2_999_999, 3_000_000)
+            assert pool.submit(works, GpuDriver(f"cuda:{index}")).result()
