@@ -62,10 +62,31 @@ class Table:
         return self.state[key]
 
     def take_rows(self, sources: Tensor) -> None:
-        """Make row i a copy of the old row `sources[i]`, holding one spare column at a time."""
-        for group in (self.columns, self.state):
-            for name in group:
-                group[name] = group[name].detach().index_select(0, sources)
+        """Make row i a copy of the old row `sources[i]`, holding one spare column at a time.
+
+        If memory runs out on the way, the table is put back as it was, so that it can be saved.
+        """
+        count, done = len(self), []
+        is_lost = torch.ones(count, dtype=torch.bool, device=sources.device)
+        lost = is_lost.index_fill_(0, sources.long(), False).nonzero()[:, 0]
+        try:
+            for group in (self.columns, self.state):
+                for name in group:
+                    lost_rows = group[name].detach().index_select(0, lost)
+                    group[name] = group[name].detach().index_select(0, sources)
+                    done.append((group, name, lost_rows))
+        except (MemoryError, RuntimeError):
+            # Backwards, each column needs the memory that it had on the way here.
+            for group, name, lost_rows in reversed(done):
+                old = lost_rows.new_empty(count, *lost_rows.shape[1:])
+                old[lost], old[sources] = lost_rows, group[name]
+                group[name] = old
+            raise
+
+    @property
+    def is_even(self) -> bool:
+        """Whether every column and its state have all the rows."""
+        return all(len(tensor) == len(self) for tensor in self.flattened(ROW_GROUPS).values())
 
     def reset_state(self, rows: Tensor, column: str | None = None) -> None:
         """Zero the state of the rows that a mask picks: all of it, or that of one column."""

@@ -27,9 +27,11 @@ from splatkit.formats import write_model
 from splatkit.formats.reading import reading
 from splatkit.kernels.backend import choose_device, describe_device
 from splatkit.kernels.cpu import repeatable_threads
+from splatkit.kernels.errors import REPORT
 from splatkit.training import memory, reporting
 from splatkit.training.field_adam import FieldAdam
 from splatkit.training.field_run import FieldInMemory, require_room
+from splatkit.training.health import NotFinite
 from splatkit.training.loop import Trainer
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.schedule import Schedule
@@ -64,7 +66,7 @@ def fit(
         seconds = schedule.now
         folder.clear()
         write_model(model, folder.model)
-        if schedule.progress < 1:
+        if not schedule.is_over:
             raise Interrupted(f"Stopped at step {schedule.done:,}, and saved {folder.model}")
         errors, picture = target.assess(model, decoded)
         write_png(folder.preview, picture)
@@ -111,12 +113,17 @@ def _sized(settings: FitSettings, target: Target, device: torch.device) -> FitSe
 def _train(
     method: FitMethod, settings: FitSettings, device: torch.device
 ) -> tuple[FittedField, Schedule]:
-    table, schedule = method.initial_table(), Schedule(settings.steps, settings.time_limit)
+    table = method.initial_table()
+    schedule = Schedule(settings.steps, settings.time_limit, device=device)
     trainer = Trainer(method, FieldAdam(method, device), FieldInMemory(table), NoPhotos(), schedule)
     threads = repeatable_threads() if device.type == "cpu" else nullcontext()
     with threads, stop_requests() as should_stop, reporting.console_reporter() as report:
-        for progress in trainer.run(should_stop):
-            report(progress)
+        try:
+            for progress in trainer.run(should_stop):
+                report(progress)
+        except NotFinite as error:
+            remedy = f"Nothing is saved. Pass a lower --rate. Otherwise: {REPORT}"
+            raise NotFinite(f"{error}. {remedy}.") from None
     # The model is a copy, for which the moments make room.
     table.shared_state.clear()
     return method.model(table), schedule

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,16 +55,24 @@ class Clock:
         progress: the share of the run, in steps or in time, that is over before this update.
         batch: the views in this update.
         is_scoring: whether a view is drawn for a score or a preview, and not to train on.
+        is_recovering: whether the model has yet to get over a round of growth or a reset.
     """
 
     step: int
     progress: float
     batch: int = 1
     is_scoring: bool = False
+    is_recovering: bool = False
 
     def reaches(self, interval: int) -> bool:
         """Whether a multiple of `interval` falls within this update."""
         return self.step % interval < self.batch
+
+    def steps_until(self, progress: float) -> float:
+        """From after this update to that share of the run; with a time limit, at its pace."""
+        if not self.progress:
+            return math.inf
+        return round((self.step - self.batch) * progress / self.progress) - self.step
 
 
 @dataclass(frozen=True, eq=False)

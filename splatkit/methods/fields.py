@@ -23,6 +23,9 @@ class FieldMethod:
     def refines_at(self, clock: Clock) -> bool:
         return False
 
+    def recovery_steps(self, clock: Clock) -> int:
+        return 0
+
     def survey(self, table: Table, clock: Clock) -> Tensor:
         return torch.zeros(0).double()
 

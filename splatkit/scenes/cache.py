@@ -1,14 +1,15 @@
-"""Decoded photos within a memory limit, read ahead by a pool of threads."""
+"""Decoded photos within a memory limit, read ahead and uploaded by a pool of threads."""
 
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import fields
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -36,12 +37,10 @@ class PhotoCache:
         views: Sequence[View],
         limit_bytes: int,
         device: torch.device | str = "cpu",
-        early_bytes: int = sys.maxsize,
     ) -> None:
-        """`early_bytes` bounds the photos that wait on the host, long before their first use."""
-        self._early_bytes = early_bytes
         self.wait_seconds, self.used_bytes, self.decodes = 0.0, 0, 0
-        self._views, self.limit_bytes, self._device = views, limit_bytes, device
+        self._views, self.limit_bytes, device = views, limit_bytes, torch.device(device)
+        self._uploads = _Uploads(device) if device.type == "cuda" else None
         self._sizes = [view.nbytes for view in views]
         self._entries: OrderedDict[int, Photo | Future[Photo]] = OrderedDict()  # Last used last.
         self._upcoming: deque[int] = deque()
@@ -81,12 +80,9 @@ class PhotoCache:
             return
         self._upcoming = deque(map(int, indices))
         self._read_ahead(None)
-        waiting = (n for n, entry in self._entries.items() if isinstance(entry, Future))
-        arrived = self.used_bytes - sum(self._sizes[index] for index in waiting)
-        limit = min(self.limit_bytes, arrived + self._early_bytes)
         for index in self._upcoming:
             if index not in self._entries:
-                if self.used_bytes + self._sizes[index] > limit:
+                if self.used_bytes + self._sizes[index] > self.limit_bytes:
                     break
                 self._start(index)
 
@@ -101,13 +97,18 @@ class PhotoCache:
             if isinstance(pending, Future) and not pending.cancel():
                 photo = pending.result()
             else:
-                photo = self._views[index].read()
-            # Copying on this thread keeps the workers from disturbing a CUDA graph capture.
-            self._entries[index] = photo = photo.to(self._device)
+                photo = self._load(index)
+            if self._uploads:
+                self._uploads.hand_over(photo)
+            self._entries[index] = photo
         except BaseException:
             self._drop(index)
             raise
         return photo
+
+    def _load(self, index: int) -> Photo:
+        photo = self._views[index].read()
+        return self._uploads.send(photo) if self._uploads else photo
 
     def _read_ahead(self, in_use: int | None) -> None:
         window = list(islice(self._upcoming, self._lookahead))
@@ -118,7 +119,7 @@ class PhotoCache:
                 self._start(index)
 
     def _start(self, index: int) -> None:
-        self._reserve(index, self._pool.submit(self._views[index].read))
+        self._reserve(index, self._pool.submit(self._load, index))
 
     def _reserve(self, index: int, entry: Future[Photo]) -> None:
         self._entries[index] = entry
@@ -149,6 +150,38 @@ class PhotoCache:
     def _drop(self, index: int) -> None:
         del self._entries[index]
         self.used_bytes -= self._sizes[index]
+
+
+class _Uploads:
+    """Photos cross to a GPU on a stream of their own, while the steps before theirs compute.
+
+    The thread that decoded a photo also waits for its copy, so the training stream never does.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def send(self, photo: Photo) -> Photo:
+        """Only pinned memory is copied in the background. Torch keeps it for the next photo."""
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            planes = [
+                plane if plane is None else plane.pin_memory().to(self._device, non_blocking=True)
+                for plane in _planes(photo)
+            ]
+            arrived = torch.cuda.Event(blocking=True)
+            arrived.record(self._stream)
+            arrived.synchronize()
+        return Photo(*planes)
+
+    def hand_over(self, photo: Photo) -> None:
+        """Or the next photo could take an evicted one's memory while a queued step reads it."""
+        for plane in _planes(photo):
+            if plane is not None:
+                plane.record_stream(torch.cuda.current_stream(self._device))
+
+
+def _planes(photo: Photo) -> list[Any]:
+    return [getattr(photo, field.name) for field in fields(Photo)]
 
 
 def _usable_cores() -> int:

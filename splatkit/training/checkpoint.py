@@ -28,6 +28,8 @@ class Record:
     Attributes:
         identity: what must not change when the run goes on; see `run_identity`.
         shards: how many of the rows each rank held, so that as many ranks can go on exactly.
+        recovered_at: see `Schedule`.
+        lacked_memory: whether the run stopped for that, and so may go on with fewer Gaussians.
     """
 
     optimizer: dict[str, Any]
@@ -35,6 +37,8 @@ class Record:
     seconds: float
     identity: dict[str, Any]
     shards: Sequence[int] = ()
+    recovered_at: int = 0
+    lacked_memory: bool = False
 
     def check_continues(self, identity: dict[str, Any], path: Path) -> None:
         for name, value in identity.items():

@@ -22,6 +22,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError)
 
 
+def is_of_the_gpu(out_of_memory: BaseException) -> bool:
+    return type(out_of_memory).__name__ == "OutOfMemoryError" or "CUDA" in str(out_of_memory)
+
+
 def plain_failure(error: BaseException) -> str | None:
     """All that a user needs to hear of `error`, or None where it is a fault that needs its trace.
 
@@ -31,8 +35,7 @@ def plain_failure(error: BaseException) -> str | None:
         return str(error)
     for each in reversed(list(_chain(error))):
         if is_out_of_memory(each):
-            on_gpu = type(each).__name__ == "OutOfMemoryError" or "CUDA" in str(each)
-            return "The GPU's memory ran out." if on_gpu else "Memory ran out."
+            return "The GPU's memory ran out." if is_of_the_gpu(each) else "Memory ran out."
         if isinstance(each, DeviceError):
             return str(each)
         if isinstance(each, RuntimeError) and _CUDA.match(str(each)):

@@ -25,6 +25,15 @@ class Feed:
         """What the photo cache has yet to take."""
         return max(0, self._cache.limit_bytes - self._cache.used_bytes)
 
+    @property
+    def cache_bytes(self) -> int:
+        """The most that the photo cache takes."""
+        return self._cache.limit_bytes
+
+    def close(self) -> None:
+        """Free the photos, after the last step."""
+        self._cache.close()
+
     def batch(self, step: int, views: int = 1) -> list[Sample]:
         """The views of the update that ends at `step`."""
         return [self._sample(position) for position in range(step - views, step)]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+# A step's pictures, their gradients and its tile lists, with room to spare.
+STEP_BYTES_PER_PIXEL = 250
 # A container's limit, its use, and the line of its statistics that counts droppable file cache.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from splatkit.core.errors import log
 from splatkit.core.table import Table
 from splatkit.formats import write_model
 from splatkit.methods.context import Census, Sample
@@ -56,7 +57,10 @@ class InMemory:
         return False
 
     def write_checkpoint(self, path: Path, record: Record) -> None:
-        write_checkpoint(path, record, len(self), self.parts())
+        if self.table.is_even:
+            write_checkpoint(path, record, len(self), self.parts())
+        else:
+            log.warning("A round was cut short, so the run will resume from its last checkpoint.")
 
     def write_model(self, finish: Finish, folder: RunFolder) -> None:
         model = finish(self.table)
@@ -65,6 +69,9 @@ class InMemory:
 
     def drawing(self, finish: Finish) -> Drawing:
         return Drawing.of(finish(self.table))
+
+    def shared_drawing(self, own: Drawing) -> Drawing:
+        return own
 
     def metrics(self) -> dict[str, Any]:
         return {}

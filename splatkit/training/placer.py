@@ -16,6 +16,7 @@ from splatkit.core.sizes import format_size
 from splatkit.formats import read_model
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.context import Setup
+from splatkit.methods.splats.method import SplatMethod
 from splatkit.scenes import PhotoCache
 from splatkit.training import memory
 from splatkit.training.checkpoint import Checkpoint, Record
@@ -34,6 +35,7 @@ _CACHE_SHARE = 0.25
 # A clip is streamed, so that its length does not decide the memory.
 _CACHED_FRAMES = 128
 _FLOATS_AT_DEGREE_0 = 14
+_STEPS_AFTER_THINNING = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,20 +83,18 @@ class Placer:
         config, record = start.config, self.restore(start) if start.continues else None
         if record:
             record.check_continues(start.identity, start.folder.checkpoint)
-            if 0 < config.steps < record.steps:
+            if config.steps and record.steps > max(config.steps, record.recovered_at):
                 cause = f"has trained {record.steps:,} steps already"
                 raise InputError(start.folder.path, cause, "Pass more --steps, or none")
             log.info(f"Resuming {start.folder.path} from step {record.steps:,}.")
         done, seconds = (record.steps, record.seconds) if record else (0, 0.0)
-        schedule = Schedule(config.steps, config.time_limit, done, seconds)
+        schedule = Schedule(config.steps, config.time_limit, done, seconds, start.setup.device)
+        schedule.recovered_at = record.recovered_at if record else 0
         # Photos are decoded while the rows are seeded.
         feed = self.feed(start, done)
         placement = self.place(start, feed)
         if 0 < config.max_gaussians < len(placement) and record:
-            log.warning(
-                f"The run keeps its {len(placement):,} Gaussians, and only stops growing. For "
-                "fewer, start a new run from it with --init and --max-gaussians."
-            )
+            _lower_the_count(start, record, placement, schedule)
         optimizer = self.optimizer(start, placement)
         if record:
             optimizer.restore(record.optimizer)
@@ -117,9 +117,7 @@ class Placer:
         limit = min(self.photo_cache_bytes(start), sum(view.nbytes for view in views))
         if start.setup.scene.is_clip and not start.config.photo_cache:
             limit = min(limit, _CACHED_FRAMES * max(view.nbytes for view in views))
-        host_limit = start.config.bytes_of("host_memory")
-        on_host = int(_CACHE_SHARE * memory.free_bytes(torch.device("cpu"), host_limit))
-        return start.stack.enter_context(PhotoCache(views, limit, start.setup.device, on_host))
+        return start.stack.enter_context(PhotoCache(views, limit, start.setup.device))
 
     def feed(self, start: Start, done: int) -> Feed:
         views = start.setup.scene.views
@@ -138,6 +136,22 @@ class Placer:
         gradients = self.gradients(start, placement)
         setup = OptimizerSetup(start.config, start.setup, start.method, gradients, self.team)
         return find_optimizer(start.config.optimizer)(setup)
+
+
+def _lower_the_count(
+    start: Start, record: Record, placement: Placement, schedule: Schedule
+) -> None:
+    """For a run that is resumed with more Gaussians than its limit. It loses some only in need."""
+    method, count, limit = start.method, len(placement), start.config.max_gaussians
+    if record.lacked_memory and isinstance(placement, InMemory) and isinstance(method, SplatMethod):
+        log.info(f"Dropping the {count - limit:,} faintest Gaussians, to keep {limit:,}.")
+        method.thin(placement.table, limit)
+        schedule.allow_recovery(_STEPS_AFTER_THINNING)
+    else:
+        log.warning(
+            f"The run keeps its {count:,} Gaussians, and only stops growing. For fewer, start a "
+            "new run from it with --init and --max-gaussians."
+        )
 
 
 def _require_room(start: Start) -> None:

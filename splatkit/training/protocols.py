@@ -40,6 +40,12 @@ class Method(Protocol):
 
     def refines_at(self, clock: Clock) -> bool: ...
 
+    def recovery_steps(self, clock: Clock) -> int:
+        """How long the model needs to get over the round that follows this step.
+
+        The run does not end, change its optimiser or write its model on Ctrl-C before then.
+        """
+
     def survey(self, table: Table, clock: Clock) -> Tensor:
         """What `refine` must know of all rows, as float64 on the host that adds up over parts."""
 
@@ -78,11 +84,13 @@ class SupplementedMethod(Protocol):
 class Outcome:
     """The views that were trained on, and this rank's share of their summed losses.
 
-    Any later steps did nothing.
+    Any later steps did nothing. `has_finite_gradients` speaks for those that no `GradientTally`
+    counts.
     """
 
     steps: int
     loss: float
+    has_finite_gradients: bool = True
 
 
 class Gradients(Protocol):
@@ -177,3 +185,13 @@ class Placement(Protocol):
 
     def metrics(self) -> dict[str, Any]:
         """Further entries of metrics.json, or better values for those it has."""
+
+
+@runtime_checkable
+class HoldsItsRows(Protocol):
+    """A placement whose ranks each have their rows in one table, for a method to draw itself."""
+
+    table: Table
+
+    def shared_drawing(self, own: Drawing) -> Drawing:
+        """The picture of all rows, given that of this rank's. Every rank calls this."""

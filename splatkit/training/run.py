@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import shlex
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,21 +23,27 @@ from splatkit.fields.surface import surface_splats
 from splatkit.formats import read_field, read_model
 from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads
+from splatkit.kernels.errors import REPORT
 from splatkit.methods.context import Setup
 from splatkit.scenes import Scene, load_scene
 from splatkit.training import memory, reporting
+from splatkit.training.advice import OutOfMemory, for_less_memory, to_go_on
 from splatkit.training.checkpoint import run_identity
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_stored_config, write_config
 from splatkit.training.evaluation import Drawing, world_camera
+from splatkit.training.failures import is_out_of_memory, plain_failure
+from splatkit.training.health import NotFinite
 from splatkit.training.held_out import ply_to_score, score_held_out, seen_after
 from splatkit.training.loop import Progress, Trainer
+from splatkit.training.own_render import has_own_render, own_drawing
 from splatkit.training.placement import InMemory
 from splatkit.training.placer import Placer, Start
-from splatkit.training.protocols import Method
+from splatkit.training.protocols import HoldsItsRows, Method
 from splatkit.training.registry import find_method
 from splatkit.training.request import Request
 from splatkit.training.saver import Saver
+from splatkit.training.self_check import check_device
 from splatkit.training.signals import Interrupted, stop_requests
 from splatkit.training.sizing import sized, with_method
 from splatkit.training.trained_cameras import TrainedCameras
@@ -85,6 +90,8 @@ class Run:
         if config.init and not continues:
             config, initial = self._start_from(config)
 
+        self._out = self._folder.home if scene is None else None
+        given_downscale = config.downscale
         config = config if scene is None else dataclasses.replace(config, downscale=1.0)
         if scene is not None and continues and not config.max_gaussians:
             stored = read_stored_config(self._folder.config)
@@ -96,6 +103,7 @@ class Run:
         chosen = self._team.lead(partial(sized, asked, scene, self._device, count, continues))
         own = {name: getattr(config, name) for name in ("scene", "init", "device")}
         self._config = config = dataclasses.replace(chosen, **own)
+        self._downscale = given_downscale or config.downscale
         scene = scene.downscaled(config.downscale)
         if continues:
             self._team.lead(
@@ -120,6 +128,7 @@ class Run:
         )
         self._method, self._identity = self._build_method()
         placer.check(config, self._method)
+        check_device(config, self._scene, self._device)
 
     def execute(self, watchers: Sequence[Watcher] = ()) -> Result:
         team, folder = self._team, self._folder
@@ -129,17 +138,19 @@ class Run:
             with repeatable_threads() if self._device.type == "cpu" else nullcontext():
                 trainer = self._trainer(stack)
                 saver = Saver(trainer, folder, self._identity)
+                stack.enter_context(self._explaining_failures(trainer, saver))
                 self._train(trainer, saver, watchers, should_stop)
+                self._recover(trainer, saver)
                 schedule, placement = trainer.schedule, trainer.placement
-                finished, seconds = schedule.progress >= 1, schedule.seconds
+                seconds = schedule.seconds
+                trainer.feed.close()
                 team.lead(saver.save_all)
-                if not finished:
-                    command = shlex.join(["--out", str(folder.home), "--resume"])
+                if not schedule.is_over:
                     where = f"Stopped and saved at step {schedule.done:,}"
-                    raise Interrupted(f"{where}. To go on: splatkit train {command}")
+                    raise Interrupted(f"{where}. {to_go_on(self._out, self._config)}")
                 trainer.optimizer.release()
                 held = trainer.model() if isinstance(placement, InMemory) else None
-            drawing = placement.drawing(trainer.finish) if held is None else Drawing.of(held)
+            drawing = self._drawing(trainer, held)
             facts = self._facts(trainer, seconds) | placement.metrics()
             metrics = team.lead(lambda: self._score(drawing, facts, schedule.earlier_seconds))
             if folder.replaced:
@@ -218,7 +229,7 @@ class Run:
             self._folder.path,
             trainer.preview,
             trainer.model,
-            saver.save_all,
+            saver.save_all_if_fit,
             should_stop,
         )
         reporters: list[reporting.Reporter] = []
@@ -230,18 +241,20 @@ class Run:
                 reporters.append(stack.enter_context(board))
             reporters.append(stack.enter_context(reporting.console_reporter()))
 
-        def between_steps(progress: Progress) -> None:
+        def between_steps(progress: Progress) -> bool:
             with schedule.paused():
                 for report in reporters:
                     report(progress)
-            saver.checkpoint_if_due(self._config.checkpoint_seconds)
+            return saver.is_due(self._config.checkpoint_seconds)
 
         with ExitStack() as stack:
             with schedule.paused():
                 team.lead(open_reporters)
             try:
                 for progress in trainer.run(should_stop):
-                    team.lead(partial(between_steps, progress))
+                    if team.lead(partial(between_steps, progress)):
+                        trainer.check_values()
+                        team.lead(saver.checkpoint_if_possible)
             except InputError:
                 # Other ranks may be in the middle of a step.
                 if team.size == 1:
@@ -249,6 +262,47 @@ class Run:
                 raise
             with schedule.paused():
                 team.lead(stack.close)
+
+    def _recover(self, trainer: Trainer, saver: Saver) -> None:
+        """A run that is stopped just after a round or a reset has no model worth writing yet."""
+        schedule = trainer.schedule
+        if schedule.is_recovering:
+            self._team.lead(saver.checkpoint_if_possible)
+            log.info(
+                f"Training on to step {schedule.recovered_at:,}, until the model has recovered "
+                "from its last round. A second Ctrl-C leaves just the checkpoint."
+            )
+            for _ in trainer.run(lambda: not schedule.is_recovering):
+                pass
+
+    @contextmanager
+    def _explaining_failures(self, trainer: Trainer, saver: Saver) -> Iterator[None]:
+        try:
+            yield
+        except NotFinite as error:
+            has_checkpoint = self._team.rank or self._folder.checkpoint.exists()
+            kept = "The last good checkpoint is kept" if has_checkpoint else "Nothing is saved"
+            remedy = "Lower any rate that you raised, and check your own loss or method"
+            raise NotFinite(f"{error}. {kept}. {remedy}. Otherwise: {REPORT}.") from None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # Other ranks would be in the middle of a step.
+            if self._team.size == 1:
+                saver.checkpoint_without_memory(error)
+            config = dataclasses.replace(self._config, downscale=self._downscale)
+            flags = for_less_memory(config, self._scene, trainer, error)
+            what = f"{plain_failure(error)} The run is at step {trainer.schedule.done:,}."
+            raise OutOfMemory(f"{what} {to_go_on(self._out, config, flags)}") from error
+
+    def _drawing(self, trainer: Trainer, held: Gaussians | None) -> Drawing:
+        placement, steps = trainer.placement, trainer.schedule.done
+        drawing = placement.drawing(trainer.finish) if held is None else Drawing.of(held)
+        if not has_own_render(self._method):
+            return drawing
+        assert isinstance(placement, HoldsItsRows), "--offload refuses such a method"
+        table = trainer.optimizer.up_to_date(placement.table, steps)
+        return placement.shared_drawing(own_drawing(self._method, table, steps))
 
     def _facts(self, trainer: Trainer, train_seconds: float) -> dict[str, Any]:
         return {
@@ -261,7 +315,7 @@ class Run:
             "hardware": describe_device(self._device),
             "offset": list(self._scene.offset),
             "georeference": self._scene.georeference,
-        }
+        } | ({"drawn_by": self._config.method} if has_own_render(self._method) else {})
 
     def _score(self, model: Drawing, facts: dict[str, Any], earlier: float) -> dict[str, Any]:
         scene = self._scene

@@ -7,44 +7,74 @@ from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
+import torch
 
+from splatkit.kernels.loading import loading_seconds
 from splatkit.methods.context import Clock
 
 
 class Schedule:
     """A run ends after `steps` steps or `time_limit` seconds, whichever comes first; 0 is no limit.
 
+    Methods leave out a round that the model could not recover from by then. Where the end comes
+    sooner than they foresaw, the run goes on until it has recovered.
+
     Attributes:
         done: steps so far, those of earlier sittings included.
         now: the seconds that `progress` goes by. The loop sets it, alike on every rank.
+        recovered_at: the step by which the model is over the rounds and resets so far.
     """
 
-    def __init__(self, steps: int, time_limit: float, done: int = 0, seconds: float = 0.0) -> None:
-        self.steps, self.time_limit, self.done = steps, time_limit, done
+    def __init__(
+        self,
+        steps: int,
+        time_limit: float,
+        done: int = 0,
+        seconds: float = 0.0,
+        device: torch.device | None = None,
+    ) -> None:
+        """The time that `device`'s kernels take to compile and load is not counted."""
+        self.steps, self.time_limit, self.done, self._device = steps, time_limit, done, device
         self.earlier_seconds = self.now = seconds
-        self._started = time.perf_counter() - seconds
+        self.recovered_at = 0
+        self._started = self._clock() - seconds
 
     @property
     def seconds(self) -> float:
-        return time.perf_counter() - self._started
+        return self._clock() - self._started
 
     @property
     def progress(self) -> float:
         by_steps = self.done / self.steps if self.steps else 0.0
         return min(1.0, max(by_steps, self.now / self.time_limit if self.time_limit else 0.0))
 
+    @property
+    def is_recovering(self) -> bool:
+        return self.done < self.recovered_at
+
+    @property
+    def is_over(self) -> bool:
+        return self.progress >= 1 and not self.is_recovering
+
+    def allow_recovery(self, steps: int) -> None:
+        self.recovered_at = max(self.recovered_at, self.done + steps)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began = self._clock()
         try:
             yield
         finally:
-            self._started += time.perf_counter() - began
+            self._started += self._clock() - began
 
     def next_clock(self, batch: int = 1) -> Clock:
         """The last batch of a run has only the views that are left."""
-        batch = min(batch, self.steps - self.done) if self.steps else batch
-        return Clock(self.done + batch, self.progress, batch)
+        if self.steps:
+            batch = max(1, min(batch, max(self.steps, self.recovered_at) - self.done))
+        return Clock(self.done + batch, self.progress, batch, is_recovering=self.is_recovering)
+
+    def _clock(self) -> float:
+        return time.perf_counter() - (loading_seconds(self._device) if self._device else 0.0)
 
 
 class Order(Protocol):

@@ -10,6 +10,7 @@ from splatkit.core.errors import log
 from splatkit.core.sizes import format_size
 from splatkit.scenes import Scene
 from splatkit.training.config import Config
+from splatkit.training.memory import STEP_BYTES_PER_PIXEL
 
 # None of this may depend on the number of threads, or runs would not repeat across machines.
 _CPU_PIXELS = 120_000
@@ -25,8 +26,8 @@ _GPU_PIXELS, _GPU_PIXELS_PER_STEP = 1920 * 1080, 150
 # A cautious pace, by which a time limit stands for a length.
 _GPU_STEPS_PER_SECOND = 100
 # Of a card's memory, the photo cache gets a quarter. A step on a photo that is not in it may wait
-# for the decoder. A step's pictures, their gradients and its tile lists get another quarter.
-_GPU_SHARE, _STEP_BYTES_PER_PIXEL = 0.25, 250
+# for the decoder. What a step needs for its pixels gets another quarter.
+_GPU_SHARE = 0.25
 # A survey that no card holds is streamed at this size.
 _GPU_FEWEST_PIXELS = 1_000_000
 
@@ -97,7 +98,7 @@ def _gpu_pixels(config: Config, scene: Scene, device: torch.device) -> float:
     by_length = max(_GPU_PIXELS, _GPU_PIXELS_PER_STEP * min(filter(None, lengths)))
     # A clip or a paged survey is streamed at any size.
     cached = 0 if scene.is_clip or config.offload else 3 * len(scene.views)
-    by_memory = _GPU_SHARE * _gpu_bytes(config, device) / max(cached, _STEP_BYTES_PER_PIXEL)
+    by_memory = _GPU_SHARE * _gpu_bytes(config, device) / max(cached, STEP_BYTES_PER_PIXEL)
     return min(by_length, max(_GPU_FEWEST_PIXELS, by_memory))
 
 

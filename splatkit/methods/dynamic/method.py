@@ -20,7 +20,7 @@ from splatkit.methods.dynamic.drawing import ClipFrame, active_rows, render_clip
 from splatkit.methods.dynamic.stereo import SIGHTING_FLOATS, Rig
 from splatkit.methods.dynamic.thinning import GROWN, STAGE, STAGES_AT, WATCHED, Thinning
 from splatkit.methods.dynamic.tracking import velocities
-from splatkit.methods.splats.growth import replicate
+from splatkit.methods.splats.growth import SHORTEST_RECOVERY, recovery_between, replicate
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.methods.splats.seeding import initial_model
 from splatkit.raster.importance import splat_importance
@@ -54,7 +54,7 @@ class DynamicMethod(SplatMethod):
         self._rig = Rig(setup.scene)
         self._thinning = Thinning(setup, self._rig)
         self._is_full = setup.dynamic.model == "full"
-        self._observes = self._is_due = False
+        self._observes = self._is_due = self._prunes = False
         positions = torch.stack([views[0].camera.position for views in self._rig.stands.values()])
         self._middle = positions.mean(0).float().to(setup.device)
 
@@ -125,6 +125,7 @@ class DynamicMethod(SplatMethod):
             self._thinning.restart(table)
         self._observes = progress >= 0 and self._thinning.is_wanted(stage)
         self._is_due = stage < len(STAGES_AT) and progress >= STAGES_AT[stage]
+        self._prunes = self._thinning.prunes_in(stage) and clock.steps_until(1) >= SHORTEST_RECOVERY
         return super().backward(table, sample, clock, weight)
 
     def after_update(self, table: Table, clock: Clock, status: Status) -> None:
@@ -133,12 +134,21 @@ class DynamicMethod(SplatMethod):
     def refines_at(self, clock: Clock) -> bool:
         return self._is_due or super().refines_at(clock)
 
+    def recovery_steps(self, clock: Clock) -> int:
+        if not self._is_due:
+            return super().recovery_steps(clock)
+        if not self._prunes:
+            return 0
+        left = min(clock.steps_until(1), clock.step)
+        between = round((STAGES_AT[1] - STAGES_AT[0]) * left)
+        return max(SHORTEST_RECOVERY, recovery_between(between, clock))
+
     def survey(self, table: Table, clock: Clock) -> Tensor:
         return self._thinning.survey(table) if self._is_due else super().survey(table, clock)
 
     def refine(self, table: Table, clock: Clock, census: Census) -> None:
         if self._is_due:
-            self._thinning.apply(table, census)
+            self._thinning.apply(table, census, self._prunes)
         else:
             # Sightings come first, and growth counts them among the rows that stay.
             staying = int(census.survey.sum())

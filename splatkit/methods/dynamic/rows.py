@@ -56,10 +56,16 @@ def from_clip(model: Gaussians) -> Columns:
 
 def append(table: Table, columns: Columns) -> None:
     """Columns that the new rows lack, and their state, start from zero."""
-    for group in (table.columns, table.state):
-        for name, old in group.items():
-            zeros = old.new_zeros(len(columns["means"]), *old.shape[1:])
-            group[name] = torch.cat([old.detach(), columns.get(name, zeros).to(old)])
+    count, groups = len(table), (table.columns, table.state)
+    try:
+        for group in groups:
+            for name, old in group.items():
+                zeros = old.new_zeros(len(columns["means"]), *old.shape[1:])
+                group[name] = torch.cat([old.detach(), columns.get(name, zeros).to(old)])
+    except (MemoryError, RuntimeError):  # Out of memory, the table must stay whole to save.
+        for group in groups:
+            group |= {name: tensor[:count] for name, tensor in group.items()}
+        raise
 
 
 def renew_units(table: Table) -> None:

@@ -59,10 +59,12 @@ class Thinning:
         for name in (_SCORE, _COST, _SEEN):
             table.state.pop(name, None)
 
+    def prunes_in(self, stage: int) -> bool:
+        return stage < _PRUNINGS and bool(self._settings.prune)
+
     def is_wanted(self, stage: int) -> bool:
         """Whether this stage has anything to measure."""
-        settings = self._settings
-        return bool(settings.prune) if stage < _PRUNINGS else stage == _PRUNINGS and settings.masks
+        return self.prunes_in(stage) or (stage == _PRUNINGS and self._settings.masks)
 
     @torch.no_grad()
     def observe(self, table: Table, splats: Splats, errors: Tensor, camera: Camera) -> None:
@@ -90,11 +92,12 @@ class Thinning:
         """How many rows have each rank of the score."""
         return torch.bincount(_ranks(table), minlength=1 << 31 - _DROPPED_BITS).double().cpu()
 
-    def apply(self, table: Table, census: Census) -> None:
+    def apply(self, table: Table, census: Census, prunes: bool) -> None:
+        """`prunes` is false too where the model would not have the time to recover."""
         stage = int(table[STAGE])
         if stage == 0:
             table[GROWN].fill_(census.rows)
-        if stage < _PRUNINGS and self._settings.prune:
+        if prunes:
             self._prune(table, census, (stage + 1) / _PRUNINGS)
         elif stage == _PRUNINGS and self._settings.masks:
             table.columns[clip.MASK] = self._masks(table)

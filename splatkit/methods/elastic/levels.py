@@ -98,14 +98,15 @@ class Levels:
         order = scores.argsort(descending=True, stable=True).to(table.device)
         new_ranks, ranks = order.argsort().int(), table[RANK]
         among_first = new_ranks[ranks.clamp_max(len(order) - 1)]
-        table.columns[RANK] = torch.where(ranks < len(order), among_first, ranks)
         number = len(self.lengths(table))
-        for group in (table.shared, table.shared_state):
-            for key, tensor in group.items():
-                if key.startswith(NAMES[:number]):
-                    tensor[: len(order)] = tensor[order]
-        length = max(1, round(SHARES[number] * total))
-        table.shared[NAMES[number]] = self._units.new_zeros(length, WIDTH)
+        # All is allocated before anything changes, in case memory runs out.
+        ranks = torch.where(ranks < len(order), among_first, ranks)
+        level = self._units.new_zeros(max(1, round(SHARES[number] * total)), WIDTH)
+        named = [*table.shared.items(), *table.shared_state.items()]
+        moves = [(each, each[order]) for key, each in named if key.startswith(NAMES[:number])]
+        for tensor, ordered in moves:
+            tensor[: len(order)] = ordered
+        table.columns[RANK], table.shared[NAMES[number]] = ranks, level
 
     def stored(self, table: Table, total: int) -> dict[str, Tensor]:
         """The shared tensors of the model."""

@@ -144,6 +144,10 @@ class ElasticMethod(SplatMethod):
             table.columns[RANK] = torch.arange(first, first + len(table)).to(table[RANK])
             table[TOTAL].fill_(census.rows)
 
+    def thin(self, table: Table, count: int) -> None:
+        super().thin(table, count)
+        self._forget_subsets(table)
+
     def model(self, table: Table) -> Gaussians:
         model = super().model(table)
         model.shared = {n: t for n, t in model.shared.items() if not n.startswith(PREFIX)}

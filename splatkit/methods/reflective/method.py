@@ -15,6 +15,7 @@ from splatkit.methods.context import Census, Clock, Sample, Setup
 from splatkit.methods.reflective.environment import SH_DEGREE, Environment
 from splatkit.methods.reflective.parts import BLEND, ENVIRONMENT, as_shared, environment_columns
 from splatkit.methods.reflective.shading import LEAST_BLEND, with_reflections
+from splatkit.methods.splats.growth import can_recover, recovery_between
 from splatkit.methods.splats.poses import settled
 from splatkit.methods.splats.seeding import logit
 from splatkit.methods.surface import shapes
@@ -111,6 +112,11 @@ class ReflectiveMethod(SurfaceMethod):
         on_beat = clock.reaches(self._environment.interval)
         return super().refines_at(clock) or on_beat or self._propagates_at(clock)
 
+    def recovery_steps(self, clock: Clock) -> int:
+        spread = recovery_between(self._reflections.propagation_interval, clock)
+        growths = super().recovery_steps(clock), self._environment.recovery_steps(clock)
+        return max(*growths, spread * self._propagates_at(clock))
+
     def refine(self, table: Table, clock: Clock, census: Census) -> None:
         if super().refines_at(clock):
             super().refine(table, clock, census)
@@ -135,7 +141,8 @@ class ReflectiveMethod(SurfaceMethod):
     def _propagates_at(self, clock: Clock) -> bool:
         settings = self._reflections
         on_beat = settings.propagation_interval and clock.reaches(settings.propagation_interval)
-        return bool(on_beat) and clock.progress < settings.propagation_end
+        is_early = clock.progress < settings.propagation_end
+        return bool(on_beat) and is_early and can_recover(clock, settings.propagation_interval)
 
     def _propagate(self, table: Table, clock: Clock) -> None:
         """A surfel that has found its normal passes it on to the pixels around it. The colours of

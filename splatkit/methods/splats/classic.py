@@ -8,7 +8,7 @@ from torch import Tensor
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.table import Table
 from splatkit.methods.context import Census, Clock
-from splatkit.methods.splats.growth import ScoredGrowth
+from splatkit.methods.splats.growth import ScoredGrowth, recovery_between
 from splatkit.methods.splats.seeding import logit
 from splatkit.methods.splats.sky import is_sky
 
@@ -17,11 +17,18 @@ _LARGEST_CLONED = 0.01
 _LARGEST_KEPT = 0.1
 _SPLIT_SHRINK = 1.6
 _RESET_OPACITY = 0.01
+# Opacities are back after this many steps, or once each photo has been seen.
+_RESET_RECOVERY = 400
 
 
 class ClassicGrowth(ScoredGrowth):
     def is_due(self, clock: Clock) -> bool:
         return super().is_due(clock) or self._resets_at(clock)
+
+    def recovery_steps(self, clock: Clock) -> int:
+        if self._resets_at(clock):
+            return recovery_between(self.settings.reset_interval, clock, self._reset_recovery)
+        return super().recovery_steps(clock)
 
     def apply(self, table: Table, clock: Clock, census: Census) -> bool:
         starved = super().is_due(clock) and super().apply(table, clock, census)
@@ -34,7 +41,8 @@ class ClassicGrowth(ScoredGrowth):
     def judge(self, table: Table, clock: Clock) -> tuple[Tensor, Tensor]:
         gradients, kept = self.mean_gradients(table), self.alive(table)
         grown = gradients >= self.settings.gradient_threshold
-        if 0 < self.settings.reset_interval < clock.step:
+        first_reset = self.settings.reset_interval
+        if 0 < first_reset < clock.step and self._has_room(first_reset, clock):
             oversized = self._sizes(table) / torch.where(grown, _SPLIT_SHRINK, 1) > _LARGEST_KEPT
             if self.setup.settings.sky:
                 oversized &= ~is_sky(table["means"], self.setup.scene)
@@ -53,7 +61,16 @@ class ClassicGrowth(ScoredGrowth):
 
     def _resets_at(self, clock: Clock) -> bool:
         interval = self.settings.reset_interval
-        return interval > 0 and clock.reaches(interval) and self.is_active(clock)
+        on_beat = interval > 0 and clock.reaches(interval) and self.is_active(clock)
+        return on_beat and self._has_room(clock.step, clock)
+
+    def _has_room(self, step: int, clock: Clock) -> bool:
+        """A reset at `step` is of use only if later rounds prune the rows that do not come back."""
+        return clock.step + clock.steps_until(self.settings.end) - step >= self._reset_recovery
+
+    @property
+    def _reset_recovery(self) -> int:
+        return max(_RESET_RECOVERY, len(self.setup.scene.views))
 
     def _sizes(self, table: Table) -> Tensor:
         return table["log_scales"].amax(1).exp() / self.setup.scene.extent

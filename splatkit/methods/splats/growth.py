@@ -19,6 +19,8 @@ STATISTICS = "screen_gradients"
 # A score's rank is the top of its float32 bits, which tells scores apart to 0.4%.
 _DROPPED_BITS = 15
 _RANKS = 1 << (31 - _DROPPED_BITS)
+# The steps that it takes to get over a round, at least and at most.
+SHORTEST_RECOVERY, _LONGEST_RECOVERY = 20, 200
 
 
 class Growth:
@@ -34,7 +36,11 @@ class Growth:
 
     def is_due(self, clock: Clock) -> bool:
         on_beat = clock.step > self.settings.warm_up and clock.reaches(self.interval)
-        return on_beat and self.is_active(clock)
+        return on_beat and self.is_active(clock) and can_recover(clock, self.interval)
+
+    def recovery_steps(self, clock: Clock) -> int:
+        """How long the model needs to get over what `apply` does at this step."""
+        return recovery_between(self.interval, clock) if self.is_due(clock) else 0
 
     def statistics(self, table: Table, clock: Clock) -> Tensor | None:
         """[N, 2]: each row's summed screen-space gradient and its count of views, while needed."""
@@ -100,6 +106,16 @@ class ScoredGrowth(Growth):
         self.divide(table, clock, grown[sources], further)
         table.state[STATISTICS].zero_()
         return starved
+
+
+def recovery_between(interval: int, clock: Clock, most: int = _LONGEST_RECOVERY) -> int:
+    """It is over before the next of such rounds, so that a run can be stopped between any two."""
+    return max(0, min(most, 3 * interval // 4, interval - 2 * (clock.batch - 1)))
+
+
+def can_recover(clock: Clock, interval: int) -> bool:
+    """Whether the run is long enough for one more of the rounds that come at this interval."""
+    return clock.steps_until(1) >= max(SHORTEST_RECOVERY, recovery_between(interval, clock))
 
 
 def replicate(table: Table, copies: Tensor) -> tuple[Tensor, Tensor]:

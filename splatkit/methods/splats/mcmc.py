@@ -44,12 +44,14 @@ class McmcGrowth(Growth):
         parents = torch.searchsorted(cumulative, draws * cumulative[-1:], right=True)
         copies = alive + torch.bincount(parents, minlength=len(table))
 
+        # The copies come first, so that a lack of memory for them leaves the rows as they were.
+        sources, _ = replicate(table, copies)
+        copies = copies[sources]
         shared = copies > 1
-        thinned, shrink = share_opacity(opacities[shared], copies[shared])
+        thinned, shrink = share_opacity(opacities[sources][shared], copies[shared])
         table["opacity_logits"][shared] = thinned.clamp(self.settings.min_opacity, 1 - 1e-6).logit()
         table["log_scales"][shared] += shrink.log()[:, None]
         table.reset_state(shared)
-        replicate(table, copies)
         return starved
 
     def after_update(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:

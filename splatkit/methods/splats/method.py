@@ -139,6 +139,10 @@ class SplatMethod:
     def refines_at(self, clock: Clock) -> bool:
         return self._growth.is_due(clock) or self._smooths_at(clock)
 
+    def recovery_steps(self, clock: Clock) -> int:
+        """How long the model needs to get over the round that follows this step."""
+        return self._growth.recovery_steps(clock)
+
     def survey(self, table: Table, clock: Clock) -> Tensor:
         """What `refine` must know of all rows, as float64 on the host that adds up over parts."""
         return (
@@ -162,6 +166,12 @@ class SplatMethod:
             )
         if self._shrinks_veils and (clearance := self.settings.growth.clearance):
             shrink_veils(table["means"], table["log_scales"], self._camera_positions, clearance)
+
+    def thin(self, table: Table, count: int) -> None:
+        """Keep the `count` most opaque rows, for a run that is resumed with a lower limit."""
+        order = table["opacity_logits"].nan_to_num(-math.inf).argsort(descending=True, stable=True)
+        table.state.pop(smoothness.GRID_ORDER, None)
+        table.take_rows(order[:count].sort().values)
 
     def model(self, table: Table) -> Gaussians:
         """The model that is scored and saved."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Table
+from splatkit.training.health import are_finite
 from splatkit.training.lm.solver import solve
 from splatkit.training.lm.system import System
 from splatkit.training.lm.vectors import Space
@@ -41,6 +43,7 @@ class Verdict:
     loss: float
     length: float
     agreement: float
+    is_finite: bool = True
 
 
 @dataclass(eq=False)
@@ -56,6 +59,7 @@ class Iteration:
 
     def __post_init__(self) -> None:
         self._values = [self.table[name] for name in STANDARD_COLUMNS]
+        self._has_finite_diagonal = True
 
     def run(self, subsets: Sequence[Sequence[Problem]]) -> Verdict:
         """Each subset's weights add up to 1."""
@@ -69,7 +73,9 @@ class Iteration:
         for move in moves:
             move.mul_(length) if length else move.zero_()
         expected = promised * length * (1 - length / 2) * sum(each.weight for each in searched)
-        return Verdict(sum(losses) / len(subsets), length, fall / max(expected, _TINY))
+        is_finite = math.isfinite(promised) and self._has_finite_diagonal
+        agreement = fall / max(expected, _TINY) if math.isfinite(expected) else 0.0
+        return Verdict(sum(losses) / len(subsets), length, agreement, is_finite)
 
     def solve(
         self, problems: Sequence[Problem], into: Sequence[Tensor]
@@ -121,6 +127,7 @@ class Iteration:
         for name, column in self._named(diagonal).items():
             reach = _REACH[name] * sizes if name == "means" else _REACH[name]
             column.add_(slopes[name].add_(prior / reach).div_(reach))
+        self._has_finite_diagonal &= are_finite(self.space.columns(diagonal))
         diagonal.nan_to_num_(1 / _TINY, 1 / _TINY).clamp_(min=_TINY)
 
     def _search(

@@ -1,4 +1,4 @@
-"""Adam while the model grows, and Levenberg-Marquardt from then on."""
+"""Adam until the model has grown and recovered, and Levenberg-Marquardt from then on."""
 
 from __future__ import annotations
 
@@ -63,9 +63,10 @@ class LevenbergMarquardt:
         self._stage = _Stage(config.lm.damping)
         self._workspace: tuple[Space, System] | None = None
         self._queued, self._steps, self._loss, self._is_void = 0, 0, 0.0, False
+        self._is_finite = True
 
     def stride(self, clock: Clock) -> Stride:
-        if clock.progress < self._start:
+        if self._is_adams(clock):
             return self._adam.stride(clock)
         views = self._views_in_time(clock) if self._config.time_limit else self._views
         if not self._config.steps:
@@ -78,7 +79,7 @@ class LevenbergMarquardt:
         return Stride(math.ceil(left / max(1, round(wanted))), views)
 
     def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
-        if clock.progress < self._start:
+        if self._is_adams(clock):
             self._adam.step(table, batch, clock)
             self._queued += clock.batch
             return
@@ -105,12 +106,13 @@ class LevenbergMarquardt:
         damping = min(max(stage.damping * _factor(verdict), settings.damping), _MOST_DAMPING)
         self._stage = _Stage(damping, stage.iterations + 1, clock.progress, len(batch))
         self._steps += clock.batch
+        self._is_finite &= verdict.is_finite
         self._loss += verdict.loss * clock.batch / self._team.size
 
     def settle(self) -> Outcome:
         self._collect()
-        outcome = Outcome(self._steps, self._loss)
-        self._steps, self._loss, self._is_void = 0, 0.0, False
+        outcome = Outcome(self._steps, self._loss, self._is_finite)
+        self._steps, self._loss, self._is_void, self._is_finite = 0, 0.0, False, True
         return outcome
 
     def release(self) -> None:
@@ -127,6 +129,10 @@ class LevenbergMarquardt:
         self._adam.restore(state)
         if state.get("lm", {}).get("iterations"):
             self._stage = _Stage(**state["lm"])
+
+    def _is_adams(self, clock: Clock) -> bool:
+        """A few short steps near the optimum could not mend what a round has just done."""
+        return clock.progress < self._start or clock.is_recovering
 
     def _collect(self) -> None:
         """If some of Adam's steps did nothing, they are repeated, and so is all that follows."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -23,12 +24,13 @@ def solve(
 ) -> float:
     """Solve A x = b, given `multiply(p, out)` and a positive stand-in for A's diagonal.
 
-    Adds x to the columns `into`, and returns b·x, which equals x·Ax after every step.
+    Adds x to the columns `into`, and returns b·x, which equals x·Ax after every step, or NaN
+    where a product is not finite.
     `right_side` becomes the residual.
     """
     residual, direction, product = right_side, space.zeros("direction"), space.zeros("product")
     first = size = space.dot(residual, torch.div(residual, diagonal, out=direction))
-    gain = 0.0
+    gain = curvature = 0.0
     for step in range(steps):
         if not size > _TOLERANCE**2 * first:
             break
@@ -44,4 +46,4 @@ def solve(
             preconditioned = torch.div(residual, diagonal, out=product)
             before, size = size, space.dot(residual, preconditioned)
             torch.add(preconditioned, direction, alpha=size / before, out=direction)
-    return gain
+    return gain if math.isfinite(size + curvature) else math.nan

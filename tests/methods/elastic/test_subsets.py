@@ -29,7 +29,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(
     ("budget", "count"),
-    [(0.1, 300), ("10%", 300), (1.0, 3000), (1, 1), (np.int64(77), 77), ("2k", 2000), (9**9, 3000)],
+    [(0.1, 300), ("10%", 300), (1.0, 3000), (2, 2), (np.int64(77), 77), ("2k", 2000), (9**9, 3000)],
 )
 def test_a_budget_gives_an_ordinary_model_of_that_count_every_time(budget, count):
     subset = MODEL.at(budget)
