@@ -19,7 +19,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError, remove_partial_files, sync_folder
 
 RUNS = Path("runs")
-_REPLACEMENT = "unfinished-replacement"
+REPLACEMENT = "unfinished-replacement"
 # Its name once it is complete, while its files move up.
 _MOVING = ".finished-replacement"
 
@@ -52,7 +52,7 @@ class RunFolder:
             if (self.path / _MOVING).is_dir():
                 with self.locked():
                     pass
-        replacement = RunFolder(self.path / _REPLACEMENT, self)
+        replacement = RunFolder(self.path / REPLACEMENT, self)
         if overwrite and (self.existing_files() or replacement.existing_files()):
             return replacement
         return replacement if resume and replacement.existing_files() else self

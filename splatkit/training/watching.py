@@ -10,6 +10,7 @@ from typing import Any
 
 from splatkit.scenes import Scene, View
 from splatkit.training.loop import Progress
+from splatkit.training.run_folder import REPLACEMENT
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,11 @@ class LiveRun:
     model: Callable[[], Any]
     save: Callable[[], None]
     should_stop: Callable[[], bool]
+
+    @property
+    def home(self) -> Path:
+        """Where the finished run will be. Under --overwrite, `folder` lies within it until then."""
+        return self.folder.parent if self.folder.name == REPLACEMENT else self.folder
 
 
 # The callback runs on the training thread and may block. Its time is not charged to the run.
