@@ -56,6 +56,8 @@ class Flags:
     """Box-filter photos to round(size / F). By default a run folder's own, or 1."""
     time: float | None = None
     """Write this instant of a clip, from 0 to 1. Only .skz, .html and .safetensors hold it all."""
+    photo_names: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Let an .html page list its cameras by their photos' file names, not by number."""
     device: str = "auto"
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
@@ -135,11 +137,14 @@ def _writer(flags: Flags) -> Callable[[Subject, Flags], Facts]:
     from splatkit.formats import SUFFIXES
 
     out, sources = flags.out, [flags.model, *flags.edits.merge]
-    kept = [*sources, *(s / name for s in sources for name in ("model.safetensors", "scene.ply"))]
+    own = "model.safetensors", "checkpoint.safetensors", "scene.ply"
+    kept = [*sources, *(source / name for source in sources for name in own)]
     if out.exists() and any(source.exists() and out.samefile(source) for source in kept):
         raise InputError(out, "is the model that is being exported", "Pass another name")
     if flags.map != MapOptions() and out.suffix.lower() not in MAP_SUFFIXES:
         raise InputError(out, "is no map, which the --map flags are for", "End its name in .tif")
+    if flags.photo_names and out.suffix.lower() != ".html":
+        raise InputError(out, "is no page, which --photo-names is for", "End its name in .html")
     if flags.budget != Budget() and out.suffix.lower() in _UNSIZED:
         cause = "is no model file, which --size, --keep and --steps are for"
         raise InputError(out, cause, "Leave them out")
@@ -174,6 +179,7 @@ def _write_and_score(subject: Subject, flags: Flags, path: Path) -> Facts:
     """Write a model file at `path`, and measure it as it decodes."""
     from splatkit.compress.writing import write_within
     from splatkit.formats import read_model
+    from splatkit.products.whereabouts import check_model
 
     write_within(subject, path, flags.budget)
     decoded, size = read_model(path).to(subject.model.device), path.stat().st_size
@@ -186,6 +192,7 @@ def _write_and_score(subject: Subject, flags: Flags, path: Path) -> Facts:
         "gaussians_before": len(subject.whole),
         "sh_degree": decoded.sh_degree,
         **subject.score(decoded),
+        "shows_place": check_model(flags.out, decoded),
     }
 
 
@@ -214,6 +221,6 @@ def _readable(facts: Facts) -> Facts:
         if name in forms and value is not None:
             before = facts.get(f"{name}_before")
             value = forms[name](value) + ("" if before is None else f" (was {forms[name](before)})")
-        if not name.endswith("_before"):
+        if not name.endswith("_before") and name != "shows_place":  # That one is a warning.
             lines[names.get(name, name)] = value
     return lines

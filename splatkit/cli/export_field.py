@@ -19,6 +19,7 @@ def export_field(model: Field, flags: Flags) -> dict[str, Any]:
     from splatkit.fitting.run import DECODERS
     from splatkit.formats import write_model
     from splatkit.kernels.backend import choose_device
+    from splatkit.products.whereabouts import check_coordinates, map_position
 
     plain = type(flags)(flags.model, flags.out)
     for name in (each.name for each in dataclasses.fields(flags) if each.name not in _USED):
@@ -34,4 +35,9 @@ def export_field(model: Field, flags: Flags) -> dict[str, Any]:
         DECODERS[model.method](model.to(choose_device(flags.device)), flags.out)
     else:
         write_model(model, flags.out)
-    return {"file": str(flags.out), "bytes": flags.out.stat().st_size}
+    position = None if isinstance(model, FittedField) else map_position([model.space.centre])
+    return {
+        "file": str(flags.out),
+        "bytes": flags.out.stat().st_size,
+        "shows_place": check_coordinates(flags.out, position),
+    }

@@ -26,7 +26,14 @@ def export_page(
 
     subject = replace(subject, model=as_plain_splats(subject.model, flags.out))
     scene = subject.scene
-    cameras = {view.name: world_camera(scene, view) for view in scene.views} if scene else {}
+    cameras = (
+        {
+            view.name if flags.photo_names else f"Camera {number}": world_camera(scene, view)
+            for number, view in enumerate(scene.views, 1)
+        }
+        if scene
+        else {}
+    )
     # After a crop or a merge, the cameras may look at something other than the model.
     framing = frame_model(subject.model, list(cameras.values()))
     if cameras and not subject.use_photos:

@@ -27,6 +27,7 @@ def export_streamed(model: PagedModel, flags: Flags) -> dict[str, Any]:
     from splatkit.core.transforms import merge
     from splatkit.formats.native import write_native_parts
     from splatkit.formats.ply import write_ply_parts
+    from splatkit.products.whereabouts import check_model
 
     selection, edits = _selection(model, flags), replace(flags.edits, crop=None)
     parts = (edited(part, edits).model for part in selection.parts() if len(part))
@@ -40,6 +41,7 @@ def export_streamed(model: PagedModel, flags: Flags) -> dict[str, Any]:
         "gaussians": selection.count,
         "gaussians_before": len(model),
         "sh_degree": first.sh_degree,
+        "shows_place": check_model(flags.out, first),
     }
 
 

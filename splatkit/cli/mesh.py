@@ -86,6 +86,7 @@ def main(arguments: Sequence[str]) -> None:
     from splatkit.products.mesh_files import mesh_writer
     from splatkit.products.poses import world_cameras
     from splatkit.products.region import choose_region, past_haze
+    from splatkit.products.whereabouts import check_coordinates, map_position
 
     write = mesh_writer(flags.out)
     open3d()
@@ -113,6 +114,8 @@ def main(arguments: Sequence[str]) -> None:
     if flags.y_up:
         mesh = _standing(mesh, model.framing(cameras))
     write(mesh, flags.out)
+    position = map_position(mesh.vertices)
+    shows_place = check_coordinates(flags.out, position, "--y-up stands it at the origin.")
     facts = {
         "path": str(flags.out),
         "vertices": len(mesh.vertices),
@@ -121,7 +124,7 @@ def main(arguments: Sequence[str]) -> None:
         "bounds": [mesh.vertices.min(0).tolist(), mesh.vertices.max(0).tolist()],
         "bytes": flags.out.stat().st_size,
     }
-    print_facts(facts, flags.json)
+    print_facts(facts | {"shows_place": shows_place} if flags.json else facts, flags.json)
 
 
 def _mask(view: View) -> Tensor | None:

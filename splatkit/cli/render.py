@@ -13,7 +13,7 @@ import tyro
 from splatkit.cli.inputs import open_drawable, optional_scene_for, scene_for
 from splatkit.cli.keep import kept, parse_keep
 from splatkit.cli.parsing import parse
-from splatkit.core.errors import InputError, log
+from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
 from splatkit.core.terminal import printable
 from splatkit.scenes.options import SceneOptions
@@ -202,7 +202,7 @@ def _write_pictures(
 ) -> None:
     from splatkit.core.images import write_png
     from splatkit.products.drawable import BLACK
-    from splatkit.products.pictures import picture_names, write_depth
+    from splatkit.products.pictures import picture_names, replacing_together, write_depth
     from splatkit.products.progress import reporting
 
     views = scene.views if scene else []
@@ -211,16 +211,18 @@ def _write_pictures(
     photo_folders = {view.path.resolve().parent for view in views}
     if any((flags.out / name).resolve().parent in photo_folders for name in names):
         raise InputError(flags.out, "holds the scene's own photos", "Pass another --out")
-    for index in reporting(range(len(cameras)), "Drawing picture"):
-        drawing = model.draw(
-            cameras[index],
-            BLACK if flags.rgba else flags.background,
-            "median" if flags.median_depth else "expected",
-        )
-        path = flags.out / names[index]
-        write_png(path, drawing.as_rgba_bytes() if flags.rgba else drawing.as_bytes())
-        if flags.depth or flags.median_depth:
-            write_depth(path, drawing.depth)
     if not by_photo and (flags.out / f"{len(cameras):05}.png").exists():
-        log.warning(f"{flags.out} still holds the later frames of an earlier, longer render.")
+        cause = "holds a longer sequence of frames, whose end would pass for this one's"
+        raise InputError(flags.out, cause, "Remove those frames, or pass another --out")
+    with replacing_together(flags.out, names) as folder:
+        for index in reporting(range(len(cameras)), "Drawing picture"):
+            drawing = model.draw(
+                cameras[index],
+                BLACK if flags.rgba else flags.background,
+                "median" if flags.median_depth else "expected",
+            )
+            path = folder / names[index]
+            write_png(path, drawing.as_rgba_bytes() if flags.rgba else drawing.as_bytes())
+            if flags.depth or flags.median_depth:
+                write_depth(path, drawing.depth)
     print(printable(f"Wrote {len(cameras):,} pictures to {flags.out}"))

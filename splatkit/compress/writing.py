@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from splatkit.compress.budget import Budget
 from splatkit.compress.pruning import prune, ranking, say_pruned
@@ -15,7 +14,7 @@ from splatkit.compress.sog import write_sog_for_cameras
 from splatkit.compress.subject import Subject
 from splatkit.core import clip, elastic
 from splatkit.core.errors import log
-from splatkit.core.files import atomic_path
+from splatkit.core.files import atomic_path, partial_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.keep import too_small
 from splatkit.core.sizes import format_size
@@ -65,11 +64,11 @@ def _write_pruned_to_size(
     subject: Subject, model: Gaussians, path: Path, size: int, flag: str
 ) -> None:
     """The other formats have fixed steps, so only the number of rows can give."""
-    with atomic_path(path) as partial, TemporaryDirectory(".trials", ".", path.parent) as folder:
+    with atomic_path(path) as partial, partial_path(path.parent) as folder:
         remarks: dict[int, list[logging.LogRecord]] = {}
 
         def trial_path(count: int) -> Path:
-            return Path(folder, str(count), path.name)
+            return folder / str(count) / path.name
 
         @functools.cache
         def trial(count: int) -> int:

@@ -79,8 +79,9 @@ def frame_model(
     if not len(points):
         given = _Z if given is None else given
         return Framing(given, np.array(model.offset, float), 1.0, _any_level(given))
-    centre, radius = _subject(points)
-    radius = max(radius, 3 * sample.scales.amax(1).median().item(), 1e-20)
+    sizes = sample.scales.amax(1).numpy()
+    centre, radius = _subject(points, sizes)
+    radius = max(radius, 3 * float(np.median(sizes)), 1e-20)
     given = _up_by_shape((points - centre) / radius) if given is None else given
     return Framing(given, centre, radius, _any_level(given))
 
@@ -176,8 +177,11 @@ def _photographed_arc(backs: np.ndarray, up: np.ndarray) -> tuple[np.ndarray, fl
     return math.cos(start) * x + math.sin(start) * y, float(swing)
 
 
-def _subject(points: np.ndarray) -> tuple[np.ndarray, float]:
-    """The densest clump that stands clear of its surroundings, which may be the whole model."""
+def _subject(points: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, float]:
+    """The densest clump that stands clear of its surroundings, which may be the whole model.
+
+    Surroundings are coarser. Where much else is as fine as the clump, all of that is the subject.
+    """
     fewest = len(points) // 30
     trials = points[:: len(points) // 200 + 1]
     crowding = [np.partition(np.square(points - p).sum(1), fewest)[fewest] for p in trials]
@@ -188,10 +192,17 @@ def _subject(points: np.ndarray) -> tuple[np.ndarray, float]:
         # On a surface, twice the radius holds four times the points. Past a clump it gains few.
         within_twice = np.searchsorted(ordered, 2 * ordered, "right")
         stalls = within_twice <= 1.25 * np.arange(1, len(ordered) + 1)
-        clump = points[distances <= 1.5 * ordered[fewest + stalls[fewest:].argmax()]]
-        centre = np.quantile(clump, [0.02, 0.98], axis=0).mean(0)
-        radius = float(np.quantile(np.linalg.norm(clump - centre, axis=1), 0.95))
-    return centre, radius
+        in_clump = distances <= 1.5 * ordered[fewest + stalls[fewest:].argmax()]
+        centre, radius = _sphere_about(points[in_clump])
+    is_fine = sizes <= 1.01 * np.median(sizes[in_clump])
+    is_one_of_many = is_fine[~in_clump].sum() > 0.5 * is_fine[in_clump].sum()
+    return _sphere_about(points[is_fine]) if is_one_of_many else (centre, radius)
+
+
+def _sphere_about(points: np.ndarray) -> tuple[np.ndarray, float]:
+    """It holds all but the strays."""
+    centre = np.quantile(points, [0.02, 0.98], axis=0).mean(0)
+    return centre, float(np.quantile(np.linalg.norm(points - centre, axis=1), 0.95))
 
 
 def _up_by_shape(points: np.ndarray) -> np.ndarray:

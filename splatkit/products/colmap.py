@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 from scipy.spatial.transform import Rotation
 
 from splatkit.core.camera import Camera
@@ -19,6 +19,7 @@ from splatkit.products.drawable import Drawing
 from splatkit.products.pictures import picture_names
 from splatkit.products.poses import world_cameras
 from splatkit.products.progress import reporting
+from splatkit.products.whereabouts import check_coordinates, map_position, say_place
 from splatkit.scenes import Scene, View
 from splatkit.scenes.images import read_header
 from splatkit.scenes.layouts.colmap import GEOREFERENCE_FILE
@@ -53,7 +54,28 @@ def write_colmap(folder: Path, scene: Scene) -> dict[str, Any]:
         if scene.georeference:
             record = json.dumps(scene.georeference | {"version": 1}, indent=1)
             (model / GEOREFERENCE_FILE).write_text(record, encoding="utf-8")
-    return {"images": len(kept), "cameras": lenses, "points": len(scene.points)}
+        with_gps = sum(_has_gps(root / "images" / names[index]) for index in kept)
+    if with_gps:
+        say_place(folder, f"{with_gps:,} of its photos keep their GPS position")
+    if scene.georeference:
+        say_place(folder, f"it holds {GEOREFERENCE_FILE}")
+    is_placed = check_coordinates(
+        folder, map_position([camera.position.tolist() for camera in cameras])
+    )
+    return {
+        "images": len(kept),
+        "cameras": lenses,
+        "points": len(scene.points),
+        "shows_place": bool(with_gps or scene.georeference or is_placed),
+    }
+
+
+def _has_gps(photo: Path) -> bool:
+    with Image.open(photo) as image:
+        is_in_xmp = b"Latitude" in image.info.get("xmp", b"")
+        return is_in_xmp or ExifTags.GPS.GPSLatitude in image.getexif().get_ifd(
+            ExifTags.IFD.GPSInfo
+        )
 
 
 def _suffix(view: View) -> str:

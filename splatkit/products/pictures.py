@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 from torch import Tensor
 
-from splatkit.core.files import atomic_path
+from splatkit.core.files import WriteError, atomic_path, partial_path
 from splatkit.scenes.finder import is_photo
+
+
+@contextmanager
+def replacing_together(folder: Path, names: Sequence[Path]) -> Iterator[Path]:
+    """Yield where to write `names`. Earlier pictures in `folder` stay until all new ones exist."""
+    if not any((folder / name).exists() for name in names):
+        yield folder
+        return
+    try:
+        with partial_path(folder) as staging:
+            yield staging
+            for file in [path for path in staging.rglob("*") if path.is_file()]:
+                target = folder / file.relative_to(staging)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+    except OSError as error:
+        raise WriteError(folder, error) from error
 
 
 def write_depth(picture: Path, depth: Tensor) -> None:

@@ -17,6 +17,7 @@ from splatkit.products.map_frame import map_frame
 from splatkit.products.map_options import MapOptions
 from splatkit.products.map_strips import MapStrips
 from splatkit.products.region import probe
+from splatkit.products.whereabouts import check_coordinates, map_position, say_place
 
 _LONGEST_SIDE = 250_000
 _MOST_SAMPLES = 4  # Along each side of a pixel.
@@ -43,6 +44,9 @@ def write_map(
         heights=options.heights,
     )
     (west, north), (across, down) = survey.corner, np.multiply(survey.size, survey.pixel_size)
+    if crs := survey.frame.crs_name:
+        say_place(path, f"it is georeferenced, in {crs}")
+    corners = [(west, north, survey.floor), (west + across, north - down, survey.floor)]
     return {
         "bytes": path.stat().st_size,
         "width": survey.size[0],
@@ -51,6 +55,7 @@ def write_map(
         "bounds": [west, north - float(down), west + float(across), north],
         "crs": survey.frame.crs_name,
         "axes": None if (survey.frame.axes == np.eye(3)).all() else survey.frame.axes.tolist(),
+        "shows_place": bool(crs) or check_coordinates(path, map_position(corners)),
     }
 
 

@@ -15,6 +15,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import SUFFIXES, write_model
 from splatkit.methods.drawing import for_format
+from splatkit.products.whereabouts import check_model
 from splatkit.viewer.text import brief, plain
 
 Model = Gaussians | RadianceField
@@ -55,7 +56,9 @@ class Exporter:
     def _write(self, model: Model, path: Path, client: viser.ClientHandle | None) -> None:
         try:
             write_model(for_format(model, path), path)
-            tell(client, "Exported", f"Wrote {path}")
+            is_placed = isinstance(model, Gaussians) and check_model(path, model)
+            note = ". Its coordinates show where on Earth it was taken." * is_placed
+            tell(client, "Exported", f"Wrote {path}{note}")
             if client is not None and path.stat().st_size <= _LARGEST_DOWNLOAD:
                 client.send_file_download(plain(path.name), path.read_bytes())
         except InputError as error:

@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from splatkit.core.framing import frame_model
-from splatkit.core.transforms import merge, transform
+from splatkit.core.transforms import merge, move, transform
 from tests.products.worlds import BALL_CENTRE, ball, floor, looking, moved, pixel_of, ring
 
 PHASES = np.arange(8) / 8
@@ -31,6 +31,18 @@ def test_the_subject_is_upright_and_in_view_in_any_world(with_cameras, seed, sca
         x, y = pixel_of(camera, centre + scale * up)
         assert x == pytest.approx(100, abs=6) and -5 < y < 25
         assert (camera.position.numpy() - centre) @ up > 0
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(2, 1), (10, 1), (4, 4)])
+def test_equal_parts_are_all_in_view(columns, rows):
+    places = [np.array([12.0 * x, 12.0 * y, 0]) for x in range(columns) for y in range(rows)]
+    model = merge([move(merge([ball(600), floor(3, 10)]), place) for place in places])
+    framing = frame_model(model)
+    assert framing.up.tolist() == [0, 0, 1]
+    for phase in PHASES:
+        camera = framing.camera(phase, 160, 90)
+        pixels = np.array([pixel_of(camera, place + BALL_CENTRE) for place in places])
+        assert ((pixels > 0) & (pixels < (160, 90))).all()
 
 
 def test_the_orbit_goes_round_and_closes():

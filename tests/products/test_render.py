@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import shutil
 
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from splatkit.products.drawable import DrawableSplats
 from splatkit.products.pictures import picture_names
 from splatkit.products.video import write_video
 from tests.products.worlds import RED, ring
@@ -49,7 +52,26 @@ def test_a_model_alone_gives_an_orbit_of_frames(splatkit, ball_files, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == [f"0000{i}.png" for i in range(3)]
     assert pixels(tmp_path / "00002.png").shape == (18, 32, 3)
     assert pixels(tmp_path / "00002.png")[0, 0].tolist() == [0, 0, 255]
-    assert "earlier, longer" in splatkit("render", ball_files[0], *flags, "--frames", 2).err
+    assert np.abs(pixels(tmp_path / "00002.png")[9, 16] / 255 - RED).max() < 0.06
+    assert "longer" in splatkit("render", ball_files[0], *flags, "--frames", 2, status=2).err
+
+
+def test_earlier_frames_stay_until_all_the_new_ones_are_drawn(
+    splatkit, ball_files, tmp_path, monkeypatch
+):
+    command = "render", ball_files[0], "--out", tmp_path, "--frames", 3, "--height"
+    splatkit(*command, 18)
+    draw, calls = DrawableSplats.draw, itertools.count()
+
+    def failing(*arguments):
+        if next(calls) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return draw(*arguments)
+
+    monkeypatch.setattr(DrawableSplats, "draw", failing)
+    for status, height in (2, 18), (0, 9):
+        splatkit(*command, 9, status=status)
+        assert [len(pixels(path)) for path in tmp_path.iterdir()] == [height] * 3
 
 
 @pytest.mark.parametrize("depth_flag", ["--depth", "--median-depth"])

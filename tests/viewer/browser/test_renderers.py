@@ -166,6 +166,12 @@ def test_up_and_the_subject_are_found_without_cameras(lab, tmp_path):
     assert np.linalg.norm(framing["centre"] - 0.5 * matrix[:3, 2]) < 0.6
 
 
+def test_equal_parts_are_framed_together(lab, tmp_path):
+    row = transforms.merge([transforms.move(cloud(300), (20 * x, 0, 0)) for x in range(5)])
+    framing = lab.call("frame", lab.site.add(saved(row, tmp_path / "row.ply")))
+    assert framing["centre"][0] == pytest.approx(40, abs=2) and 38 < framing["radius"] < 45
+
+
 # Looks along +z from (0, 0, -3).
 FRONT = CAMERA.replace(world_to_camera=trimesh.transformations.translation_matrix([0, 0, 3]))
 

@@ -19,17 +19,14 @@ export function sampleOf(packed) {
   const kept = solid.length >= 0.1 * rows.length ? solid : rows;
   return {
     points: kept.map(({ centre }) => centre),
-    size: quantile(
-      kept.map(({ scales }) => Math.max(...scales)),
-      0.5,
-    ),
+    sizes: kept.map(({ scales }) => Math.max(...scales)),
   };
 }
 
 /** @param {ReturnType<typeof sampleOf>} sample */
-export function frameSample({ points, size }) {
-  const subject = findSubject(points);
-  const [centre, radius] = [subject.centre, Math.max(subject.radius, 3 * size)];
+export function frameSample({ points, sizes }) {
+  const subject = findSubject(points, sizes);
+  const [centre, radius] = [subject.centre, Math.max(subject.radius, 3 * quantile(sizes, 0.5))];
   return {
     centre,
     radius,
@@ -50,8 +47,10 @@ const distance2 = (a, b) => (a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2 + (a[2] - b[
 /** @type {(values: number[]) => number} */
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
-/** The densest clump that stands clear of its surroundings, which may be everything. @param {Vector[]} points */
-function findSubject(points) {
+/** The densest clump that stands clear of its surroundings, which may be everything.
+ * Surroundings are coarser. Where much else is as fine as the clump, all of that is the subject.
+ * @param {Vector[]} points @param {number[]} sizes */
+function findSubject(points, sizes) {
   const [trials, crowd] = [thinned(points, 200), thinned(points, 2000)];
   const crowding = trials.map((trial) =>
     quantile(
@@ -60,6 +59,7 @@ function findSubject(points) {
     ),
   );
   let [centre, radius] = [trials[crowding.indexOf(Math.min(...crowding))], 0];
+  let inClump = points.map(() => true);
   for (let round = 0; round < 3; round++) {
     const distances = points.map((point) => Math.sqrt(distance2(point, centre)));
     const ordered = Float64Array.from(distances).sort();
@@ -69,26 +69,24 @@ function findSubject(points) {
         k >= Math.floor(points.length / 30) &&
         !(ordered[Math.floor(1.25 * (k + 1))] <= 2 * distance),
     );
-    const clump = points.filter((_, k) => distances[k] <= 1.5 * (edge ?? Infinity));
-    centre = [0, 1, 2].map(
-      (axis) =>
-        sum(
-          [0.02, 0.98].map((end) =>
-            quantile(
-              clump.map((point) => point[axis]),
-              end,
-            ),
-          ),
-        ) / 2,
-    );
-    radius = Math.sqrt(
-      quantile(
-        clump.map((point) => distance2(point, centre)),
-        0.95,
-      ),
-    );
+    inClump = distances.map((distance) => distance <= 1.5 * (edge ?? Infinity));
+    ({ centre, radius } = sphereAbout(points.filter((_, k) => inClump[k])));
   }
-  return { centre, radius };
+  const clumpSizes = sizes.filter((_, k) => inClump[k]);
+  const largestFine = 1.01 * quantile(clumpSizes, 0.5);
+  const fine = points.filter((_, k) => sizes[k] <= largestFine);
+  const isOneOfMany = fine.length > 1.5 * clumpSizes.filter((size) => size <= largestFine).length;
+  return isOneOfMany ? sphereAbout(fine) : { centre, radius };
+}
+
+/** It holds all but the strays. @param {Vector[]} points */
+function sphereAbout(points) {
+  const centre = [0, 1, 2].map((axis) => {
+    const along = points.map((point) => point[axis]);
+    return (quantile(along, 0.02) + quantile(along, 0.98)) / 2;
+  });
+  const distances2 = points.map((point) => distance2(point, centre));
+  return { centre, radius: Math.sqrt(quantile(distances2, 0.95)) };
 }
 
 /** The normal of the largest plane near the subject with little beneath it.
