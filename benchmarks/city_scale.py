@@ -170,7 +170,8 @@ def larger(work: Path, run: Path, /) -> None:
             places.append(np.add(centre, (copy * spacing, 0)))
             (city / "blocks" / folders[-1]).mkdir(parents=True)
             splatkit.save(model, city / "blocks" / folders[-1] / "model.safetensors")
-    Manifest(Cells(ground, np.array(places)), manifest.offset, tuple(folders)).write(city)
+    larger = Manifest(Cells(ground, np.array(places)), manifest.offset, tuple(folders))
+    larger.write_file(city / "blocks.json")
     for folder in (run, city):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             print(fresh.submit(view_costs, folder, run).result())

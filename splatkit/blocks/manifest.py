@@ -69,7 +69,7 @@ class Manifest:
             )
             return cls(Cells(ground, centres), (x, y, z), folders, updates)
 
-    def write(self, model: Path) -> None:
+    def write_file(self, path: Path) -> None:
         pairs = zip(self.folders, self.cells.centres.tolist(), strict=True)
         stored = {
             "version": VERSION,
@@ -78,7 +78,7 @@ class Manifest:
             "blocks": [{"folder": folder, "centre": centre} for folder, centre in pairs],
             "updates": [vars(update) for update in self.updates],
         }
-        write_text(RunFolder(model).manifest, json.dumps(stored, indent=1) + "\n")
+        write_text(path, json.dumps(stored, indent=1) + "\n")
 
     def folder_of(self, model: Path, block: int) -> Path:
         return RunFolder(model).blocks / self.folders[block]

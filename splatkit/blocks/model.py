@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -40,7 +41,7 @@ class BlockedModel:
     ) -> None:
         self._folder, self.device, self.loads = folder, device, 0
         self.manifest = manifest or Manifest.read(folder)
-        first = self._read(0)
+        self._lock, first = threading.Lock(), self._read(0)
         self._held = OrderedDict({0: self._drawable(first)})
         self.is_splats, self.background = isinstance(first, Gaussians), first.background
         self.method: str = first.method
@@ -49,7 +50,8 @@ class BlockedModel:
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Drawing:
         cells, local = self.manifest.cells, camera.with_origin(self.manifest.offset)
-        drawables = self._blocks(cells.needed_by(local).tolist())
+        with self._lock:
+            drawables = self._blocks(cells.needed_by(local).tolist())
         color = self.background if background is None else background
         return blended(drawables, cells, camera, local, color, depth, self.device)
 

@@ -17,6 +17,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.photo import Photo
 from splatkit.offload.directory import Frustum
 from splatkit.scenes import Scene, View
+from splatkit.scenes.identity import recognised, seen_in
 from splatkit.scenes.scale import extent_of
 
 # Ground that this many newer photos show is theirs alone. One photo gives it no depth.
@@ -55,7 +56,10 @@ def updated(scene: Scene, newer: Scene, ground: Ground, prefix: str, holds_out: 
         for view in newer.views
     ]
     frusta = [Frustum(view.camera) for view in added if view.split == "train" or not holds_out]
-    views = [_masked(view, ground, frusta) for view in scene.views]
+    # A test photo that comes again is scored once, and not its margins a second time.
+    tests = scene.split(holds_out)[1]
+    again = set(recognised(tests, seen_in(newer.views), scene.views) if tests else ())
+    views = [_masked(view, ground, frusta) for view in scene.views if view not in again]
     return replace(
         scene,
         views=[view for view in views if view is not None] + added,

@@ -31,7 +31,7 @@ from splatkit.kernels.backend import describe_device
 from splatkit.scenes import Scene, View, load_scene
 from splatkit.scenes.identity import seen_in
 from splatkit.training.config import Config
-from splatkit.training.config_file import read_config, write_config
+from splatkit.training.config_file import read_stored_config, write_config
 from splatkit.training.evaluation import world_camera
 from splatkit.training.field_run import FieldRun
 from splatkit.training.held_out import score_held_out
@@ -39,8 +39,8 @@ from splatkit.training.placer import Placer
 from splatkit.training.request import Request
 from splatkit.training.run import METRICS_VERSION, Result, Run
 from splatkit.training.run_folder import RunFolder
-from splatkit.training.signals import Interrupted
-from splatkit.training.sizing import sized
+from splatkit.training.signals import Interrupted, stop_requests
+from splatkit.training.sizing import chosen_downscale
 from splatkit.training.team import Team
 from splatkit.training.trained_cameras import TrainedCameras
 
@@ -83,10 +83,11 @@ class Crew:
         own = replace(own, time_limit=config.time_limit / turns)
         method = partial(SmallSplats, largest_scale=_LARGEST_SCALE * cells.margin)
         try:
-            for path, views in list(blocks.items())[team.rank :: team.size]:
-                if not _is_finished(folder := RunFolder(path), views):
-                    block = Request(own, method, folder, resume=True, overwrite=False)
-                    _run(block, part_for(scene, views))
+            with stop_requests():  # One that comes between two blocks stops the next.
+                for path, views in list(blocks.items())[team.rank :: team.size]:
+                    if not _is_finished(folder := RunFolder(path), views):
+                        block = Request(own, method, folder, resume=True, overwrite=False)
+                        _run(block, part_for(scene, views))
         except Interrupted:
             was_stopped = True
         if team.total(torch.tensor(float(was_stopped))):
@@ -98,7 +99,9 @@ def train_blocks(request: Request, crew: Crew) -> Result:
     check_supported(config)
     team.lead(lambda: _check_folder(request))
     scene = load_scene(Path(config.scene), config.capture, hold_out=config.eval)
-    config = replace(config, downscale=sized(config, scene, crew.device).downscale)
+    config = replace(
+        config, downscale=team.lead(partial(chosen_downscale, config, scene, crew.device))
+    )
     scene = scene.downscaled(config.downscale)
     views, test_views = scene.split(config.eval)
     cells = team.lead(lambda: _cells(replace(scene, views=views), config.blocks))
@@ -124,7 +127,8 @@ def train_blocks(request: Request, crew: Crew) -> Result:
         metrics = team.lead(
             lambda: publish(manifest, folder, scene, test_views, seen, crew.device, began)
         )
-    return Result(metrics, folder.path, rank=team.rank)
+        team.lead(folder.publish)
+    return Result(metrics, folder.home, rank=team.rank)
 
 
 def check_supported(config: Config) -> None:
@@ -140,7 +144,7 @@ def check_supported(config: Config) -> None:
 
 def check_alike(config: Config, folder: RunFolder) -> None:
     """For a run that adds blocks to those in `folder`."""
-    stored = read_config(folder.config, Config())
+    stored = read_stored_config(folder.config)
     for name in _ALIKE:
         before, now = (attrgetter(name)(each) for each in (stored, config))
         if before != now:
@@ -183,20 +187,20 @@ def publish(
     }
     for run in runs:  # A block that was finished earlier may have had photos that are gone now.
         seen |= TrainedCameras.read(run.cameras).seen
-    ply = None
-    # Neither file replaces the old model's until both are whole.
-    with ExitStack() as stack:
+    # Nothing of the old model is replaced until all of the new one is on the disk.
+    with atomic_path(folder.metrics) as metrics_file, ExitStack() as stack:
+        write_png(stack.enter_context(atomic_path(folder.preview)), preview)
+        manifest.write_file(stack.enter_context(atomic_path(folder.manifest)))
+        ply = None
         if count is not None:
             native, ply = (stack.enter_context(atomic_path(p)) for p in (folder.model, folder.ply))
             write_native_parts((replace(part, seen=seen) for part in model.parts()), count, native)
             write_ply_parts((replace(part, seen=seen) for part in model.parts()), count, ply)
         scores = score_held_out(drawing, scene, test_views, seen, ply)
+        facts["total_seconds"] = time.perf_counter() - began
+        metrics = {"version": METRICS_VERSION, **scores, **facts}
+        write_text(metrics_file, json.dumps(metrics, indent=2) + "\n")
         replace(TrainedCameras.read(folder.cameras), seen=seen).write(folder.cameras)
-    manifest.write(folder.path)
-    write_png(folder.preview, preview)
-    facts["total_seconds"] = time.perf_counter() - began
-    metrics = {"version": METRICS_VERSION, **scores, **facts}
-    write_text(folder.metrics, json.dumps(metrics, indent=2) + "\n")
     return metrics
 
 
@@ -223,7 +227,7 @@ def _cells(scene: Scene, blocks: str) -> Cells:
 
 def _check_folder(request: Request) -> None:
     folder = request.folder
-    is_unfinished = folder.blocks.is_dir() and not folder.metrics.exists()
+    is_unfinished = folder.blocks.is_dir() and (folder.replaced or not folder.metrics.exists())
     if not (request.resume and is_unfinished and not request.overwrite):
         folder.check_free(request.resume, request.overwrite)
     if request.resume and folder.config.is_file():

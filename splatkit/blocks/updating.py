@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from splatkit.blocks.manifest import Manifest, Update, folder_name, is_block_folder
 from splatkit.blocks.model import BlockedModel
@@ -24,8 +25,7 @@ from splatkit.scenes.layouts import read_posed
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.sfm.photos import find_photos
 from splatkit.scenes.sfm.registering import Anchors, write_placed
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config, with_changes
+from splatkit.training.config_file import read_stored_config, with_changes
 from splatkit.training.held_out import seen_by
 from splatkit.training.request import Request
 from splatkit.training.run import Result
@@ -35,6 +35,8 @@ from splatkit.training.trained_cameras import TrainedCameras
 _CHECKED_PHOTOS = 3
 # Of the usual distance to the ground. Poses that are off by more are in other coordinates.
 _LARGEST_GAP = 0.1
+# In the same unit: how far beyond the old photos the nearest new one may look.
+_LARGEST_EXTENSION = 3.0
 
 
 def update_blocks(request: Request, crew: Crew) -> Result:
@@ -46,7 +48,7 @@ def update_blocks(request: Request, crew: Crew) -> Result:
             stack.enter_context(folder.locked())
             return Manifest.read(folder.path)
 
-        old, stored = team.lead(open_model), read_config(folder.config, Config())
+        old, stored = team.lead(open_model), read_stored_config(folder.config)
         team.lead(lambda: check_alike(config, folder))
         scene = load_scene(Path(stored.scene), stored.capture, hold_out=stored.eval)
         TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
@@ -117,14 +119,16 @@ def _placed(request: Request, manifest: Manifest, scene: Scene, number: int, cre
     listing, transforms = work / "photos.txt", work / "transforms.json"
     contents = content_digest(posed.views) if posed else [fingerprint(p).hex() for p in photos]
     described = ascii([list(map(str, photos)), contents]) + "\n"
-    if not (listing.is_file() and listing.read_text() == described):
+    # As release 0.1 listed them, so that its interrupted update keeps the blocks that it finished.
+    by_size = ascii([(str(photo), photo.stat().st_size) for photo in photos]) + "\n"
+    if not (listing.is_file() and listing.read_text() in (described, by_size)):
         # What is left of an update with other photos, which never finished.
         _remove_unlisted(folder, manifest)
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
         model = BlockedModel(folder.path, crew.device, manifest)
         with Anchors(scene, lambda camera: model.draw(camera, depth="surface").depth) as anchors:
-            if not (posed and _shares_the_frame(posed, anchors, manifest)):
+            if not (posed and _shares_the_frame(posed, scene, anchors, manifest)):
                 write_placed(path, photos, anchors.place(photos), transforms)
         write_text(listing, described)
     if transforms.is_file():
@@ -132,7 +136,7 @@ def _placed(request: Request, manifest: Manifest, scene: Scene, number: int, cre
     return Update(str(path), asdict(config.capture))
 
 
-def _shares_the_frame(posed: Scene, anchors: Anchors, manifest: Manifest) -> bool:
+def _shares_the_frame(posed: Scene, scene: Scene, anchors: Anchors, manifest: Manifest) -> bool:
     """Poses that no photo contradicts are believed, since a changed area may match nothing."""
     picked = slice(None, None, max(1, len(posed.views) // _CHECKED_PHOTOS))
     found = anchors.place([view.path for view in posed.views[picked]])
@@ -141,12 +145,28 @@ def _shares_the_frame(posed: Scene, anchors: Anchors, manifest: Manifest) -> boo
         for place, camera in zip(found, world_cameras(posed)[picked], strict=True)
         if place
     ]
+    if not gaps and not _looks_at_the_site(posed, scene, manifest):
+        cause = "has no photo that matches the model, and cameras that do not look at its site"
+        raise InputError(posed.path, cause, "Pass photos of that site, posed in its coordinates")
     if not gaps:
         log.warning(f"{posed.path}: no photo matches the model, so its poses are taken as given.")
     elif min(gaps) > _LARGEST_GAP * manifest.cells.ground.distance:
         log.info(f"{posed.path} has coordinates of its own, so its photos are placed anew.")
         return False
     return True
+
+
+def _looks_at_the_site(posed: Scene, scene: Scene, manifest: Manifest) -> bool:
+    """Whether the new cameras stand above the ground, and some look near where old ones did."""
+    ground = manifest.cells.ground
+    cameras = [camera.with_origin(manifest.offset) for camera in world_cameras(posed)]
+    heights = [(camera.position.numpy() - ground.origin) @ ground.axes[2] for camera in cameras]
+    old, new = (
+        np.vstack([ground.looked_at(camera, 1, 1) for camera in each])
+        for each in ([view.camera for view in scene.views], cameras)
+    )
+    is_near = KDTree(old).query(new)[0].min() < _LARGEST_EXTENSION * ground.distance
+    return bool(is_near and np.median(heights) > ground.low)
 
 
 def _remove_unlisted(folder: RunFolder, manifest: Manifest) -> None:

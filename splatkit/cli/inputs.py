@@ -101,12 +101,12 @@ def scene_for(
     from splatkit.products.poses import with_refined_poses
     from splatkit.scenes import load_scene
     from splatkit.training.config import Config
-    from splatkit.training.config_file import read_config, with_changes
+    from splatkit.training.config_file import read_stored_config, with_changes
     from splatkit.training.run_folder import RunFolder
     from splatkit.training.trained_cameras import TrainedCameras
 
     stored = RunFolder(model).config
-    run = read_config(stored, Config()) if stored.is_file() else Config()
+    run = read_stored_config(stored) if stored.is_file() else Config()
     if scene is None and not run.scene:
         raise InputError("--scene", "is missing", "Pass the capture that the model was trained on")
     options = with_changes(run.capture, given_settings(capture, arguments, "capture."))

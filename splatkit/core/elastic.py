@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from splatkit.core.errors import InputError, log
+from splatkit.core.geometry import morton_order
 
 if TYPE_CHECKING:
     from splatkit.core.gaussians import Gaussians
@@ -27,6 +28,7 @@ WIDTH = COLOR.stop
 # Files that round alpha say little of a logit beyond this, so adjustments start from within it.
 _LARGEST_LOGIT = 3.0
 _FINEST_STEP, _FINEST_POSITION_STEP = 1 / 32, 2.0**-13
+_NEIGHBOURS = 256
 
 
 def is_elastic(model: Gaussians) -> bool:
@@ -161,8 +163,13 @@ def largest_rows(model: Gaussians, count: int) -> Gaussians:
         f"The model had no elastic training, so it is pruned to the {count:,} Gaussians that "
         "cover most. --method elastic --init MODEL makes one that adapts."
     )
-    log_areas = model.log_scales.sum(1) - model.log_scales.amin(1)
-    importance = (log_areas / 2 + model.opacities.log()).nan_to_num(-math.inf)
+    # A size counts against the neighbours', or whatever was captured closely would go first.
+    order = morton_order(model.means)
+    sizes = (model.log_scales.sum(1) - model.log_scales.amin(1)).detach()[order] / 2
+    groups = torch.nn.functional.pad(sizes, (0, -len(sizes) % _NEIGHBOURS), value=math.nan)
+    groups = groups.view(-1, _NEIGHBOURS)
+    relative = (groups - groups.nanmedian(1, keepdim=True).values).flatten()[order.argsort()]
+    importance = (relative + model.opacities.log()).nan_to_num(-math.inf)
     return model[importance.argsort(descending=True, stable=True)[:count]]
 
 

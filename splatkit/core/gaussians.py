@@ -121,7 +121,7 @@ class Gaussians:
         An elastic model gives its first rows, adjusted to cover for the rest. Any other is pruned,
         with a warning. A size is that of the result as a PLY.
         """
-        count = Keep.parse("budget", budget).rows(len(self), self.sh_degree)
+        count = Keep.parse("budget", budget).rows(len(self), self.sh_degree, self.seen)
         choose = elastic.subset if elastic.is_elastic(self) else elastic.largest_rows
         return choose(self, count)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Vector
 from splatkit.core.harmonics import sh_basis
+from splatkit.core.seen import Seen
 from splatkit.fields.field import Change, NeuralField
 from splatkit.fields.network import Network
 from splatkit.fields.operands import operand, run
@@ -33,6 +34,7 @@ class RadianceField:
         color: takes those 16, 16 harmonics of the direction, and the appearance code.
         code: the mean of the photos' appearance codes; empty without them.
         viewpoints: a few of the cameras that it was trained from.
+        seen: the photos that it has trained on, where that is known.
     """
 
     geometry: NeuralField
@@ -42,6 +44,7 @@ class RadianceField:
     space: Space
     background: Vector = (1.0, 1.0, 1.0)
     viewpoints: tuple[Camera, ...] = ()
+    seen: Seen = field(default_factory=Seen)
     method: ClassVar[str] = "nerf"
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ Each tile integrates its part of a ray as if nothing lay in front, and the parts
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class TiledField(RadianceField):
 
     def changed(self, change: Change) -> TiledField:
         tiles = [tile.changed(change) for tile in self.tiles]
-        return self.of(tiles, self.boxes.to(tiles[0].device))
+        return replace(self.of(tiles, self.boxes.to(tiles[0].device)), seen=self.seen)
 
     def query(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         points, directions = torch.broadcast_tensors(points, directions)

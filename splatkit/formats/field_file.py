@@ -14,6 +14,7 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
+from splatkit.core.seen import Seen
 from splatkit.fields.field import NeuralField, as_stored
 from splatkit.fields.fitted import Domain, FittedField
 from splatkit.fields.grid import Grid
@@ -42,12 +43,17 @@ def holds_field(path: Path) -> bool:
 
 
 def write_field(model: Field, path: Path) -> None:
-    if not isinstance(model, TiledField):
-        return write_tensor_file(path, _KIND, _VERSION, *_stored(model))
+    tensors, notes = _stored_tiles(model) if isinstance(model, TiledField) else _stored(model)
+    if isinstance(model, RadianceField) and model.seen:  # It may be too long for the header.
+        text = "\n".join(model.seen.to_lines()).encode()
+        tensors["seen"] = torch.tensor(np.frombuffer(text, np.uint8))
+    write_tensor_file(path, _KIND, _VERSION, tensors, notes)
+
+
+def _stored_tiles(model: TiledField) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors, notes = zip(*map(_stored, model.tiles), strict=True)
     named = {f"tile{i}.{name}": t for i, own in enumerate(tensors) for name, t in own.items()}
-    named["boxes"] = model.boxes
-    write_tensor_file(path, _KIND, _VERSION, named, notes[0] | {"tiles": len(tensors)})
+    return named | {"boxes": model.boxes}, notes[0] | {"tiles": len(tensors)}
 
 
 def _stored(model: Field) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -92,14 +98,15 @@ def read_field_file(path: Path) -> Field:
 
     tensors, notes, _ = read_tensor_file(path, _KIND, _VERSION)
     try:
+        text = tensors["seen"].numpy().tobytes().decode() if "seen" in tensors else ""
+        seen = Seen.from_lines(text.splitlines())
         if "tiles" in notes:
             prefixes = (f"tile{number}." for number in range(len(tensors["boxes"])))
             parts = ({n.removeprefix(prefix): t for n, t in tensors.items()} for prefix in prefixes)
-            return TiledField.of(
-                [_radiance_field(own, notes) for own in parts], tensors["boxes"].float()
-            )
+            tiles = [_radiance_field(own, notes) for own in parts]
+            return dataclasses.replace(TiledField.of(tiles, tensors["boxes"].float()), seen=seen)
         if notes["method"] == RadianceField.method:
-            return _radiance_field(tensors, notes)
+            return dataclasses.replace(_radiance_field(tensors, notes), seen=seen)
         domain = notes["domain"] | {n: tuple(notes["domain"][n]) for n in ("origin", "shape")}
         return FittedField(
             notes["method"], _field("field", tensors, notes["field"]), Domain(**domain)

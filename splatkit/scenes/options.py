@@ -46,11 +46,11 @@ class SceneOptions:
     test_every: int = 0
     """Where the layout has no split of its own, hold out every Nth photo by name. 0: every 8th."""
 
-    test_by: Literal["camera", "photo"] = "photo"
+    test_by: Literal["camera", "photo"] = "camera"
     """Whether a rig of standing cameras holds out whole cameras, or single photos like any other
     capture."""
 
-    seed_from_test: bool = True
+    seed_from_test: bool = False
     """Let held-out photos help to make the seed points, which flatters the scores."""
 
     downscale_from: Literal["photo", "camera"] = "photo"

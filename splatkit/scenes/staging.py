@@ -1,13 +1,11 @@
 """Writing a capture's folder so that half of one never passes for the whole."""
 
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError
+from splatkit.core.files import WriteError, partial_path
 from splatkit.scenes.finder import is_photo
 
 _STAGING = ".partial-"
@@ -16,23 +14,19 @@ _STAGING = ".partial-"
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """Yield a hidden folder whose contents become `out` only when the block succeeds."""
-    name = f"{_STAGING}{secrets.token_hex(4)}"
     try:
         existed = out.exists()
         if existed and not (out.is_dir() and all(_is_leftover(entry) for entry in out.iterdir())):
             raise InputError(out, "exists and is not an empty folder", "Choose a new folder")
         # A folder that is already there may be a mount point or a shell's current one: keep it.
-        staging = (out if existed else out.parent) / name
-        staging.mkdir(parents=True)
-        try:
+        with partial_path(out if existed else out.parent) as staging:
+            staging.mkdir()
             yield staging
             if existed:
                 for entry in sorted(staging.iterdir(), key=_holds_photos):
                     entry.rename(out / entry.name)
             else:
                 staging.rename(out)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise WriteError(out, error) from error
 

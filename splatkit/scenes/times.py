@@ -76,5 +76,6 @@ def instants(views: Sequence[View]) -> dict[float, list[View]]:
 
 def seeding_views(scene: Scene) -> Sequence[View]:
     """Of several cameras' clip, one instant: only there do the photos show the same world."""
-    fullest = max(instants(scene.views).values(), key=len) if scene.is_clip else []
+    views = [view for view in scene.views if view.split == "train"] if scene.is_clip else []
+    fullest = max(instants(views).values(), key=len, default=[])
     return fullest if len(fullest) >= _FEWEST_SIMULTANEOUS else scene.views

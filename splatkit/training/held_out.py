@@ -22,7 +22,7 @@ from splatkit.scenes import Scene, View
 from splatkit.scenes.identity import recognised, seen_in
 from splatkit.training import memory
 from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config_file import read_stored_config
 from splatkit.training.evaluation import Drawing, conditions, evaluate, render_bytes
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.trained_cameras import TrainedCameras
@@ -127,7 +127,7 @@ def _recorded_in(folder: RunFolder, scene: Scene, visited: set[Path]) -> Seen:
         seen |= seen_in(TrainedCameras.read(cameras).views_in(scene))
     visited.add(folder.path.resolve())
     with suppress(InputError):
-        if init := read_config(folder.config, Config()).init:
+        if init := read_stored_config(folder.config).init:
             start = Path(init) if Path(init).is_dir() else Path(init).parent
             is_run = Path(init) in (start, RunFolder(start).ply, RunFolder(start).model)
             if is_run and start.resolve() not in visited:

@@ -20,8 +20,7 @@ from splatkit.methods.splats.method import SplatMethod
 from splatkit.scenes import load_scene
 from splatkit.scenes.text import read_json, reading
 from splatkit.training.checkpoint import Checkpoint
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config_file import read_stored_config
 from splatkit.training.evaluation import Drawing
 from splatkit.training.registry import find_method
 from splatkit.training.run_folder import RunFolder
@@ -66,7 +65,7 @@ def stored_drawing(
         return None
     if not folder.checkpoint.is_file():
         raise InputError(run, "has no checkpoint for --method to draw", "Pass the run's folder")
-    config, saved = read_config(folder.config, Config()), Checkpoint.read(folder.checkpoint, device)
+    config, saved = read_stored_config(folder.config), Checkpoint.read(folder.checkpoint, device)
     scene = load_scene(Path(config.scene), config.capture, hold_out=config.eval)
     scene = scene.downscaled(config.downscale or 1)
     scene = replace(scene, views=scene.split(config.eval)[0])

@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+import threading
 import warnings
 
 import torch
 from torch import Tensor
 
 _SMALLEST_SIDE = 16
+_LOADING = threading.Lock()  # Two threads would restore each other's standard output.
 
 
 class Lpips:
@@ -17,7 +19,7 @@ class Lpips:
         self.unavailable: str | None = None
         try:
             # The first use downloads weights, and says so on standard output.
-            with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+            with _LOADING, warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
                 warnings.simplefilter("ignore")
                 import lpips
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,12 @@ def stop_at_block(monkeypatch, number):
 
 def test_the_blended_blocks_and_the_merged_model_look_alike(finished, city, tmp_path, capsys):
     whole, model = splatkit.load(finished / "scene.ply"), BlockedModel(finished, CPU)
-    assert len(whole) == metrics_of(finished)["gaussians"] and metrics_of(finished)["psnr"] > 17
+    metrics, one = metrics_of(finished), tmp_path / "one"
+    splatkit.train(city, out=one, **SETTINGS | {"blocks": ""})
+    assert len(whole) == metrics["gaussians"] and metrics["psnr"] > metrics_of(one)["psnr"] - 0.3
+    capsys.readouterr()
+    assert main(["eval", str(finished / "scene.ply"), "--scene", str(city), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["psnr"] == metrics["ply_psnr"] != metrics["psnr"]
     for camera in world_cameras(load_scene(city))[::9]:
         assert relative_error(model.draw(camera).rgb, splatkit.render(whole, camera).rgb) < 0.05
     assert main(["eval", str(finished), "--json"]) == 0
@@ -113,6 +119,15 @@ def test_the_blended_blocks_and_the_merged_model_look_alike(finished, city, tmp_
     )
     assert main(["export", str(finished), str(tmp_path / "all.spz")]) == 0
     assert len(splatkit.load(tmp_path / "all.spz")) == len(whole)
+
+
+def test_threads_share_a_blocked_model(finished, city):
+    model, cameras = BlockedModel(finished, CPU), world_cameras(load_scene(city))[::10] * 2
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(model.draw, cameras))
+    assert all(
+        torch.equal(d.rgb, model.draw(c).rgb) for d, c in zip(together, cameras, strict=True)
+    )
 
 
 def test_held_out_photos_train_no_block(finished, city):
@@ -173,6 +188,41 @@ def test_an_update_changes_its_blocks_alone_and_all_at_once(copied, reddened, ci
     assert main(["eval", str(copied)]) == 0
 
 
+def test_an_update_with_the_same_photos_scores_as_its_model(
+    finished, copied, city, tmp_path, capsys
+):
+    original = files(finished)
+    splatkit.train(shutil.copytree(city, tmp_path / "same"), update=copied)
+    capsys.readouterr()
+    assert main(["eval", str(copied), "--scene", str(city), "--json"]) == 0
+    assert metrics_of(copied)["psnr"] == pytest.approx(json.loads(capsys.readouterr().out)["psnr"])
+    assert metrics_of(copied)["test_images"] == 11 and files(finished) == original
+
+
+def test_an_update_from_another_place_leaves_the_model_alone(copied, tmp_path):
+    generate_scene("city", tmp_path / "far", views=4, width=32, shift=(5000, 0, 0))
+    before = files(copied)
+    with pytest.raises(splatkit.InputError, match="do not look at its site"):
+        splatkit.train(tmp_path / "far", update=copied)
+    assert files(copied) == before
+
+
+def test_an_update_scores_no_photo_that_the_model_had_seen(copied, city, tmp_path):
+    """The update's first photo is its test photo, and a smaller copy of one that trained."""
+    folder, content = tmp_path / "again", json.loads((city / "transforms.json").read_text())
+    content["frames"] = sorted(content["frames"], key=lambda frame: frame["file_path"])[1:4]
+    content["ply_file_path"] = str(city / content["ply_file_path"])
+    folder.mkdir()
+    for number, frame in enumerate(content["frames"]):
+        Image.open(city / frame["file_path"]).resize((24, 18)).save(folder / f"{number}.png")
+        frame["file_path"] = f"{number}.png"
+    (folder / "transforms.json").write_text(json.dumps(content))
+    before = splatkit.load(copied / "scene.ply").seen
+    splatkit.train(folder, update=copied, steps=1)
+    assert metrics_of(copied)["trained_on"] == 1
+    assert len(before) == 70 and len(splatkit.load(copied / "scene.ply").seen) == 72
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -202,11 +252,24 @@ def test_fields_train_in_blocks(city, tmp_path, capsys):
         "nerf": nerf,
     }
     model = splatkit.train(city, out=tmp_path, **flags)
-    assert metrics_of(tmp_path)["psnr"] > 14 and not (tmp_path / "scene.ply").exists()
+    assert not (tmp_path / "scene.ply").exists()
+    splatkit.train(city, out=tmp_path / "one", **flags | {"blocks": ""})
+    assert metrics_of(tmp_path)["psnr"] > metrics_of(tmp_path / "one")["psnr"] - 0.5
     frame = splatkit.render(model, world_cameras(load_scene(city))[40])
     assert frame.rgb.shape == (24, 32, 3) and frame.alpha.mean() > 0.7
     assert main(["export", str(tmp_path), str(tmp_path / "a.ply")]) == 2
     assert "in blocks" in capsys.readouterr().err
+
+
+def test_overwriting_keeps_the_old_blocks_until_the_new_are_whole(copied, city, monkeypatch):
+    before = files(copied)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        stop_at_block(patch, 1)
+        splatkit.train(city, out=copied, overwrite=True, **SETTINGS | {"blocks": "2", "steps": 2})
+    assert files(copied).items() >= before.items()
+    splatkit.train(out=copied, resume=True)
+    assert metrics_of(copied)["blocks"] == len(list(copied.glob("blocks/*"))) == 2
+    assert main(["eval", str(copied)]) == 0
 
 
 def test_overwriting_leaves_no_block_behind(copied, city):

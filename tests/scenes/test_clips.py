@@ -15,6 +15,7 @@ from splatkit.methods.dynamic.stereo import Rig
 from splatkit.scenes import describe_capture, load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.scenes.times import seeding_views
+from tests.scene_fixtures import metrics_of
 from tests.shared_data import shared_path
 
 SIZE = {"views": 4, "frames": 5, "width": 48}
@@ -140,7 +141,9 @@ def test_one_moving_camera_trains_as_in_d_nerf(make_scene, tmp_path):
         path.write_text(json.dumps(document))
     flags = ["--scene", folder, "--out", tmp_path / "run", "--eval", "--steps", 150]
     assert main(["train", *map(str, flags), "--max-gaussians", "3000"]) == 0
-    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["psnr"] > 17
+    still = ["--method=splats", "--max-gaussians=3000", f"--out={tmp_path}/still"]
+    assert main(["train", *map(str, flags), *still]) == 0
+    assert metrics_of(tmp_path / "run")["psnr"] > metrics_of(tmp_path / "still")["psnr"] - 0.3
     assert 'method = "dynamic"' in (tmp_path / "run" / "config.toml").read_text()
 
 

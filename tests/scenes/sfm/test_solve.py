@@ -11,7 +11,7 @@ from PIL.ExifTags import GPS, IFD, Base
 
 from splatkit.core.errors import InputError
 from splatkit.scenes import load_scene
-from splatkit.scenes.sfm import mapping, solve, solve_capture
+from splatkit.scenes.sfm import mapping, solve, solve_capture, triangulate
 from splatkit.scenes.sfm.backend import colmap
 from splatkit.scenes.sfm.photos import find_photos, read_photo
 
@@ -80,6 +80,9 @@ def test_photos_with_gps_come_out_in_metres_and_are_solved_once(
     turned = next(view for view in load_scene(moved).views if view.name == "é 2.jpg")
     upright = np.asarray(Image.open(town / "images" / "000002.png"), float)
     assert np.median(np.abs(turned.read().rgb.numpy() - upright)) < 10
+
+    spared = load_scene(moved, hold_out=True)
+    assert np.allclose(spared.points, triangulate(spared.split(True)[0])[0], atol=1e-3)
 
 
 def test_a_video_is_solved(town, tmp_path):

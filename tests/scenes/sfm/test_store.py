@@ -1,3 +1,4 @@
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,3 +67,33 @@ def test_fingerprints_follow_content_and_not_names(tmp_path, size):
         (tmp_path / name).write_bytes(bytes(size) + last)
     a, b, c = (fingerprint(tmp_path / name) for name in "abc")
     assert a == b != c
+
+
+def edit_between_the_samples(path):
+    with path.open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"x")
+
+
+def test_any_edit_of_a_large_file_is_solved_anew(tmp_path):
+    (photo := tmp_path / "photo").write_bytes(bytes(3_000_000))
+    build, times = Builder(), photo.stat()
+    first = cached("test", [photo], build)
+    edit_between_the_samples(photo)
+    os.utime(photo, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert cached("test", [photo], build) != first and build.calls == 2
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_releases_entry_of_a_large_file_serves_unless_that_is_newer(cache, tmp_path, is_edited):
+    (photo := tmp_path / "photo").write_bytes(bytes(3_000_000))
+    os.utime(photo, (1e9, 1e9))
+    old = cache / "test" / "74819efbd5c60da6157cc08d"
+    old.mkdir(parents=True)
+    (old / "manifest.json").write_text('{"version": 1, "files": {}}')
+    os.utime(old / "manifest.json", (1.1e9, 1.1e9))
+    if is_edited:
+        edit_between_the_samples(photo)
+    build = Builder()
+    cached("test", [photo], build)
+    assert build.calls == is_edited and old.exists() == is_edited

@@ -1,0 +1,89 @@
+"""Which photos are held out, that they make no seeds, and the size that presets score at."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from splatkit.scenes import SceneOptions, load_scene
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_config
+
+
+def rig_of(scene, folder, cameras, jitter=0.0, has_times=True):
+    """Six frames from each of the scene's first cameras, named by instant."""
+    shutil.copytree(scene, folder)
+    content, random = json.loads((folder / "transforms.json").read_text()), np.random.default_rng(0)
+    stands, content["frames"] = content["frames"][:cameras], []
+    for instant in range(6):
+        for camera, stand in enumerate(stands):
+            name, pose = f"images/t{instant}_c{camera:02}.png", np.array(stand["transform_matrix"])
+            shutil.copy(folder / stand["file_path"], folder / name)
+            pose[:3, 3] += random.normal(0, jitter, 3)
+            frame = stand | {"file_path": name, "transform_matrix": pose.tolist()}
+            content["frames"].append(frame | ({"time": instant / 5} if has_times else {}))
+    (folder / "transforms.json").write_text(json.dumps(content))
+    return folder
+
+
+def held_out(folder, **options):
+    return [view.path.stem for view in load_scene(folder, SceneOptions(**options)).split(True)[1]]
+
+
+@pytest.mark.parametrize(
+    ("cameras", "more", "spared"),
+    [(4, {}, [0]), (4, {"jitter": 1e-3}, [0]), (3, {"has_times": False}, [0]), (12, {}, [0, 8])],
+)
+def test_a_standing_rig_holds_out_cameras(make_scene, tmp_path, cameras, more, spared):
+    folder = rig_of(make_scene(layout="nerfstudio"), tmp_path / "rig", cameras, **more)
+    assert held_out(folder) == [f"t{t}_c{c:02}" for t in range(6) for c in spared]
+    names = [f"t{t}_c{c:02}" for t in range(6) for c in range(cameras)]
+    assert held_out(folder, test_by="photo") == names[::8]
+
+
+def test_one_standing_camera_holds_out_frames(make_scene, tmp_path):
+    assert held_out(rig_of(make_scene(layout="nerfstudio"), tmp_path / "rig", 1)) == ["t0_c00"]
+
+
+@pytest.mark.parametrize("origin", ["triangulated", "depth maps", "camera frusta"])
+def test_held_out_photos_make_no_seeds(make_scene, tmp_path, monkeypatch, origin):
+    monkeypatch.setenv("SPLATKIT_CACHE", str(tmp_path / "cache"))
+    if origin == "triangulated":
+        pytest.importorskip("pycolmap")
+        monkeypatch.setattr("splatkit.scenes.seeds._FEWEST_TRIANGULATED", 1)
+    else:
+        monkeypatch.setattr("splatkit.scenes.sfm.triangulate", lambda _: ((), (), ()))
+    options = SceneOptions(depths="auto" if origin == "depth maps" else "")
+    folder = shutil.copytree(make_scene(depths=True, width=96), tmp_path / "scene")
+    next(folder.rglob("points3D.*")).unlink()
+    scene, of_all = (load_scene(folder, options, hold_out=hold) for hold in (True, False))
+    for view in scene.split(True)[1]:
+        Image.new("RGB", (96, 72), "magenta").save(view.path)
+    again = load_scene(folder, options, hold_out=True)
+    assert scene.findings["points_from"] == origin
+    assert torch.equal(again.points, scene.points) and torch.equal(again.colors, scene.colors)
+    assert not torch.equal(load_scene(folder, options).colors, of_all.colors)
+
+
+@pytest.mark.parametrize(
+    ("preset", "images", "width"),
+    [
+        ("indoor", "images", 25),
+        ("indoor", "images_2", 25),
+        ("outdoor", "images_2", 12),
+        ("outdoor", "images_4", 13),
+        ("indoor", "images_4", 13),
+    ],
+)
+def test_presets_reduce_photos_once(make_scene, tmp_path, preset, images, width):
+    folder = shutil.copytree(make_scene(width=50, height=40), tmp_path / "scene")
+    for factor in (2, 4):
+        (folder / f"images_{factor}").mkdir()
+        for path in (folder / "images").iterdir():
+            Image.open(path).reduce(factor).save(folder / f"images_{factor}" / path.name)
+    config = read_config(f"mipnerf360-{preset}", Config(capture=SceneOptions(images=images)))
+    scene = load_scene(folder, config.capture).downscaled(config.downscale)
+    assert {view.read().rgb.shape[1] for view in scene.views} == {width}
