@@ -1,0 +1,142 @@
+"""A kernel as compiled for an H100: its machine instructions, their loops, and its PTX."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import networkx as nx
+
+from benchmarks.projection.flow import Nest, depths, loops, nest
+from splatkit.kernels.cuda.compiler import compile_kernel
+from splatkit.kernels.cuda.driver import Kernel
+
+ARCHITECTURE = 90
+_INSTRUCTION = re.compile(r"\s*/\*\w+\*/\s+(@\S+ )?\s*([\w.]+)(.*?)(?:`\((\S+)\))?\s*;")
+# Their callers say more of what an instruction is for.
+_PRIMITIVES = ("real.h", "vector.h", "dual.h", "half.cuh", "device.cuh")
+_PLACE = re.compile(r'\s*//## File "(.*?)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    is_conditional: bool
+    target: str | None
+    ptx_line: int
+    source: str  # file:line
+
+    @property
+    def kind(self) -> str:
+        return self.opcode.partition(".")[0]
+
+
+class Listing:
+    """The basic blocks of a kernel and of its subroutines.
+
+    Attributes:
+        nest: the usual path. It leaves out what runs only if a warp reaches a shuffle in parts,
+            and the slow paths that IEEE division and square root take for zeros and extremes.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.module = compile_kernel(kernel, ARCHITECTURE)
+        self.blocks: list[list[Instruction]] = [[]]
+        self._labels: dict[str, int] = {}
+        self._read(_disassembly(self.module.image)[kernel.name])
+        self.graph = nx.DiGraph()
+        self.graph.add_nodes_from(range(len(self.blocks)))
+        for index, block in enumerate(self.blocks[:-1]):
+            self.graph.add_edges_from((index, to) for to in self._successors(index, block))
+        self.graph.remove_nodes_from(
+            index
+            for index, block in enumerate(self.blocks)
+            if any(
+                each.kind == "CALL" and "slowpath" in str(each.target)
+                for each in block[-1:]
+                if not each.is_conditional
+            )
+        )
+        self.nest = nest(self.graph)
+
+    @property
+    def ptx(self) -> str:
+        return _section(self.module.image, b".nv_debug_ptx_txt").replace(b"\0", b"\n").decode()
+
+    def instructions(self, blocks: Nest | None = None) -> list[Instruction]:
+        """Those of some blocks, or of the usual path, and of the subroutines that these call."""
+        found = []
+        for index in depths(self.nest if blocks is None else blocks):
+            for each in self.blocks[index]:
+                found.append(each)
+                if each.kind == "CALL" and "slowpath" not in str(each.target):
+                    found += self.instructions(nest(self.graph, self._labels[str(each.target)]))
+        return found
+
+    def loops(self) -> list[Counter[str]]:
+        """The kinds of instruction in each loop, without those of the loops inside it."""
+        own = ([item for item in loop if isinstance(item, int)] for loop in loops(self.nest))
+        return [Counter(each.kind for each in self.instructions([*blocks])) for blocks in own]
+
+    def _read(self, text: str) -> None:
+        ptx_line, source, callers = 0, "", []
+        for line in text.splitlines():
+            if place := _PLACE.match(line):
+                if place[1] == ".nv_debug_ptx_txt":
+                    ptx_line = int(place[2])
+                elif Path(place[1]).name not in _PRIMITIVES:
+                    callers.append(f"{Path(place[1]).name}:{place[2]}")
+            elif match := _INSTRUCTION.match(line):
+                source, callers = callers[0] if callers else source, []
+                guard, opcode, operands, target = match.groups()
+                is_conditional = bool(guard or (opcode.startswith("BRA") and "P" in operands))
+                self.blocks[-1].append(
+                    Instruction(opcode, is_conditional, target, ptx_line, source)
+                )
+                if opcode.startswith(("BRA", "EXIT", "RET", "CALL")):
+                    self.blocks.append([])
+            elif line.endswith(":") and f"`({line[:-1]})" in text:
+                if self.blocks[-1]:
+                    self.blocks.append([])
+                self._labels[line[:-1]] = len(self.blocks) - 1
+
+    def _successors(self, index: int, block: list[Instruction]) -> list[int]:
+        last = block[-1]
+        if last.opcode.startswith("BRA.DIV") or last.kind not in ("BRA", "EXIT", "RET"):
+            return [index + 1]
+        taken = [self._labels[str(last.target)]] if last.kind == "BRA" else []
+        return taken + [index + 1] * last.is_conditional
+
+
+def disassembler() -> Path:
+    """Raises `PackageNotFoundError` without the package."""
+    files = metadata.files("nvidia-cuda-nvdisasm") or []
+    return next(Path(file.locate()) for file in files if file.stem == "nvdisasm")
+
+
+@functools.cache
+def _disassembly(cubin: bytes) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "module.cubin")
+        path.write_bytes(cubin)
+        options = ["--print-code", "--print-line-info-inline", "--print-line-info-ptx"]
+        text = subprocess.check_output([disassembler(), *options, path], text=True)
+    parts = re.split(r"\.section\s+\.text\.(\w+)", text)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def _section(elf: bytes, name: bytes) -> bytes:
+    table, count, names = struct.unpack_from("<Q12xHH", elf, 0x28)
+    headers = [struct.unpack_from("<I20xQQ", elf, table + 64 * index) for index in range(count)]
+    return next(
+        elf[start : start + size]
+        for title, start, size in headers
+        if elf.startswith(name, headers[names][1] + title)
+    )
