@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -54,7 +54,8 @@ class RenderCache(PhotoCache):
     def get(self, index: int) -> Photo:
         if isinstance(kept := self._entries.get(index), Photo):
             return kept
-        photo = self._views[index].read().to(self._device)
+        view = cast(RenderedView, self._views[index])
+        photo = view.read().to(view.model.device)
         if self.used_bytes + photo.nbytes <= self.limit_bytes:
             self._entries[index] = photo
             self.used_bytes += photo.nbytes

@@ -30,7 +30,10 @@ class Keep:
 
     @classmethod
     def parse(cls, subject: str, given: object) -> Keep:
-        """A whole number is a count, and one with a decimal point is a share."""
+        """A whole number is a count, and one with a decimal point is a share. 1 may be either."""
+        if str(given).strip() == "1":
+            remedy = "Write 100% to keep all, or a count of 2 or more"
+            raise InputError(subject, "is 1, which may mean all or one Gaussian", remedy)
         if isinstance(given, str):
             if match := _AMOUNT.fullmatch(given):
                 digits, unit = match[1], match[2].lower()

@@ -42,9 +42,9 @@ def watch(
         DrawableSubject(lambda: DrawableField(run.preview()))
         if is_field
         else SplatSubject(run.preview),
-        name=run.folder.resolve().name,
-        folder=run.folder,
-        source=run.folder,
+        name=run.home.resolve().name,
+        folder=run.home,
+        source=run.home,
         scene=run.scene,
         held_out=run.test_views,
     )
@@ -78,7 +78,7 @@ class LiveView:
             save = gui.add_button("Save", icon=viser.Icon.DEVICE_FLOPPY, hint=hint)
             self._loss = Curve(gui, "Loss", "#ff8c3c")
             self._psnr = Curve(gui, self._probe.title, "#4dabf7")
-        self._exporter = Exporter(gui, run.folder, self._is_field)
+        self._exporter = Exporter(gui, run.home, self._is_field)
         view.on_click(self._pause, self._toggle_pause)
         view.on_click(save, self._save)
         view.on_click(self._exporter.button, self._export)
@@ -114,7 +114,7 @@ class LiveView:
         self._probe.close()
         self._exporter.close()
         state = "Finished" if self._progress.fraction >= 1 else "Stopped"
-        command = command_line("splatkit", "view", self._run.folder)
+        command = command_line("splatkit", "view", self._run.home)
         self._show_progress(f"{state}. To look around again: {command}")
 
     def _score(self) -> None:
@@ -143,7 +143,7 @@ class LiveView:
     def _show_progress(self, state: str | None = None) -> None:
         progress = self._progress
         facts = {
-            "Run": self._run.folder,
+            "Run": self._run.home,
             "State": state or ("Paused" if self._is_paused else "Training"),
             "Step": f"{progress.step:,} ({progress.fraction:.0%})",
             "Time": timedelta(seconds=round(progress.seconds)),

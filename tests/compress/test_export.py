@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from splatkit.cli.main import main
 from splatkit.compress import subject
 from splatkit.compress.budget import Budget
 from splatkit.compress.floaters import find_floaters
+from splatkit.core.errors import InputError
 from splatkit.formats import read_model, write_model
 from splatkit.scenes import View, load_scene
 from tests.compress.scenery import ball
@@ -152,10 +154,18 @@ def test_keep_takes_shares_and_counts(text, count):
     assert Budget(keep=text).count(9000) == count
 
 
+@pytest.mark.parametrize("budget", [1, " 1", np.int64(1)])
+def test_python_refuses_a_bare_one_too(budget):
+    with pytest.raises(InputError, match="may mean all or one"):
+        ball(100).at(budget)
+    assert len(ball(100).at(1.0)) == 100
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         *(([f"--keep={text}"], "--keep") for text in ("0", "150%", "1.5", "-3", "1,5%", "nan")),
+        (["--keep", "1"], "may mean all or one"),
         (["--size", "500"], "has no unit"),
         (["--size", "big"], "not a size"),
         (["--size", "20B"], "one Gaussian takes"),
