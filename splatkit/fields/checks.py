@@ -27,6 +27,7 @@ GEOMETRY = NetworkSpec(32, 16, hidden_layers=1)
 COLOR = NetworkSpec(32, 3, output_activation="sigmoid")
 # Tensor cores round the factors of every product to 11 bits.
 HALF_TOLERANCE = 3e-3
+_ROWS = 150  # more than a block takes
 
 
 def field_checks(device: torch.device) -> Iterator[tuple[str, Callable[[], Errors], float]]:
@@ -45,7 +46,7 @@ def uses_halves(device: torch.device) -> bool:
     return backend_for(device).name.startswith("cuda")
 
 
-def grid_errors(spec: GridSpec, device: torch.device, count: int = 150) -> Errors:
+def grid_errors(spec: GridSpec, device: torch.device, count: int = _ROWS) -> Errors:
     offsets = _uniform(spec.slots).mul(spec.probes).byte() if spec.slots else None
     inputs = {
         "points": _uniform(count, spec.dimensions),
@@ -63,7 +64,7 @@ def grid_errors(spec: GridSpec, device: torch.device, count: int = 150) -> Error
     return _compared(found, expected, inputs, device)
 
 
-def network_errors(spec: NetworkSpec, device: torch.device, count: int = 150) -> Errors:
+def network_errors(spec: NetworkSpec, device: torch.device, count: int = _ROWS) -> Errors:
     """Columns after the first 16 come by ray. Gradients are as small as a large batch's."""
     rays, by_ray = _uniform(count).mul(7).int(), padded(spec.inputs) - 16
     inputs = {"weights": initial_weights(spec, _generator()), "inputs": _normal(count, 16)}
@@ -79,21 +80,21 @@ def network_errors(spec: NetworkSpec, device: torch.device, count: int = 150) ->
     return _compared(found, expected, inputs, device)
 
 
-def query_errors(spec: FieldSpec, device: torch.device, count: int = 150) -> Errors:
+def query_errors(spec: FieldSpec, device: torch.device, count: int = _ROWS) -> Errors:
     field, points = sample_field(spec), _uniform(count, spec.grid.dimensions)
     found = field.changed(lambda tensor: tensor.to(device))(points.to(device))
     return {"values": relative_error(found, twin_of(field, points))}
 
 
 def sampling_errors(device: torch.device) -> Errors:
-    rays, shifts, occupied, step = sample_rays(), _uniform(70), sample_occupancy(), 0.031
+    rays, shifts, occupied, step = sample_rays(_ROWS), _uniform(_ROWS), sample_occupancy(), 0.031
     distances, taken = reference.occupied_samples(rays.double(), shifts, occupied, step)
     sampler = OccupancySampler.of(occupied.to(device), step)
     sampling, _ = sampler.sampling(rays.to(device), shifts.to(device))
     samples = list_samples(sampling, taken.sum(1).to(device))
     points = (rays[:, None, :3] + distances[..., None] * rays[:, None, 3:6])[taken]
 
-    edges, weights = _uniform(70, 20).sort().values, _uniform(70, 19) ** 8
+    edges, weights = _uniform(_ROWS, 20).sort().values, _uniform(_ROWS, 19) ** 8
     found = resample(edges.to(device), weights.to(device), shifts.to(device), 11, 0.05)
     between = list_samples(ray_sampling(rays.to(device), edges=edges.to(device)))
     middles = reference.distance_of(edges.double()).unfold(1, 2, 1).mean(2)
@@ -107,9 +108,9 @@ def sampling_errors(device: torch.device) -> Errors:
 
 
 def composite_errors(is_contracted: bool, device: torch.device) -> Errors:
-    edges = _uniform(40, 14).mul(0.3).cumsum(1)
+    edges = _uniform(_ROWS, 14).mul(0.3).cumsum(1)
     starts, ends = edges[:, :-1], edges[:, 1:]
-    taken = torch.arange(13) < (torch.arange(40) % 14)[:, None]
+    taken = torch.arange(13) < (torch.arange(_ROWS) % 14)[:, None]
     firsts = torch.nn.functional.pad(taken.sum(1).cumsum(0), (1, 0)).int()
     listed = (firsts, torch.zeros(0), starts[taken], ends[taken], torch.zeros(0))
     samples = Samples(*(tensor.to(device) for tensor in listed), is_contracted)  # type: ignore[call-arg, arg-type]
@@ -124,13 +125,13 @@ def composite_errors(is_contracted: bool, device: torch.device) -> Errors:
         sums, weights = reference.composite(*spans, densities * taken, colors, is_contracted)
         return torch.cat([sums.flatten(), weights[taken]])
 
-    inputs = {"densities": _normal(40, 13).exp(), "colors": _uniform(40, 13, 3)}
+    inputs = {"densities": _normal(_ROWS, 13).exp(), "colors": _uniform(_ROWS, 13, 3)}
     return _compared(found, expected, inputs, device)
 
 
 def march_errors(is_contracted: bool, device: torch.device, code: int = 0) -> Errors:
     """Against the separate kernels, each of which has a twin."""
-    field, rays = sample_radiance(is_contracted, code).to(device), sample_rays().to(device)
+    field, rays = sample_radiance(is_contracted, code).to(device), sample_rays(_ROWS).to(device)
     sampling, _ = field.sampler.sampling(rays, torch.full_like(rays[:, 0], 0.5))
     marched, _ = field.march(sampling, least=0)
     segment = field.integrate(rays, field.samples(sampling, least=0))
@@ -142,8 +143,11 @@ def march_errors(is_contracted: bool, device: torch.device, code: int = 0) -> Er
 
 
 def optimiser_errors(probes: int, device: torch.device) -> Errors:
-    start, gradient = _normal(75, probes), _normal(76, probes)[1:] * (_uniform(75, 1) > 0.3)
-    moments = [_normal(77, probes)[2:], _uniform(75, probes)]
+    start, gradient = (
+        _normal(_ROWS, probes),
+        _normal(_ROWS + 1, probes)[1:] * (_uniform(_ROWS, 1) > 0.3),
+    )
+    moments = [_normal(_ROWS + 2, probes)[2:], _uniform(_ROWS, probes)]
 
     def stepped(gradient: Tensor) -> Tensor:
         first = BETAS[0] * moments[0] + (1 - BETAS[0]) * gradient

@@ -44,10 +44,10 @@ def _paging_errors(half: bool, device: torch.device) -> dict[str, float]:
             values = values - _RATE * first / second.sqrt()
         expected[name] = torch.stack([values, first, second])
 
-    bounds = torch.from_numpy(slots.bounds(np.zeros(1), history)[0, :6])
+    bounds = torch.from_numpy(slots.bounds(np.zeros(2), history)[:, :6])
     reach = _REACH_IN_SIGMAS * model.scales.amax(1, keepdim=True)
     corners = torch.cat([reach - model.means, reach + model.means], 1).amax(0)
-    errors = {"bounds": relative_error(bounds, corners)}
+    errors = {"bounds": relative_error(bounds, corners.expand(2, -1))}
     move = np.zeros(1, MOVE)
     move["rows"], move["with_state"] = _ROWS, True
     slots.pack(move, history)

@@ -59,14 +59,17 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
         yield Check(name, errors, needed_by=gaussians)
     errors = partial(playback_errors, sample_model(_ROWS), sample_camera(75, 41), device)
     yield Check("playback", errors, 3e-3)
-    errors = partial(jacobian_errors, sample_model(43), sample_camera(35, 19), device)
+    errors = partial(jacobian_errors, sample_model(131), sample_camera(35, 19), device)
     yield Check("Levenberg-Marquardt products", errors, needed_by=("lm",))
     errors = partial(span_errors, sample_model(_ROWS), sample_camera(), device)
     yield Check("bands of an image", errors, needed_by=("ranks",))
     errors = partial(surfel_errors, sample_model(_ROWS), sample_camera(), device)
     yield Check("2D Gaussians", errors, needed_by=("surface", "reflective"))
+    # Enough for a level of the tree to fill two blocks, and as sparse as the others.
+    model = sample_model(2101)
+    model = dataclasses.replace(model, means=2 * model.means)
     for name, surfels in (("3D", False), ("2D", True)):
-        errors = partial(tracer_errors, sample_model(303), sample_rays(_ROWS), surfels, device)
+        errors = partial(tracer_errors, model, sample_rays(_ROWS), surfels, device)
         yield Check(f"ray tracer: {name} Gaussians", errors, needed_by=("reflective",))
     for masked in (False, True):
         errors = partial(clip_errors, sample_camera(), device, masked=masked)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from splatkit import __version__, kernels
 from splatkit.core.errors import InputError, log
 from splatkit.core.photo import Photo
 from splatkit.core.resources import resource_folder
@@ -71,7 +70,7 @@ def require(wanted: Iterable[Check], device: torch.device) -> None:
                 raise KernelMismatch(
                     f"The kernels compute wrongly on {device}, so nothing was trained. In "
                     f"'{check.name}', {worst} is off by {error:.1e}, and {limit:.0e} is allowed. "
-                    f"This is splatkit {__version__} on {machine}. {REPORT}. --device cpu trains "
+                    f"This is {machine}. {REPORT}. --device cpu trains "
                     "without the GPU."
                 )
             cache.write_entry(key, b"", f"{check.name} passed on {machine}")
@@ -98,5 +97,5 @@ def _gpu_driver(device: torch.device) -> GpuDriver | None:
 def _sources() -> list[str]:
     """The kernels, and the code that compiles and launches them."""
     device_code = [p for p in resource_folder("cuda").rglob("*") if p.suffix in _DEVICE_SUFFIXES]
-    paths = [*sorted(device_code), *sorted(Path(kernels.__path__[0]).rglob("*.py"))]
+    paths = [*sorted(device_code), *sorted(Path(cache.__file__).parents[1].rglob("*.py"))]
     return [path.read_text(encoding="utf-8") for path in paths]
