@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from splatkit.offload.saved import read_pointer
+from splatkit.offload.pointer import Pointer
 from splatkit.training.trained_cameras import TrainedCameras
 
 TESTS = Path(__file__).parent
@@ -14,5 +14,5 @@ def test_trained_cameras():
 
 
 def test_the_checkpoint_of_a_paged_run():
-    found = read_pointer(TESTS / "offload/pointer-v1.safetensors")
-    assert found == ("0123456789abcdef", Path("/ssd/city"))
+    found = Pointer.read(TESTS / "offload/pointer-v1.safetensors")
+    assert (found.run, found.store) == ("0123456789abcdef", Path("/ssd/city"))

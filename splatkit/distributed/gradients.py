@@ -62,9 +62,19 @@ class ShardedGradients(StagedGradients):
         state: Callable[[StepPlan], Arguments],
     ) -> None:
         self.supplement(table, [sample], clock)
+        self.fused_step(table, sample, clock, tensors, state)
+
+    def fused_step(
+        self,
+        table: Table,
+        sample: Sample,
+        clock: Clock,
+        tensors: AdamTensors,
+        state: Callable[[StepPlan], Arguments],
+    ) -> None:
         for view, gradients in self.splat_gradients(table, [sample], clock):
             self.update(view, gradients, tensors, state(view.plan))
-        self._sum_shared_gradients(table)
+        sum_shared_gradients(self._ranks, table)
 
     def store(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
         if self.is_staged:
@@ -72,11 +82,15 @@ class ShardedGradients(StagedGradients):
         else:
             self.supplement(table, batch, clock)
             self._store_through_autograd(table, batch, clock)
-        self._sum_shared_gradients(table)
+        sum_shared_gradients(self._ranks, table)
 
     def supplement(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
-        with whole_frames(self._ranks):
-            super().supplement(table, batch, clock)
+        """Every rank takes the whole loss, and their gradients are summed, so each has a share."""
+        if self._supplemented:
+            size = self._ranks.size
+            with whole_frames(self._ranks, size):
+                for sample in batch:
+                    self._supplemented.supplement(table, sample, clock, 1 / (len(batch) * size))
 
     def divide(self, splats: Tensor, width: int, height: int) -> Portion:
         partition = Partition(self._ranks, splats[None], [(width, height)], LOSS_MARGIN)
@@ -151,16 +165,17 @@ class ShardedGradients(StagedGradients):
             table.state[STATISTICS][:, 0] *= share
         self.count(len(batch))
 
-    def _sum_shared_gradients(self, table: Table) -> None:
-        learned = [tensor for _, tensor in sorted(table.shared.items()) if tensor.requires_grad]
-        if not learned:
-            return
-        pieces = [torch.zeros_like(t) if t.grad is None else t.grad for t in learned]
-        used = pieces[0].new_tensor([tensor.grad is not None for tensor in learned])
-        total = self._ranks.total(torch.cat([*(piece.flatten() for piece in pieces), used]))
-        *sums, used = total.split([*(tensor.numel() for tensor in learned), len(learned)])
-        for tensor, gradient, is_used in zip(learned, sums, used.tolist(), strict=True):
-            tensor.grad = gradient.view_as(tensor).to(tensor, copy=True) if is_used else None
+
+def sum_shared_gradients(ranks: Ranks, table: Table) -> None:
+    learned = [tensor for _, tensor in sorted(table.shared.items()) if tensor.requires_grad]
+    if not learned:
+        return
+    pieces = [torch.zeros_like(t) if t.grad is None else t.grad for t in learned]
+    used = pieces[0].new_tensor([tensor.grad is not None for tensor in learned])
+    total = ranks.total(torch.cat([*(piece.flatten() for piece in pieces), used]))
+    *sums, used = total.split([*(tensor.numel() for tensor in learned), len(learned)])
+    for tensor, gradient, is_used in zip(learned, sums, used.tolist(), strict=True):
+        tensor.grad = gradient.view_as(tensor).to(tensor, copy=True) if is_used else None
 
 
 def _collected(done: _Round) -> Iterator[tuple[Projected, list[Tensor]]]:

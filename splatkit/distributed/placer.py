@@ -61,6 +61,11 @@ class RankPlacer(Placer):
                 raise InputError(start.config.scene, cause, "Copy it to every host again")
         return super().trainer(start)
 
+    def leaders_shared(self, table: Table) -> dict[str, torch.Tensor]:
+        """Rank 0's shared tensors, since a method may have drawn them at random."""
+        shared = self._ranks.lead(lambda: {name: t.cpu() for name, t in table.shared.items()})
+        return {name: tensor.to(table.device) for name, tensor in shared.items()}
+
     def photo_cache_bytes(self, start: Start) -> int:
         sharers = 1 if start.config.photo_cache or start.memory_limit else self._ranks.neighbours
         return super().photo_cache_bytes(start) // sharers
@@ -106,9 +111,7 @@ class ShardPlacer(RankPlacer):
                 self._file.close()
         else:
             table = start.method.initial_table()
-            # A method may have drawn them at random.
-            shared = ranks.lead(lambda: {name: t.cpu() for name, t in table.shared.items()})
-            table.shared = {name: tensor.to(device) for name, tensor in shared.items()}
+            table.shared = self.leaders_shared(table)
 
         def room(table: Table) -> int:
             own_share = memory.free_bytes(device) // ranks.neighbours

@@ -90,12 +90,17 @@ class Sharded:
 
     def drawing(self, finish: Finish) -> Drawing:
         self.own_model = model = finish(self.table)
+        own = Drawing(lambda camera: render_bytes(model, camera), model.background, model.device)
+        return self.shared_drawing(own)
+
+    def shared_drawing(self, own: Drawing) -> Drawing:
+        """What draws this rank's rows, made to draw those of all."""
 
         def draw(camera: Camera) -> Tensor:
             with whole_frames(self._ranks):
-                return render_bytes(model, camera)
+                return own.draw(camera)
 
-        return Drawing(self._ranks.offer(draw), model.background, model.device)
+        return dataclasses.replace(own, draw=self._ranks.offer(draw))
 
     def metrics(self) -> dict[str, Any]:
         ranks = self._ranks.gather({"gaussians": len(self.table), **self._facts()})

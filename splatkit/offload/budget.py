@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,7 @@ _STAGING_SHARE = 0.15
 _FEWEST_SLOTS = 2
 _MOST_PART_ROWS = 2**21
 _LEAST_SCRATCH_BYTES = 2**26
+_RUNG = 2**0.25
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Budget:
     staging_slots: int
     scratch_bytes: int
     overlap: bool
+    working_bytes: int = 0
 
 
 def share_out(
@@ -68,8 +71,12 @@ def share_out(
     rows: int,
     pixels: int,
     photo_bytes: int,
+    earlier: int = 0,
 ) -> Budget:
-    """`pixels` is the size of the largest view, and `photo_bytes` what photos have yet to take."""
+    """`pixels` is the size of the largest view, and `photo_bytes` what photos have yet to take.
+
+    `earlier` is the `working_bytes` that a resumed run had.
+    """
     record = layout.largest_record
     slot = layout.block_rows * (layout.table_row_bytes(True) + WORKING_BYTES_PER_ROW)
     beside_rows = pixels * _BYTES_PER_PIXEL + photo_bytes
@@ -77,7 +84,8 @@ def share_out(
     host -= _RESERVED_BYTES + rows / layout.block_rows * _BYTES_PER_BLOCK
     if device.type == "cpu":
         host -= beside_rows
-        working = min(settings.bytes_of("working_set") or _WORKING_SHARE_ON_CPU * host, host)
+        asked = settings.bytes_of("working_set")
+        working = min(asked or _steady(_WORKING_SHARE_ON_CPU * host, earlier), host)
         cache, scratch, staging = host - working, working, 0
     else:
         free = _USABLE_SHARE * free_bytes(device, limits.gpu) - beside_rows
@@ -101,7 +109,15 @@ def share_out(
         staging_slots=staging,
         scratch_bytes=max(int(scratch), _LEAST_SCRATCH_BYTES),
         overlap=settings.overlap,
+        working_bytes=int(working),
     )
+
+
+def _steady(size: float, earlier: int) -> float:
+    """A result's bits depend on the working set's size, and free memory is never twice the same."""
+    if size / _RUNG**2 < earlier < size * _RUNG:
+        return earlier
+    return int(_RUNG ** math.floor(math.log(size, _RUNG))) if size > 1 else size
 
 
 def _require(have: float, each: int, name: str, asked: int, flag: str) -> None:

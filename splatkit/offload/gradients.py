@@ -17,6 +17,7 @@ from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.offload.layout import MOMENTS
 from splatkit.offload.placement import Paged
+from splatkit.offload.refusals import refusal
 from splatkit.offload.split_view import GRADIENT_WIDTHS, PartedView
 from splatkit.raster import structs
 from splatkit.raster.blend import Depth
@@ -24,7 +25,7 @@ from splatkit.raster.loss import photometric_loss
 from splatkit.raster.project import Splats
 from splatkit.raster.step import AdamTensors, FusedStep, StepPlan
 from splatkit.training.adam import MISSED_STEPS
-from splatkit.training.protocols import Outcome
+from splatkit.training.protocols import Outcome, SupplementedMethod
 
 
 class PagedGradients:
@@ -46,6 +47,8 @@ class PagedGradients:
         tensors: AdamTensors,
         state: Callable[[StepPlan], Arguments],
     ) -> None:
+        if isinstance(self._method, SupplementedMethod):
+            self._supplement(sample, clock)
         plan = self._method.plan(table, sample, clock)
         step = state(plan)
         if self._placement.is_split:
@@ -65,6 +68,20 @@ class PagedGradients:
     def release(self) -> None:
         """Its buffers go too, since whatever comes next needs their memory."""
         self._fused = None
+
+    def _supplement(self, sample: Sample, clock: Clock, weight: float = 1.0) -> None:
+        """It gets a copy of the rows, so whatever it did to them would be lost."""
+        assert isinstance(self._method, SupplementedMethod)
+        rows = self._placement.rows_in_view()
+        columns = dict(rows.columns)
+        versions = [column._version for column in columns.values()]
+        self._method.supplement(rows, sample, clock, weight)
+        if (
+            rows.state
+            or list(map(id, rows.columns.values())) != list(map(id, columns.values()))
+            or [column._version for column in columns.values()] != versions
+        ):
+            raise refusal(self._method, "its `supplement` changes rows or their state")
 
     def _whole_step(
         self,

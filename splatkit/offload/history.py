@@ -25,14 +25,16 @@ class History:
         most_drift: for each standard column, a bound on the drift that is still to come.
     """
 
-    def __init__(self, drift: np.ndarray | None = None) -> None:
+    def __init__(
+        self, drift: np.ndarray | None = None, most_drift: dict[str, float] | None = None
+    ) -> None:
         """Row s of `drift` is that of a block which left after s steps."""
         self._drift = np.zeros((1, len(STANDARD_COLUMNS))) if drift is None else drift
         self.steps = len(self._drift) - 1
-        self.most_drift = dict.fromkeys(STANDARD_COLUMNS, 0.0)
+        self.most_drift = most_drift or dict.fromkeys(STANDARD_COLUMNS, 0.0)
 
     def copy(self) -> "History":
-        return History(self.drift.copy())
+        return History(self.drift.copy(), self.most_drift)
 
     @property
     def drift(self) -> np.ndarray:

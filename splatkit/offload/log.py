@@ -108,6 +108,12 @@ class BlockLog:
         with self._lock:
             self._point(key, None)
 
+    def remove_from(self, first_key: int) -> None:
+        """Remove the records of this key and of all higher ones."""
+        with self._lock:
+            for key in [key for key in self._places if key >= first_key]:
+                self._point(key, None)
+
     def waste(self, committed: bool) -> int:
         """The bytes of dead records in the files that the last commit holds, or in the others."""
         with self._lock:
@@ -146,13 +152,14 @@ class BlockLog:
                     raise WriteError(self._path(number), error) from error
                 segment.is_synced = True
         # Until the index is known to be replaced, either one may be the one on disk.
-        self._committed |= self._live_segments()
+        self._prepared = self._live_segments()
+        self._committed |= self._prepared
         self._head += 1
         write_index(self._places)
 
     def confirm(self) -> None:
-        """Let the old places go. Nothing may have been written since `prepare`."""
-        self._committed = self._live_segments()
+        """Let the old places go."""
+        self._committed = self._prepared
         self.delete_unused()
 
     def _live_segments(self) -> set[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,10 @@ from splatkit.offload import drawing
 from splatkit.offload.budget import Budget, share_out
 from splatkit.offload.directory import Directory
 from splatkit.offload.pager import Pager
-from splatkit.offload.saved import Saved, check_same_run, read_pointer
+from splatkit.offload.pointer import Pointer
+from splatkit.offload.saved import Saved, check_same_run
 from splatkit.offload.split_view import SplitView
-from splatkit.offload.store import Store, first_store, store_folder
+from splatkit.offload.store import Store, first_store, holding, store_folder
 from splatkit.products.drawable import Depth, Drawing, thickened
 from splatkit.raster import blend
 from splatkit.training import evaluation
@@ -59,7 +60,7 @@ class PagedModel:
             self._pixels, self._pagers = _USUAL_PIXELS, stack.enter_context(ExitStack())
             self._budget = budget = self._budget_for(_USUAL_PIXELS)
             self.close: Callable[[], object] = weakref.finalize(self, stack.pop_all().close)
-        self.steps = saved.record.steps
+        self.steps, self.seen = saved.record.steps, saved.seen
         self.empty = self._finish(layout.empty_table(0, device, with_state=False))
         held = budget.capacity * layout.block_rows
         working = layout.table_row_bytes(True) + WORKING_BYTES_PER_ROW
@@ -182,8 +183,9 @@ class PagedModel:
             yield from map(self._finish, pager.tables(parts, False))
 
     def _finish(self, table: Table) -> Gaussians:
-        model = Gaussians.from_columns(table.columns, **self._attributes)
-        return settled(model, self._saved.way_back)
+        shared = {name: self._saved.shared[name] for name in self._saved.description.shared_names}
+        model = Gaussians.from_columns(table.columns, shared=shared, **self._attributes)
+        return replace(settled(model, self._saved.way_back), seen=self._saved.seen)
 
 
 def _opened(
@@ -210,22 +212,22 @@ def open_paged(path: Path, device: torch.device) -> PagedModel | None:
 
     That way is taken where the run's own model file is current, and fits within the run's limits.
     """
-    folder, run, store = RunFolder(path), None, path
-    with suppress(InputError):
-        run, named = read_pointer(folder.checkpoint)
-        store = path if first_store(path) else named
-    if not first_store(store):
+    folder, store = RunFolder(path), path
+    pointer = Pointer.latest(folder.checkpoint, path)
+    run = pointer.run if pointer else None
+    if pointer and not first_store(path):
+        store = pointer.store_from(path)
+    if not first_store(holding(store, run)):
         if run and not folder.model.is_file():
             remedy = "Put the store back, or pass its new folder in place of the run"
             raise InputError(path, f"keeps its Gaussians in {store}, which is gone", remedy)
         return None
     has_file = folder.model.is_file() and folder.metrics.is_file()
-    try:
-        model = PagedModel(store, device, run)
-    except InputError as error:
-        if has_file and "another run" in error.cause:
+    if pointer:
+        if has_file and not pointer.is_current(store):
             return None
-        raise
+        pointer.check_current(path, store)
+    model = PagedModel(holding(store, run), device, run)
     if has_file and len(model) <= model.most_rows:
         model.close()
         return None

@@ -124,11 +124,15 @@ class Pager:
     def tables(self, parts: Sequence[np.ndarray], with_state: bool) -> Iterator[Table]:
         """Each part's rows as a table of their own, without the blanks."""
         for blocks, table in zip(parts, self.padded_tables(parts), strict=True):
-            real = np.flatnonzero(np.arange(self.layout.block_rows) < blocks["rows"][:, None])
             del table.state[MISSED_STEPS]
             table = table if with_state else Table(table.columns)
-            table.take_rows(torch.from_numpy(real).to(table.device))
+            table.take_rows(self.real_rows(blocks, np.arange(len(blocks))))
             yield table
+
+    def real_rows(self, blocks: np.ndarray, slots: np.ndarray) -> Tensor:
+        """The indices of the rows that are not blank, in a table with `blocks` in `slots`."""
+        block, row = np.nonzero(np.arange(self.layout.block_rows) < blocks["rows"][:, None])
+        return torch.from_numpy(slots[block] * self.layout.block_rows + row).to(self.budget.device)
 
     def append(self, table: Table, groups: Sequence[np.ndarray] | None = None) -> np.ndarray:
         """Make new blocks of a table's rows: of each of `groups`, or else of neighbours."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -14,8 +15,9 @@ import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import log
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.seen import Seen
 from splatkit.core.sizes import format_size
 from splatkit.core.table import Table
 from splatkit.formats.native import write_native_parts
@@ -26,8 +28,11 @@ from splatkit.offload import disk, drawing
 from splatkit.offload.directory import Directory, Frustum
 from splatkit.offload.growth import regrown, surveyed
 from splatkit.offload.pager import Pager
-from splatkit.offload.saved import Description, Saved, pointing
+from splatkit.offload.pointer import Pointer
+from splatkit.offload.refusals import refusal
+from splatkit.offload.saved import Description, Saved
 from splatkit.offload.split_view import PartedView, SplitView
+from splatkit.offload.store import store_folder
 from splatkit.offload.working_set import WorkingSet
 from splatkit.training.checkpoint import Record
 from splatkit.training.evaluation import Drawing
@@ -46,6 +51,8 @@ class Paged:
     Attributes:
         is_split: whether the present view's blocks do not fit on the device together.
         let_go: called before the working set's table is dropped.
+        seen: gives the photos that the model has trained on.
+        exact_until: checkpoints before this step also keep the working set as it is.
     """
 
     def __init__(
@@ -54,19 +61,20 @@ class Paged:
         directory: Directory,
         shared: Table,
         description: Description,
+        pointer: Pointer,
         method: SplatMethod,
         order: Order,
     ) -> None:
         self.team: Team = Alone()
         self.pager, self.is_split = pager, False
         self.let_go: Callable[[], None] = lambda: None
+        self.seen: Callable[[], Seen] = Seen
         self._set = WorkingSet(pager, directory, lambda: self.let_go())
-        self._shared, self._description = shared, description
+        self._shared, self._description, self._pointer = shared, description, pointer
         self._method, self._order = method, order
         self._no_rows = pager.layout.empty_table(0, pager.budget.device)
         self._needed = np.zeros(0, np.int64)
-        self._ahead: dict[int, np.ndarray] = {}
-        self._is_torn = False
+        self._is_torn, self.exact_until = False, 0
         self._views = self._split_views = self._rows_in_view = self._bytes_in_view = 0
         self._before = self._traffic()
 
@@ -76,6 +84,9 @@ class Paged:
 
     def __len__(self) -> int:
         return self.directory.rows
+
+    def resume(self, saved: Saved) -> None:
+        self._set.restore(saved.working_set)
 
     def with_shared(self, rows: Table) -> Table:
         shared = self._shared
@@ -100,26 +111,50 @@ class Paged:
         """Each as indices into the directory, and as blocks."""
         return [(part, self.directory.blocks[part]) for part in self.pager.in_parts(self._needed)]
 
+    def rows_in_view(self) -> Table:
+        """A copy of the columns of the present view's blocks."""
+        if not self.is_split:
+            return self.with_shared(self._set.columns_of(self._needed))
+        layout, blocks = self.pager.layout, self.directory.blocks[self._needed]
+        # Joining holds them twice.
+        size = 2 * int(blocks["rows"].sum()) * layout.table_row_bytes(False)
+        if size > self.pager.budget.splat_bytes:
+            cause = f"has a `supplement`, which needs {format_size(size)} for the rows of one view"
+            remedy = "Raise the memory limits or --paging.working-set, or leave out --offload"
+            raise InputError(f"--method {self._method.name}", cause, remedy)
+        parts = self.pager.tables(self.pager.in_parts(blocks), with_state=False)
+        none = layout.empty_table(0, self.pager.budget.device, with_state=False)
+        return self.with_shared(Table.joined([none, *parts]))
+
     def look_ahead(self) -> None:
         """From within a step, start to fetch the blocks of those after it."""
         views, first = self._method.setup.scene.views, self.pager.history.steps + 1
-        self._ahead = {
-            position: self._ahead[position]
-            if position in self._ahead
+        known = self._set.upcoming
+        upcoming = {
+            position: known[position]
+            if position in known
             else self.directory.visible(Frustum(views[self._order.at(position)].camera))
             for position in range(first, first + _VIEWS_AHEAD)
         }
-        self._set.expect(list(self._ahead.values()))
+        self._set.expect(upcoming)
 
     def refine(
         self, survey: Callable[[Table], Tensor], change: Callable[[Table, Census], None]
     ) -> None:
+        def change_part(rows: Table, census: Census) -> None:
+            known = {*rows.columns, *rows.state}
+            rows.shared, rows.shared_state = self._shared.shared, self._shared.shared_state
+            rows.rows_elsewhere = census.rows - len(rows)
+            change(rows, census)
+            if added := sorted({*rows.columns, *rows.state} - known):
+                raise refusal(self._method, f"its `refine` adds {added[0]} to the table")
+
         self._release()
         with self._changing():
             room = disk.room_for_rows(self.pager.store, self.pager.layout, self.directory.blocks)
-            census = self._census(room, surveyed(self.pager, self.directory, survey))
-            self._set.use(regrown(self.pager, self.directory, census, change, self.team))
-            self._ahead = {}
+            total = surveyed(self.pager, self.directory, lambda t: survey(self.with_shared(t)))
+            census = self._census(room, total)
+            self._set.use(regrown(self.pager, self.directory, census, change_part, self.team))
 
     def parts(self) -> Iterator[Table]:
         """The first has no rows, and so costs nothing."""
@@ -150,12 +185,11 @@ class Paged:
         if self._is_torn:
             log.warning("The step was cut short, so the run will resume from its last checkpoint.")
         else:
-            self._commit(path, record)
+            self._commit(path, record, secrets.token_hex(8))
 
-    def _commit(self, path: Path, record: Record) -> None:
-        snapshot, store = self._flushed(record).snapshot(), self.pager.store
-        with pointing(path, self._description.run, store.folder):
-            store.commit(snapshot)
+    def _commit(self, path: Path, record: Record, commit: str) -> None:
+        with self._flushed(record, commit) as saved, self._pointer.around_commit(path, commit):
+            self.pager.store.commit(saved.snapshot())
 
     def write_model(self, finish: Finish, folder: RunFolder) -> None:
         size = len(self) * (self.pager.layout.table_row_bytes(False) + 12)
@@ -190,7 +224,7 @@ class Paged:
         pager, blocks, views = self.pager, self.directory.blocks, max(1, self._views)
         used = {name: count - self._before[name] for name, count in self._latest.items()}
         offload = {
-            "store": str(pager.store.folder),
+            "store": str(store_folder(self._pointer.store, self.team.rank, self.team.size)),
             "blocks": len(blocks),
             "share_trained": float(blocks["trained"].mean()) if len(blocks) else 0.0,
             "bytes_per_row": pager.store.log.live_bytes / max(1, self.directory.rows),
@@ -213,17 +247,26 @@ class Paged:
     def _census(self, room: int, survey: Tensor) -> Census:
         return Census(len(self), room, survey)
 
-    def _flushed(self, record: Record) -> Saved:
+    @contextmanager
+    def _flushed(self, record: Record, commit: str) -> Iterator[Saved]:
+        """Around a commit."""
         directory = self._set.saved_directory()
         self.pager.flush()
-        return Saved(
-            self._description,
-            directory,
-            self.pager.history,
-            self._shared,
-            record,
-            self._method.way_back(self._shared),
-        )
+        try:
+            yield Saved(
+                self._description,
+                directory,
+                self.pager.history,
+                self._shared,
+                record,
+                self._method.way_back(self._shared),
+                commit,
+                working_set=self._set.stash() if record.steps < self.exact_until else {},
+                next_key=self.pager.next_key,
+                seen=self.seen(),
+            )
+        finally:
+            self._set.drop_stash()
 
     def _count_view(self) -> None:
         rows = self.directory.blocks["rows"][self._needed]

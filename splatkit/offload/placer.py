@@ -20,6 +20,14 @@ from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.offload import disk
 from splatkit.offload.budget import Limits, share_out
+from splatkit.offload.checks import paging_checks
+from splatkit.offload.claim import (
+    claim_to_resume,
+    claim_to_start,
+    finish_replacing,
+    link_store,
+    taken,
+)
 from splatkit.offload.directory import BLOCK, Directory
 from splatkit.offload.gradients import PagedGradients
 from splatkit.offload.history import History
@@ -27,17 +35,11 @@ from splatkit.offload.layout import Layout
 from splatkit.offload.model import model_parts
 from splatkit.offload.pager import Pager
 from splatkit.offload.placement import Paged
+from splatkit.offload.pointer import Pointer
 from splatkit.offload.refusals import check_method, check_settings
-from splatkit.offload.saved import (
-    Description,
-    Saved,
-    check_same_run,
-    points_to,
-    read_pointer,
-    recover_pointer,
-)
+from splatkit.offload.saved import Description, Saved, check_same_run
 from splatkit.offload.seeding import Seeds
-from splatkit.offload.store import Store, facts_of, first_store, run_of, store_folder, stores_in
+from splatkit.offload.store import Store, run_of, store_folder, stores_in
 from splatkit.offload.trajectory import Trajectory
 from splatkit.training import memory
 from splatkit.training.checkpoint import Record
@@ -49,6 +51,7 @@ from splatkit.training.protocols import Gradients, Method, Placement
 from splatkit.training.registry import find_method
 from splatkit.training.request import Request
 from splatkit.training.schedule import Order, ViewOrder
+from splatkit.training.self_check import require
 
 # Photos come in the same order as blocks, and are read ahead, so they need little cache.
 _PHOTO_SHARE = 0.05
@@ -61,9 +64,8 @@ class PagedPlacer(Placer):
         self._request = request
         self._factory = request.method or find_method(request.config.method)
         self._resumed: Saved | None = None
-        self._root = Path(request.config.offload)
-        self._folder = store_folder(self._root, self.team.rank, self.team.size)
-        self.team.lead(lambda: recover_pointer(request.folder.checkpoint, self._root))
+        self._asked = Path(request.config.offload)
+        self.team.lead(self._recover_pointer)
 
     def initial_model(self, path: Path) -> Gaussians:
         """Only its first rows, which say what kind of model it is."""
@@ -77,20 +79,45 @@ class PagedPlacer(Placer):
         self._method: SplatMethod = check_method(method)
 
     def trainer(self, start: Start) -> Trainer:
-        if self._root.exists() and not self._root.is_dir():
-            raise InputError(self._root, "is not a folder", "Pass a folder as --offload")
-        self._run, self._commit = self.team.lead(lambda: self._find_run(start))
-        if not start.continues and self.team.rank and run_of(self._folder) not in (None, self._run):
-            raise _taken(self._folder)
-        self._store = start.stack.enter_context(
-            Store(self._folder, writable=True, fresh=not start.continues, commit=self._commit)
+        require(paging_checks(start.setup.device), start.setup.device)
+        if self._asked.exists() and not self._asked.is_dir():
+            raise InputError(self._asked, "is not a folder", "Pass a folder as --offload")
+        team, request = self.team, self._request
+        self._claim = claim = team.lead(
+            lambda: (
+                claim_to_resume(request, team.size) if start.continues else claim_to_start(request)
+            )
         )
-        return super().trainer(start)
+        # A kill may have come just after the run's files replaced those of an older one.
+        is_in_place = not (start.continues and claim.is_replacement)
+        if claim.run and claim.source is None and is_in_place:
+            self._finish_replacing(claim.run)
+        folder = store_folder(claim.folder, team.rank, team.size)
+        if claim.source:
+            link_store(store_folder(claim.source, team.rank, team.size), folder)
+        own = store_folder(claim.root, team.rank, team.size)
+        if not start.continues and team.rank and run_of(own) not in (None, claim.run):
+            raise taken(own)
+        self._store = start.stack.enter_context(
+            Store(folder, writable=True, fresh=not start.continues, commit=claim.commit)
+        )
+        trainer = super().trainer(start)
+        self._placement.seen = lambda: trainer.seen
+        if start.continues:
+            team.total(torch.zeros(1))  # Every rank has its store.
+            pointer = dataclasses.replace(self._pointer, commit=claim.commit)
+            team.lead(lambda: pointer.write(start.folder.checkpoint))
+        return trainer
+
+    def replaced_run(self) -> None:
+        if self._claim.is_replacement:
+            self._store.close()
+            self._finish_replacing(self._pointer.run, must=False)
 
     def restore(self, start: Start) -> Record:
         store = self._store
         saved = Saved.of(store.snapshot, start.setup.device) if store.snapshot else None
-        self._resumed = check_same_run(self._run, saved, store.folder, self._commit)
+        self._resumed = check_same_run(self._claim.run, saved, store.folder, self._claim.commit)
         return self._resumed.record
 
     def photo_cache_bytes(self, start: Start) -> int:
@@ -124,11 +151,12 @@ class PagedPlacer(Placer):
             rows=max(rows, config.max_gaussians // self.team.size),
             pixels=max(view.camera.width * view.camera.height for view in setup.scene.views),
             photo_bytes=feed.promised_bytes,
+            earlier=resumed.description.working_bytes if resumed else 0,
         )
         if not resumed:
             self._store.clear()
             self.team.lead(self._clear_stores_of_other_ranks)
-        next_key = int(resumed.directory.blocks["key"].max(initial=-1)) + 1 if resumed else 0
+        next_key = resumed.next_key if resumed else 0
         pager = start.stack.enter_context(
             closing(Pager(self._store, layout, history, budget, next_key))
         )
@@ -138,15 +166,30 @@ class PagedPlacer(Placer):
             f"{format_size(pager.cache.arena.nbytes)} of blocks in the cache."
         )
         directory = resumed.directory if resumed else Directory(self.seed(start, pager))
-        shared = resumed.shared if resumed else Table({}, shared=template.shared)
+        shared = resumed.shared if resumed else Table({}, shared=self._first_shared(template))
         model = self._method.model(template)
         names = "antialiased", "offset", "background", "method"
         run = resumed.description.run if resumed else self.team.lead(lambda: secrets.token_hex(8))
         attributes = {name: getattr(model, name) for name in names}
-        description = Description(run, layout, attributes, limits, config.paging)
-        self._placement = self._paged(
-            pager, directory, shared, description, self._method, self._order
+        description = Description(
+            run,
+            layout,
+            attributes,
+            limits,
+            config.paging,
+            tuple(model.shared),
+            budget.working_bytes,
         )
+        self._pointer = self.team.lead(
+            lambda: Pointer.of(run, self._claim.root, self._asked, start.folder.home)
+        )
+        self._placement = self._paged(
+            pager, directory, shared, description, self._pointer, self._method, self._order
+        )
+        if resumed:
+            self._placement.resume(resumed)
+        if setup.device.type == "cpu" and not config.time_limit:
+            self._placement.exact_until = config.steps
         return self._placement
 
     def gradients(self, start: Start, placement: Placement) -> Gradients:
@@ -165,34 +208,41 @@ class PagedPlacer(Placer):
         )
         return np.concatenate([np.zeros(0, BLOCK), *map(pager.append, tables)])
 
+    def _first_shared(self, template: Table) -> dict[str, torch.Tensor]:
+        return template.shared
+
     def _paged(self, *parts: Any) -> Paged:
         return Paged(*parts)
 
     def _own_limits(self, limits: Limits) -> Limits:
         return limits
 
-    def _find_run(self, start: Start) -> tuple[str | None, str | None]:
-        """The run to go on with or to replace, and its last commit."""
-        root, first = self._root, first_store(self._root)
-        if not start.continues:
-            if first:
-                _check_replaceable(root, self._request)
-            return run_of(root), None
-        run, facts = read_pointer(start.folder.checkpoint)[0], facts_of(root)
-        if not first:
-            check_same_run(run, None, root)
-        ranks = len(facts.get("record", {}).get("shards", ())) or 1
-        if facts.get("run") == run and ranks != self.team.size:
-            remedy = f"Resume with --ranks {ranks}, or start a new run from it with --init"
-            raise InputError(root, f"was not trained on {self.team.size} ranks", remedy)
-        return run, facts.get("commit")
+    def _recover_pointer(self) -> None:
+        """After a kill between the first commit and the renaming of its pointer."""
+        folder = self._request.folder
+        if not folder.checkpoint.exists() and (
+            late := Pointer.latest(folder.checkpoint, folder.home)
+        ):
+            late.write(folder.checkpoint)
+
+    def _finish_replacing(self, run: str, must: bool = True) -> None:
+        """In turns, since ranks may share a disk or not."""
+        for rank in range(self.team.size):
+            try:
+                if rank == self.team.rank:
+                    finish_replacing(self._claim.root, run)
+            except InputError as error:
+                if must:
+                    raise
+                log.warning(f"{error} The old store stays until this run is resumed or replaced.")
+            self.team.total(torch.zeros(1))
 
     def _clear_stores_of_other_ranks(self) -> None:
-        """Those of the replaced run, if it had another number of ranks."""
-        size = self.team.size
-        in_use = {store_folder(self._root, rank, size) for rank in range(size)}
-        for folder in set(stores_in(self._root)) - in_use:
-            if self._run and run_of(folder) == self._run:
+        """Those of an earlier attempt, if it had another number of ranks."""
+        claim, size = self._claim, self.team.size
+        in_use = {store_folder(claim.folder, rank, size) for rank in range(size)}
+        for folder in set(stores_in(claim.folder)) - in_use:
+            if claim.is_replacement or (claim.run and run_of(folder) == claim.run):
                 with Store(folder, writable=True, fresh=True) as store:
                     store.clear()
 
@@ -223,20 +273,6 @@ class PagedPlacer(Placer):
         trained = share * rows + grows * max(0, config.max_gaussians // self.team.size - rows)
         needed = disk.needed_bytes(layout, rows, trained, grows)
         disk.require_room(self._store, needed, layout)
-
-
-def _check_replaceable(store: Path, request: Request) -> None:
-    """Only --overwrite on the store's own run may empty it."""
-    if not (request.overwrite and points_to(request.folder.checkpoint, store)):
-        raise _taken(store)
-    if request.config.init and Path(request.config.init).resolve() == store.resolve():
-        cause = "is the model to start from, and --overwrite would delete it before step 1"
-        raise InputError(store, cause, "Pass another --offload")
-
-
-def _taken(store: Path) -> InputError:
-    remedy = "Pass another --offload, or delete that folder"
-    return InputError(store, "already holds the blocks of a run", remedy)
 
 
 def _continued_layout(stored: Layout, wanted: Layout, store: Path) -> Layout:

@@ -5,6 +5,8 @@ from splatkit.methods.splats.method import SplatMethod
 from splatkit.training.config import Config
 from splatkit.training.protocols import Method
 
+_UNPAGEABLE_HOOKS = "render", "loss", "backward", "after_update", "model"
+
 
 def check_settings(config: Config) -> None:
     splats = config.splats
@@ -20,12 +22,16 @@ def check_settings(config: Config) -> None:
 
 
 def check_method(method: Method) -> SplatMethod:
-    hooks = "after_update", "model"
-    if not (
-        isinstance(method, SplatMethod)
-        and method.is_fusable
-        and all(getattr(type(method), name) is getattr(SplatMethod, name) for name in hooks)
-    ):
-        cause = "cannot go with --offload, since it draws or moves Gaussians in a way of its own"
-        raise InputError(f"--method {method.name}", cause, "Leave one of them out")
+    if not isinstance(method, SplatMethod):
+        raise refusal(method, "it is no SplatMethod")
+    for name in _UNPAGEABLE_HOOKS:
+        if getattr(type(method), name) is not getattr(SplatMethod, name):
+            raise refusal(method, f"it has its own `{name}`")
+    if not method.is_fusable:
+        raise refusal(method, "its step cannot be fused")
     return method
+
+
+def refusal(method: Method, reason: str) -> InputError:
+    cause = f"cannot go with --offload, since {reason}"
+    return InputError(f"--method {method.name}", cause, "Leave one of them out")

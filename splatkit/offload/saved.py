@@ -1,28 +1,25 @@
-"""What a store's index says of the run, and the small file that ties a run folder to its store."""
+"""What a store's index says of the run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from splatkit.core.errors import InputError
+from splatkit.core.seen import Seen
 from splatkit.core.table import SHARED_GROUPS, Table
-from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.offload.budget import Limits
 from splatkit.offload.directory import Directory
 from splatkit.offload.history import History
 from splatkit.offload.layout import Layout
-from splatkit.offload.store import Snapshot, run_of
+from splatkit.offload.store import Snapshot
 from splatkit.training.checkpoint import Record
 from splatkit.training.paging import PagingSettings
 
-_POINTER_KIND, _POINTER_VERSION = "checkpoint of an --offload run", 1
-_PENDING = ".pending"
+_WORKING_SET = "working_set/"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +29,8 @@ class Description:
     Attributes:
         run: a random name, which tells this run's store from another's.
         attributes: those of the model, other than its tensors.
+        shared_names: of the shared tensors that belong to the model.
+        working_bytes: of the working set, as the run last had it.
     """
 
     run: str
@@ -39,6 +38,8 @@ class Description:
     attributes: dict[str, Any]
     limits: Limits
     settings: PagingSettings
+    shared_names: tuple[str, ...] = ()
+    working_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,9 @@ class Saved:
     Attributes:
         shared: the tensors that belong to no row.
         way_back: see `SplatMethod.way_back`.
-        commit: a random name, which the stores of all ranks have in common.
+        commit: a random name of this checkpoint, which the stores of all ranks have in common.
+        working_set: see `WorkingSet.stash`.
+        next_key: that of the next new block.
     """
 
     description: Description
@@ -57,6 +60,9 @@ class Saved:
     record: Record
     way_back: torch.Tensor | None = None
     commit: str | None = None
+    working_set: dict[str, torch.Tensor] = field(default_factory=dict)
+    next_key: int = 0
+    seen: Seen = field(default_factory=Seen)
 
     def snapshot(self) -> Snapshot:
         described = self.description
@@ -66,11 +72,17 @@ class Saved:
             "attributes": described.attributes,
             "limits": vars(described.limits),
             "settings": vars(described.settings),
+            "shared_names": described.shared_names,
+            "working_bytes": described.working_bytes,
+            "most_drift": self.history.most_drift,
+            "next_key": self.next_key,
+            "seen": self.seen.to_lines(),
             "record": vars(self.record),
             "commit": self.commit,
             "way_back": None if self.way_back is None else self.way_back.tolist(),
         }
         tensors = self.directory.tensors() | self.shared.flattened(SHARED_GROUPS)
+        tensors |= {_WORKING_SET + name: tensor for name, tensor in self.working_set.items()}
         return Snapshot(tensors | {"drift": torch.from_numpy(self.history.drift)}, metadata)
 
     @classmethod
@@ -86,48 +98,26 @@ class Saved:
             attributes,
             Limits(**stored["limits"]),
             PagingSettings(**stored["settings"]),
+            tuple(stored.get("shared_names", ())),
+            stored.get("working_bytes", 0),
         )
+        working_set = {
+            name.removeprefix(_WORKING_SET): tensor
+            for name, tensor in tensors.items()
+            if name.startswith(_WORKING_SET)
+        }
         return cls(
             description,
             Directory.from_tensors(tensors),
-            History(tensors["drift"].numpy()),
+            History(tensors["drift"].numpy(), stored.get("most_drift")),
             Table.from_flattened(tensors, device),
             Record(**stored["record"]),
             torch.tensor(back, dtype=torch.float64) if (back := stored.get("way_back")) else None,
             stored.get("commit"),
+            working_set,
+            stored.get("next_key", int(tensors["blocks/key"].numpy().max(initial=-1)) + 1),
+            Seen.from_lines(stored.get("seen", ())),
         )
-
-
-@contextmanager
-def pointing(path: Path, run: str, store: Path) -> Iterator[None]:
-    """Around a commit. A kill just after the first one leaves a pointer for `recover_pointer`."""
-    pending = path.with_suffix(_PENDING)
-    write_tensor_file(
-        pending, _POINTER_KIND, _POINTER_VERSION, {}, {"run": run, "store": str(store)}
-    )
-    yield
-    pending.replace(path)
-
-
-def recover_pointer(path: Path, store: Path) -> None:
-    pending = path.with_suffix(_PENDING)
-    with suppress(InputError, OSError):
-        if not path.exists() and read_pointer(pending)[0] == run_of(store):
-            pending.replace(path)
-
-
-def points_to(path: Path, store: Path) -> bool:
-    """Whether the pointer at `path` is of this store's run. A damaged store goes by its place."""
-    with suppress(InputError):
-        run, named = read_pointer(path)
-        return run == held if (held := run_of(store)) else named.resolve() == store.resolve()
-    return False
-
-
-def read_pointer(path: Path) -> tuple[str, Path]:
-    """The run's name and its store."""
-    metadata = read_tensor_file(path, _POINTER_KIND, _POINTER_VERSION)[1]
-    return metadata["run"], Path(metadata["store"])
 
 
 def check_same_run(

@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, remove_partial_files, sync_folder
+from splatkit.core.files import WriteError, atomic_path, remove_partial_files, sync_folder
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.offload.locking import locked
 from splatkit.offload.log import BlockLog, Place, segment_files
 
 INDEX = "index.safetensors"
+# Within a store, that of a run which is to take its place.
+REPLACEMENT = "replacement-store"
 _PREPARED = "prepared.safetensors"
 _KIND, _VERSION = "block index", 1
 _SORT_FOLDER = "sorting.partial"
@@ -87,7 +89,9 @@ class Store:
         return shutil.disk_usage(self.folder).free
 
     def used_bytes(self) -> int:
-        return sum(path.stat().st_size for path in segment_files(self.folder).values())
+        """Of the files that no other store has too."""
+        files = (path.stat() for path in segment_files(self.folder).values())
+        return sum(file.st_size for file in files if file.st_nlink == 1)
 
     def clear(self) -> None:
         """Delete what the store holds, and nothing else in its folder."""
@@ -97,6 +101,17 @@ class Store:
         ):
             path.unlink(missing_ok=True)
         self.log = self._open(writable=True)
+
+    def take_files(self, source: Path) -> None:
+        """Hold what another store does, in place of all else. It must then be opened again."""
+        self.clear()
+        try:
+            for path in (*segment_files(source).values(), source / _PREPARED, source / INDEX):
+                if path.exists():
+                    _link_or_copy(path, self.folder / path.name)
+        except OSError as error:
+            raise WriteError(self.folder, error) from error
+        sync_folder(self.folder)
 
     def _write(self, snapshot: Snapshot, name: str) -> None:
         def write_index(places: dict[int, Place]) -> None:
@@ -147,6 +162,11 @@ def stores_in(root: Path) -> list[Path]:
     return [folder for folder in folders if (folder / INDEX).is_file()]
 
 
+def holding(root: Path, run: str | None) -> Path:
+    """The folder with the stores of `run`, whose --offload folder is `root`."""
+    return root / REPLACEMENT if run and run_of(root / REPLACEMENT) == run else root
+
+
 def facts_of(root: Path) -> dict[str, Any]:
     """What the last commit in an --offload folder says of itself, where that can be read."""
     return _metadata((first_store(root) or root) / INDEX)
@@ -155,6 +175,14 @@ def facts_of(root: Path) -> dict[str, Any]:
 def run_of(root: Path) -> str | None:
     """The name of the run whose blocks a folder holds."""
     return facts_of(root).get("run")
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        with atomic_path(target) as partial:
+            shutil.copyfile(source, partial)
 
 
 def _metadata(index: Path) -> dict[str, Any]:

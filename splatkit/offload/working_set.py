@@ -2,16 +2,23 @@
 
 Every slot takes part in every step, as all rows do in memory, so the set is kept little larger than
 the views need. Blocks that are away catch up when they return.
+
+Catching up rounds otherwise than the steps that it stands for, so the bits of a result depend on
+which blocks were here when. A run that is to resume bit for bit must stash the whole set.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from splatkit.core.table import Table
+from splatkit.offload.direct_io import ALIGNMENT, aligned_bytes
 from splatkit.offload.directory import Directory, Frustum
 from splatkit.offload.pager import Pager
 from splatkit.offload.slots import Slots
@@ -20,12 +27,15 @@ from splatkit.offload.slots import Slots
 _SPARE = {"cpu": 1.2, "cuda": 2.0}
 _RECENT_VIEWS = 100
 _NEVER = np.iinfo(np.int32).max
+# A stashed slot is a record of the log, under a key that no block reaches.
+_FIRST_STASH_KEY = 2**62
 
 
 class WorkingSet:
     """
     Attributes:
         slots: None while no block is on the device.
+        upcoming: the blocks that the next views need, by their position in the order.
         hits, misses: blocks that a view needed and found there, and did not.
     """
 
@@ -45,7 +55,7 @@ class WorkingSet:
         self._is_held = np.zeros(len(directory), bool)
         self._last_use = np.zeros(len(directory), np.int64)
         self._next_use = np.full(len(directory), _NEVER, np.int32)
-        self._upcoming: Sequence[np.ndarray] = []
+        self.upcoming: dict[int, np.ndarray] = {}
 
     def hold(self, frustum: Frustum) -> tuple[np.ndarray, bool]:
         """The blocks that a view needs, and whether they fit. If not, the device is left empty."""
@@ -76,16 +86,20 @@ class WorkingSet:
         self.misses += len(missing)
         return needed, True
 
-    def expect(self, upcoming: Sequence[np.ndarray]) -> None:
+    def columns_of(self, held: np.ndarray) -> Table:
+        """A copy, without the blanks."""
+        assert self.slots is not None
+        slots = np.flatnonzero(np.isin(self._held, held))
+        table = Table(dict(self.slots.table.columns))
+        table.take_rows(self._pager.real_rows(self.directory.blocks[self._held[slots]], slots))
+        return table
+
+    def expect(self, upcoming: dict[int, np.ndarray]) -> None:
         """Start to fetch what the next views need, and spare it from eviction."""
-        for blocks in self._upcoming:
-            self._next_use[blocks] = _NEVER
-        for distance in reversed(range(len(upcoming))):
-            self._next_use[upcoming[distance]] = distance
-        self._upcoming = upcoming
+        self._note(upcoming)
         newcomers = [
             blocks[(self._next_use[blocks] == distance) & ~self._is_held[blocks]]
-            for distance, blocks in enumerate(upcoming)
+            for distance, blocks in enumerate(upcoming.values())
         ]
         self._pager.announce(self.directory.blocks[np.concatenate(newcomers)])
         self._pager.send_ahead(self.directory.blocks[newcomers[0]])
@@ -96,14 +110,88 @@ class WorkingSet:
         self._save(slots, directory)
         return directory
 
+    def stash(self) -> dict[str, Tensor]:
+        """Put the slots of a CPU into the log as they are, and give all else that `restore` needs.
+
+        They count until `drop_stash`. A disk that is short of room gets none.
+        """
+        store, slots = self._pager.store, np.flatnonzero(self._held >= 0)
+        if 2 * len(slots) * self._slot_bytes > store.free_bytes():
+            return {}
+        record = aligned_bytes(self._slot_bytes)
+        for slot in slots.tolist():
+            for own, stashed in self._pieces(slot, record):
+                stashed[:] = own
+            store.log.write(_FIRST_STASH_KEY + slot, record)
+        books = {
+            "held": self._held,
+            "bounds": self.directory.blocks["bounds"][self._held[slots]],
+            "last_use": self._last_use - self._views,
+            "needs": np.array(self._needs, np.int64),
+        }
+        books |= {f"upcoming/{position}": blocks for position, blocks in self.upcoming.items()}
+        return {name: torch.tensor(each) for name, each in books.items()}
+
+    def drop_stash(self) -> None:
+        self._pager.store.log.remove_from(_FIRST_STASH_KEY)
+
+    def restore(self, stash: Mapping[str, Tensor]) -> None:
+        """Where the stash does not fit, the set starts empty, as the blocks' own records allow."""
+        pager, books = self._pager, {name: each.numpy() for name, each in stash.items()}
+        on_cpu = pager.budget.device.type == "cpu"
+        if books and on_cpu and len(books["held"]) <= pager.budget.capacity:
+            self._last_use = books["last_use"].copy()
+            self._needs.extend(books["needs"].tolist())
+            positions = sorted(int(name.partition("/")[2]) for name in books if "/" in name)
+            self._note({position: books[f"upcoming/{position}"] for position in positions})
+            if len(books["held"]):
+                self._unstash(books["held"], books["bounds"])
+        self.drop_stash()
+
     def release(self) -> None:
         self._evict(np.flatnonzero(self._held >= 0))
         self._let_go()
         self.slots, self._held = None, np.zeros(0, np.int64)
 
+    def _unstash(self, held: np.ndarray, bounds: np.ndarray) -> None:
+        self._allocate(len(held))
+        assert self.slots is not None
+        slots, record = np.flatnonzero(held >= 0), aligned_bytes(self._slot_bytes)
+        self._pager.blank(self.slots, np.flatnonzero(held < 0))
+        for slot in slots.tolist():
+            self._pager.store.log.read(_FIRST_STASH_KEY + slot, record)
+            for own, stashed in self._pieces(slot, record):
+                own[:] = stashed
+        self._held[:], self._is_held[held[slots]], self._is_stale[:] = held, True, False
+        blocks = self.directory.blocks[held[slots]]
+        blocks["bounds"] = bounds
+        self.directory.replace(held[slots], blocks)
+
+    @property
+    def _slot_bytes(self) -> int:
+        layout = self._pager.layout
+        with_missed_steps = layout.block_rows * (layout.table_row_bytes(True) + 4)
+        return -(-with_missed_steps // ALIGNMENT) * ALIGNMENT
+
+    def _pieces(self, slot: int, record: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The bytes of each tensor of a slot, and their place in its record."""
+        assert self.slots is not None
+        rows, start = self._pager.layout.block_rows, 0
+        for _, tensor in sorted(self.slots.table.flattened().items()):
+            own = tensor[slot * rows :][:rows].numpy().reshape(-1).view(np.uint8)
+            yield own, record[start : start + len(own)]
+            start += len(own)
+
+    def _note(self, upcoming: dict[int, np.ndarray]) -> None:
+        for blocks in self.upcoming.values():
+            self._next_use[blocks] = _NEVER
+        for distance, blocks in reversed(list(enumerate(upcoming.values()))):
+            self._next_use[blocks] = distance
+        self.upcoming = upcoming
+
     def _size_for(self, need: int) -> int:
         budget = self._pager.budget
-        fitting = [len(blocks) for blocks in self._upcoming if len(blocks) <= budget.capacity]
+        fitting = [size for size in map(len, self.upcoming.values()) if size <= budget.capacity]
         wanted = math.ceil(_SPARE[budget.device.type] * max(1, need, *self._needs, *fitting))
         return max(1, min(wanted, budget.capacity, len(self.directory)))
 

@@ -19,6 +19,7 @@ from splatkit.offload.history import History
 from splatkit.offload.layout import Layout
 from splatkit.offload.pager import Pager
 from splatkit.offload.placement import Paged
+from splatkit.offload.pointer import Pointer
 from splatkit.offload.saved import Description
 from splatkit.offload.store import Store
 from splatkit.raster.checks import sample_model, sample_photo
@@ -109,7 +110,8 @@ def paged(stack, folder, model, cameras, steps, budget, settings=None, half=Fals
     pager = open_pager(stack, folder, table, budget, half)
     description = Description("run", pager.layout, {}, Limits(), PagingSettings())
     shared = Table({}, shared=table.shared)
-    placement = Paged(pager, Directory(pager.append(table)), shared, description, method, feed)
+    directory, pointer = Directory(pager.append(table)), Pointer("run", folder, folder)
+    placement = Paged(pager, directory, shared, description, pointer, method, feed)
     optimizer = Adam(method, budget.device, PagedGradients(method, placement))
     return Trainer(method, optimizer, placement, feed, Schedule(steps, 0))
 

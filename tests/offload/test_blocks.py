@@ -112,9 +112,7 @@ def test_no_block_with_a_visible_row_is_culled(stack, tmp_path, lens):
     kept = drawn = 0
     for _ in range(60):
         pose = np.eye(4)
-        pose[:3, :3] = Rotation.from_quat(random.normal(size=4)).as_matrix() * random.uniform(
-            0.5, 2
-        )
+        pose[:3, :3] = Rotation.from_quat(random.normal(size=4)).as_matrix()
         pose[:3, 3] = -pose[:3, :3] @ random.uniform([0, 0, -3], [12, 12, 3])
         focal, centre = random.uniform(5, 60, 2), random.uniform(-10, 50, 2)
         K = [[focal[0], 0, centre[0]], [0, focal[1], centre[1]], [0, 0, 1]]

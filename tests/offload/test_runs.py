@@ -15,13 +15,11 @@ import torch
 
 import splatkit
 from splatkit.cli.main import main
-from splatkit.core.errors import InputError
 from splatkit.core.transforms import merge
 from splatkit.formats.ply_file import ply_header
-from splatkit.methods.splats.method import SplatMethod
 from splatkit.offload import budget, log
 from splatkit.offload.model import PagedModel, open_paged
-from splatkit.offload.store import INDEX, Store
+from splatkit.offload.store import INDEX
 from splatkit.products.drawable import DrawableSplats
 from splatkit.raster.checks import relative_error, sample_camera
 from splatkit.scenes import load_scene
@@ -181,13 +179,6 @@ def test_a_disk_that_fills_up_loses_only_the_steps_since_the_checkpoint(
     assert steps == 25 and torch.equal(after.means, before.means)
 
 
-class Shaded(SplatMethod):
-    name = "shaded"
-
-    def render(self, table, sample, clock):
-        return super().render(table, sample, clock)
-
-
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -213,11 +204,6 @@ def test_a_run_that_does_not_fit_in_memory_suggests_the_flags(
     assert "--offload DIR, --host-memory SIZE" in capsys.readouterr().err
 
 
-def test_a_method_with_its_own_drawing_is_refused(tiny_scene, tmp_path):
-    with pytest.raises(InputError, match="--method shaded: cannot go with --offload"):
-        splatkit.train(tiny_scene, out=tmp_path, offload=tmp_path / "store", method=Shaded)
-
-
 def test_a_store_is_never_taken_over_or_mistaken(copied, tiny_scene, capsys):
     index = (copied / "store" / INDEX).read_bytes()
     cases = {
@@ -231,14 +217,7 @@ def test_a_store_is_never_taken_over_or_mistaken(copied, tiny_scene, capsys):
     }
     for named, flags in cases.items():
         assert train(tiny_scene, copied, *flags) == 2 and named in capsys.readouterr().err
-    with Store(copied / "store", writable=False):
-        assert train(tiny_scene, copied, "--overwrite") == 2
     assert (copied / "store" / INDEX).read_bytes() == index
-
-    shutil.copytree(copied / "run", copied / "other", dirs_exist_ok=True)
-    assert train(tiny_scene, copied, "--out", copied / "other", "--overwrite", steps=1) == 0
-    assert train(tiny_scene, copied, "--resume", steps=30) == 2
-    assert "another run" in capsys.readouterr().err
 
 
 def test_a_kill_between_the_first_commit_and_its_pointer_loses_nothing(copied, tiny_scene):

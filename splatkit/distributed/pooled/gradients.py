@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from splatkit.core.table import Table
-from splatkit.distributed.gradients import ShardedGradients
+from splatkit.distributed.gradients import ShardedGradients, sum_shared_gradients
 from splatkit.distributed.ranks import Ranks
+from splatkit.distributed.whole_frames import whole_frames
 from splatkit.kernels.arguments import Arguments
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
@@ -24,6 +25,13 @@ class PooledGradients(PagedGradients):
     def release(self) -> None:
         self._sharded = None
 
+    def _supplement(self, sample: Sample, clock: Clock, weight: float = 1.0) -> None:
+        with whole_frames(self._ranks, self._ranks.size):
+            super()._supplement(sample, clock, weight / self._ranks.size)
+        # A whole step sums them with its own.
+        if self._placement.is_split:
+            sum_shared_gradients(self._ranks, self._placement.with_shared(Table({})))
+
     def _whole_step(
         self,
         table: Table,
@@ -35,5 +43,5 @@ class PooledGradients(PagedGradients):
     ) -> float:
         sharded = self._sharded = self._sharded or ShardedGradients(self._method, self._ranks)
         self._placement.look_ahead()
-        sharded.fuse(table, sample, clock, tensors, lambda _: step)
+        sharded.fused_step(table, sample, clock, tensors, lambda _: step)
         return sharded.settle().loss

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from splatkit.distributed.ranks import Ranks
 from splatkit.distributed.shards import MOST_PREVIEW_ROWS
 from splatkit.methods.context import Census
 from splatkit.offload.placement import Paged
-from splatkit.offload.saved import pointing
 from splatkit.offload.split_view import PartedView
 from splatkit.training import memory
 from splatkit.training.checkpoint import Record
@@ -60,11 +58,11 @@ class Pooled(Paged):
     def wants_checkpoint(self) -> bool:
         return self._is_due
 
-    def _commit(self, path: Path, record: Record) -> None:
+    def _commit(self, path: Path, record: Record, commit: str) -> None:
         record, store = dataclasses.replace(record, shards=self._counts), self.pager.store
-        if failures := self._prepare_all(record, secrets.token_hex(8)):
+        if failures := self._prepare_all(record, commit):
             raise WriteError(*failures[0])
-        with pointing(path, self._description.run, store.folder.parent):
+        with self._pointer.around_commit(path, commit):
             store.confirm()
         self._confirm_all()
 
@@ -103,8 +101,8 @@ class Pooled(Paged):
         """What could not be written, on any rank."""
         failure = None
         try:
-            saved = dataclasses.replace(self._flushed(record), commit=commit)
-            self.pager.store.prepare(saved.snapshot())
+            with self._flushed(record, commit) as saved:
+                self.pager.store.prepare(saved.snapshot())
         except WriteError as error:
             cause = error.__cause__
             failure = Path(error.subject), cause if isinstance(cause, OSError) else OSError(cause)

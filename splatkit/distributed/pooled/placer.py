@@ -6,7 +6,9 @@ import dataclasses
 from typing import Any
 
 import psutil
+from torch import Tensor
 
+from splatkit.core.table import Table
 from splatkit.distributed.placer import RankPlacer
 from splatkit.distributed.pooled.gradients import PooledGradients
 from splatkit.distributed.pooled.placement import Pooled
@@ -29,6 +31,9 @@ class PooledPlacer(PagedPlacer, RankPlacer):
 
     def gradients(self, start: Start, placement: Placement) -> Gradients:
         return PooledGradients(self._method, self._placement, self._ranks)
+
+    def _first_shared(self, template: Table) -> dict[str, Tensor]:
+        return self.leaders_shared(template)
 
     def _paged(self, *parts: Any) -> Paged:
         return Pooled(self._ranks, *parts)
