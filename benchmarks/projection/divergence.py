@@ -45,8 +45,9 @@ def _varying_registers(statements: list[Statement]) -> set[str]:
 
 def _results_and_sources(statement: Statement) -> tuple[list[str], list[str]]:
     (kind, *words), operands = statement.opcode.split("."), statement.operands
-    is_warp_index = kind == "shr" and operands[2] == "5"
-    if kind in ("st", "bra", "meet", "barrier", "bar", "vote", "redux") or is_warp_index:
+    constant = int(operands[-1]) if operands and operands[-1].lstrip("-").isdigit() else 1
+    drops_lane = (kind == "shr" and constant >= 5) or (kind == "and" and constant % 32 == 0)
+    if kind in ("st", "bra", "meet", "barrier", "bar", "vote", "redux") or drops_lane:
         return [], []
     if kind == "shfl" and "idx" in words:
         return operands[:1], operands[3:4]

@@ -118,7 +118,7 @@ class CountingDriver(CommandDriver):
 class _Loaded:
     def __init__(self, kernel: Kernel) -> None:
         listing = Listing(kernel)
-        self._program = program = Program(listing.ptx, kernel.name)
+        self._program = program = Program(listing.module.image, kernel.name)
         statements, starts = program.layout()
         _define({each.opcode for each, _ in statements} - {*CONTROLS})
         self._code = np.zeros(len(statements), _INSTRUCTION)

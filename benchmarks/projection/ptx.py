@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+import struct
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -25,7 +26,8 @@ _VARIABLE = re.compile(
     r"(?: = \{?([^;}]*))?"
 )
 _STATEMENT = re.compile(r"[\s{}]*(?:([\w$]+):(?!:)|(?:@(!?)(\S+)\s+)?([\w.:]+)([^;]*);)")
-_WITHOUT_EFFECT = (".", "membar", "fence", "nanosleep", "prefetch")  # where blocks take turns
+# Directives, and what has no effect where blocks take turns.
+_WITHOUT_EFFECT = (".", "membar", "fence", "nanosleep", "prefetch")
 
 
 @dataclass
@@ -54,7 +56,8 @@ class Program:
         parameter: the memory that the kernel reads its arguments from.
     """
 
-    def __init__(self, module: str, name: str) -> None:
+    def __init__(self, cubin: bytes, name: str) -> None:
+        module = _embedded_ptx(cubin)
         begin = module.index(f".entry {name}(")
         body = module.index("\n{", begin)
         following = re.compile(r"\.entry |\.func |\.section").search(module, body)
@@ -130,19 +133,27 @@ class Program:
                 self.parameter = (ctypes.c_char * memory.nbytes).from_buffer(memory)
 
 
+def _embedded_ptx(cubin: bytes) -> str:
+    """A cubin with line information holds its PTX in a section of ELF, a string to a line."""
+    table, count, names = struct.unpack_from("<Q12xHH", cubin, 0x28)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + 64 * index) for index in range(count)]
+    for name, start, size in sections:
+        if cubin.startswith(b".nv_debug_ptx_txt", sections[names][1] + name):
+            return cubin[start : start + size].replace(b"\0", b"\n").decode()
+    raise ValueError("the cubin was compiled without line information")
+
+
 def _read_blocks(module: str, begin: int, end: int) -> tuple[list[Block], dict[int, int]]:
     blocks, labels, block_of_line = [Block()], {}, {}
-    first_line = module.count("\n", 0, begin) + 1
-    lines = [_LANE_MASKS, *module[begin:end].split("\n")[1:]]
-    text = "\n".join(line.replace("\n", " ").partition("//")[0] for line in lines)
-    text = re.sub(r"(?m)^\s*?\.loc\b.*", "", text)
-    for match in _STATEMENT.finditer(text):
+    line = module.count("\n", 0, begin) + 1
+    for match in _STATEMENT.finditer(_LANE_MASKS.replace("\n", " ") + module[begin:end]):
+        line += match[0].count("\n")
         label, negated, guard, opcode, operands = match.groups()
         if label:
             blocks.append(Block())
             labels[label] = len(blocks) - 1
         elif not opcode.startswith(_WITHOUT_EFFECT):
-            block_of_line[first_line + text.count("\n", 0, match.start(4))] = len(blocks) - 1
+            block_of_line[line] = len(blocks) - 1
             for name, names in _lower(opcode, operands):
                 blocks[-1].statements.append(Statement(name, names, guard, bool(negated)))
             if opcode.startswith("bra"):

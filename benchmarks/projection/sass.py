@@ -1,10 +1,9 @@
-"""A kernel as compiled for an H100: its machine instructions, their loops, and its PTX."""
+"""A kernel as compiled for an H100: its machine instructions and their loops."""
 
 from __future__ import annotations
 
 import functools
 import re
-import struct
 import subprocess
 import tempfile
 from collections import Counter
@@ -37,6 +36,10 @@ class Instruction:
     def kind(self) -> str:
         return self.opcode.partition(".")[0]
 
+    @property
+    def is_slow_call(self) -> bool:
+        return self.kind == "CALL" and "slowpath" in str(self.target)
+
 
 class Listing:
     """The basic blocks of a kernel and of its subroutines.
@@ -53,22 +56,13 @@ class Listing:
         self._read(_disassembly(self.module.image)[kernel.name])
         self.graph = nx.DiGraph()
         self.graph.add_nodes_from(range(len(self.blocks)))
+        slow = []
         for index, block in enumerate(self.blocks[:-1]):
             self.graph.add_edges_from((index, to) for to in self._successors(index, block))
-        self.graph.remove_nodes_from(
-            index
-            for index, block in enumerate(self.blocks)
-            if any(
-                each.kind == "CALL" and "slowpath" in str(each.target)
-                for each in block[-1:]
-                if not each.is_conditional
-            )
-        )
+            if block[-1].is_slow_call and not block[-1].is_conditional:
+                slow.append(index)
+        self.graph.remove_nodes_from(slow)
         self.nest = nest(self.graph)
-
-    @property
-    def ptx(self) -> str:
-        return _section(self.module.image, b".nv_debug_ptx_txt").replace(b"\0", b"\n").decode()
 
     def instructions(self, blocks: Nest | None = None) -> list[Instruction]:
         """Those of some blocks, or of the usual path, and of the subroutines that these call."""
@@ -76,7 +70,7 @@ class Listing:
         for index in depths(self.nest if blocks is None else blocks):
             for each in self.blocks[index]:
                 found.append(each)
-                if each.kind == "CALL" and "slowpath" not in str(each.target):
+                if each.kind == "CALL" and not each.is_slow_call:
                     found += self.instructions(nest(self.graph, self._labels[str(each.target)]))
         return found
 
@@ -130,13 +124,3 @@ def _disassembly(cubin: bytes) -> dict[str, str]:
         text = subprocess.check_output([disassembler(), *options, path], text=True)
     parts = re.split(r"\.section\s+\.text\.(\w+)", text)
     return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
-def _section(elf: bytes, name: bytes) -> bytes:
-    table, count, names = struct.unpack_from("<Q12xHH", elf, 0x28)
-    headers = [struct.unpack_from("<I20xQQ", elf, table + 64 * index) for index in range(count)]
-    return next(
-        elf[start : start + size]
-        for title, start, size in headers
-        if elf.startswith(name, headers[names][1] + title)
-    )
