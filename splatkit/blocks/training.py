@@ -186,7 +186,7 @@ def publish(
         "georeference": scene.georeference,
     }
     for run in runs:  # A block that was finished earlier may have had photos that are gone now.
-        seen |= TrainedCameras.read(run.cameras).seen
+        seen |= TrainedCameras.read(run.cameras).seen or seen
     # Nothing of the old model is replaced until all of the new one is on the disk.
     with atomic_path(folder.metrics) as metrics_file, ExitStack() as stack:
         write_png(stack.enter_context(atomic_path(folder.preview)), preview)

@@ -77,10 +77,12 @@ def main(arguments: Sequence[str]) -> None:
     if not scores["test_sizes"]:
         remedy = "Pass --capture.test-every 8, or a scene with test photos"
         raise InputError(scene.path, "has no readable photo to test on", remedy)
-    if not seen:
-        log.info(f"{flags.model} does not say which photos it trained on. These may be among them.")
+    if not scores.get("known_held_out", True):
+        log.info(
+            f"{flags.model} does not name all that it trained on. These photos may be among it."
+        )
     scores["gaussians"] = len(model) if isinstance(model, Sized) else None
-    print_facts(scores | {"known_held_out": bool(seen and scores["test_images"])}, flags.json)
+    print_facts(scores, flags.json)
 
 
 def _on_background(model: Any, background: tuple[float, float, float] | None) -> "Drawing":

@@ -48,8 +48,10 @@ def seen_after(config: Config, scene: Scene, resumed: Path | None) -> Seen:
     """What a run's model will have seen, by its start and by its own training photos."""
     start = resumed or config.init
     views, test_views = scene.split(config.eval)
-    inherited = seen_by(Path(start), scene) if start else Seen()
-    if config.eval and start and not inherited:
+    if not start:
+        return seen_in(views)
+    inherited = seen_by(Path(start), scene)
+    if config.eval and not inherited:
         log.warning(f"{start} does not say which photos it trained on. They may be held-out ones.")
     elif count := len(recognised(test_views, inherited, views)):
         log.warning(
@@ -74,6 +76,8 @@ def score_held_out(
     """
     views = unseen(scene, test_views, seen)
     scores = evaluate(model, scene, views)
+    if scores["test_images"]:
+        scores["known_held_out"] = bool(seen) and not seen.has_unknown
     if trained_on := sorted(set(test_views) - set(views), key=lambda view: view.name):
         log.warning(
             f"The model has trained on {len(trained_on)} of the {len(test_views)} test photos, so "
@@ -103,6 +107,8 @@ def score_lines(scores: dict[str, Any]) -> list[str]:
             f"On {scores['test_images']} held-out photos ({conditions(scores)}): "
             f"PSNR {scores['psnr']:.2f} dB, SSIM {scores['ssim']:.3f}{lpips}."
         )
+        if not scores["known_held_out"]:
+            lines.append("The model that it started from may have trained on them.")
     if scores.get("ply_psnr") is not None:
         lines.append(f"scene.ply holds less than was scored, and has {scores['ply_psnr']:.2f} dB.")
     if scores.get("trained_on_psnr") is not None:
@@ -123,15 +129,15 @@ def _stored_in(model: Path) -> Seen:
 def _recorded_in(folder: RunFolder, scene: Scene, visited: set[Path]) -> Seen:
     if seen := TrainedCameras.read(folder.cameras).seen:
         return seen
-    for cameras in [folder.cameras, *folder.blocks.glob(f"*/{folder.cameras.name}")]:
-        seen |= seen_in(TrainedCameras.read(cameras).views_in(scene))
+    records = [folder.cameras, *folder.blocks.glob(f"*/{folder.cameras.name}")]
+    seen = seen_in([view for path in records for view in TrainedCameras.read(path).views_in(scene)])
     visited.add(folder.path.resolve())
     with suppress(InputError):
         if init := read_stored_config(folder.config).init:
             start = Path(init) if Path(init).is_dir() else Path(init).parent
             is_run = Path(init) in (start, RunFolder(start).ply, RunFolder(start).model)
-            if is_run and start.resolve() not in visited:
-                seen |= _recorded_in(RunFolder(start), scene, visited)
+            is_new = is_run and start.resolve() not in visited
+            seen |= _recorded_in(RunFolder(start), scene, visited) if is_new else Seen()
     return seen
 
 

@@ -13,6 +13,7 @@ from splatkit.cli.main import main
 from splatkit.core.photo import Photo
 from splatkit.core.seen import Seen
 from splatkit.core.transforms import merge
+from splatkit.extend import SplatMethod
 from splatkit.scenes import View, load_scene
 from splatkit.scenes.identity import seen_in
 from splatkit.training import held_out
@@ -62,7 +63,7 @@ def test_a_start_that_spared_them_keeps_its_score(tiny_run, tiny_scene, tmp_path
     splatkit.train(tiny_scene, out=tmp_path, init=tiny_run, eval=True, steps=1)
     metrics = metrics_of(tmp_path)
     assert metrics["psnr"] == pytest.approx(metrics_of(tiny_run)["psnr"], abs=1)
-    assert metrics["test_images"] == 3 and "trained_on" not in metrics
+    assert metrics["test_images"] == 3 and metrics["known_held_out"]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,8 @@ def test_runs_of_the_release_are_traced_through_their_folders(
     assert is_withheld(scored(second))
     loose = shutil.copy(first / "scene.ply", tmp_path / "loose.ply")
     assert not scored(loose, "--scene", tiny_scene)["known_held_out"]
+    splatkit.train(tiny_scene, out=tmp_path / "third", init=loose, eval=True, steps=1)
+    assert not scored(tmp_path / "third/scene.ply", "--scene", tiny_scene)["known_held_out"]
 
 
 def test_a_masked_photo_weighs_by_its_pixels(tiny_scene, monkeypatch):
@@ -147,12 +150,34 @@ def test_scores_state_size_and_background(make_scene, tmp_path, scored, capsys):
     assert white["psnr"] == expected["psnr"] != metrics["psnr"]
 
 
+class Swapped(SplatMethod):
+    name = "swapped"
+
+    def render(self, table, sample, clock):
+        frame = super().render(table, sample, clock)
+        return replace(frame, rgb=frame.rgb.flip(-1))
+
+
+@pytest.mark.parametrize("more", [{}, {"splats": {"refine_poses": True}}])
+def test_an_own_render_is_what_is_scored(tiny_scene, tmp_path, scored, more):
+    model = splatkit.train(tiny_scene, out=tmp_path, method=Swapped, eval=True, steps=120, **more)
+    scene, metrics = load_scene(tiny_scene), metrics_of(tmp_path)
+    plain = Drawing.of(model)
+    swapped = replace(plain, draw=lambda camera: plain.draw(camera).flip(-1))
+    own, of_ply = (evaluate(d, scene, scene.split(True)[1])["psnr"] for d in (swapped, plain))
+    assert metrics["psnr"] == pytest.approx(own, abs=0.02) and own > of_ply + 2
+    assert metrics["ply_psnr"] == of_ply
+    assert main(["eval", str(tmp_path)]) == 2
+    assert scored(tmp_path, "--method", f"{__name__}:Swapped")["psnr"] == metrics["psnr"]
+
+
 @pytest.mark.parametrize("method", ["surface", "reflective"])
 def test_ply_psnr_is_the_plys_own_score(tiny_scene, tmp_path, scored, method):
     splatkit.train(tiny_scene, out=tmp_path, method=method, eval=True, steps=10)
     metrics = metrics_of(tmp_path)
     of_ply = scored(tmp_path / "scene.ply", "--scene", tiny_scene)["psnr"]
     assert metrics["ply_psnr"] == of_ply != metrics["psnr"]
+    assert len(splatkit.load(tmp_path / "scene.ply").seen) == 14
 
 
 def test_a_ply_too_large_for_memory_scores_the_same(tiny_run, tiny_scene, monkeypatch):
