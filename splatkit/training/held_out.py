@@ -16,6 +16,7 @@ from splatkit.core.seen import Seen
 from splatkit.core.transforms import merge
 from splatkit.formats import read_field, read_model
 from splatkit.formats.dispatch import read_model_parts
+from splatkit.formats.tensor_file import read_tensor_file
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.raster.project import project
 from splatkit.scenes import Scene, View
@@ -121,6 +122,9 @@ def score_lines(scores: dict[str, Any]) -> list[str]:
 
 def _stored_in(model: Path) -> Seen:
     try:
+        for index in (model / "index.safetensors", model / "rank-000/index.safetensors"):
+            if index.is_file():  # The store of a paged run.
+                return Seen.from_lines(read_tensor_file(index, "block index", 1)[1].get("seen", ()))
         return getattr(read_field(model) or next(read_model_parts(model)), "seen", Seen())
     except InputError:
         return Seen()  # Whatever reads the model itself says what is wrong with it.

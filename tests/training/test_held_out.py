@@ -82,6 +82,14 @@ def test_it_travels_through_merges_and_files_without_names(
     assert not any(view.name.encode() in path.read_bytes() for view in views)
 
 
+def test_it_travels_through_a_store(tiny_scene, tmp_path):
+    flags = ["--scene", tiny_scene, "--out", tmp_path / "a", "--offload", tmp_path / "store"]
+    assert main(["train", *map(str, flags), "--paging.no-model-files", "--steps=1"]) == 0
+    more = {"init": tmp_path / "store", "offload": tmp_path / "next", "eval": True}
+    splatkit.train(tiny_scene, out=tmp_path / "b", steps=1, **more)
+    assert is_withheld(metrics_of(tmp_path / "b"))
+
+
 def test_it_travels_through_a_field(tiny_scene, tmp_path, scored):
     small = {"batch": 256, "grid": {"log2_rows": 8}}
     splatkit.train(
