@@ -3,6 +3,7 @@
 import functools
 import pickle
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,10 +11,8 @@ import tifffile
 import torch
 
 import splatkit
-from splatkit import launch
 from splatkit.cli.inputs import open_drawable
 from splatkit.cli.main import main
-from splatkit.distributed.start import run_rank
 from splatkit.kernels.backend import backend_for
 from splatkit.raster.checks import sample_camera, sample_model
 from splatkit.raster.structs import blend_arguments
@@ -22,7 +21,7 @@ from splatkit.training.checks import step_errors
 from splatkit.viewer.drawn import DrawableSubject
 from splatkit.viewer.pictures import draw
 from splatkit.viewer.subject import SplatSubject
-from tests.distributed.threads import on_ranks
+from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.pretend_gpu import GPU, pretend_gpu
 from tests.scene_fixtures import metrics_of
 
@@ -59,10 +58,10 @@ OUTPUTS = [
 ]
 
 
-def run(words, **paths):
+def run(words, device="cuda", **paths):
     given = [word.partition(".") if word[0] != "-" else (word, "", "") for word in words.split()]
     arguments = [f"{paths.get(stem, stem)}{dot}{suffix}" for stem, dot, suffix in given]
-    assert main([*arguments, "--device", "cuda"]) == 0
+    assert main([*arguments, "--device", device]) == 0
 
 
 def empty_frame(background):
@@ -136,54 +135,62 @@ def test_a_copy_to_the_host_arrives_only_when_it_is_waited_for():
 
 
 @pytest.fixture(scope="module")
-def trained(make_scene, tmp_path_factory):
-    def run_as_threads(request, watchers):
-        return on_ranks(request.config.ranks, lambda ranks: run_rank(ranks, 0, request), None)[0]
-
+def trained(make_scene, tmp_path_factory, ranks_as_threads):  # noqa: F811
     @functools.cache
-    def train(name):
+    def train(name, device="cuda"):
         folder = tmp_path_factory.mktemp(name)
         scene = make_scene(views=9, width=24, cut_out="mask", depths=True, shift=(5e5, 5e6, 0))
         if name == "dynamic":
             generate_clip(scene := folder / "clip", views=4, width=24, frames=3)
         paths = {"SCENE": scene, "RUN": folder / "run", "STORE": folder / "store"}
-        threads = torch.get_num_threads()
-        with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(launch, "run_spawned", run_as_threads)
-            run(f"train --scene SCENE --out RUN --eval {RUNS[name]}", **paths)
+        with on(device):
+            run(f"train --scene SCENE --out RUN --eval {RUNS[name]}", device, **paths)
             if name in ("ranks", "paged", "nerf"):
-                run("train --out RUN --resume --steps 12", **paths)
-        torch.set_num_threads(threads)
+                run("train --out RUN --resume --steps 12", device, **paths)
         return folder / "run"
 
     return train
 
 
+def on(device):
+    return pretend_gpu() if device == "cuda" else nullcontext()
+
+
 @pytest.mark.parametrize("name", RUNS)
-def test_training(trained, name):
-    metrics = metrics_of(trained(name))
-    assert metrics["device"] == "cuda" and metrics["psnr"] > 5
+def test_training_scores_as_on_the_cpu(trained, name):
+    found, expected = metrics_of(trained(name)), metrics_of(trained(name, "cpu"))
+    assert found["device"] == "cuda" and found["gaussians"] == expected["gaussians"]
+    assert found["psnr"] == pytest.approx(expected["psnr"], abs=0.01)
 
 
 @pytest.mark.parametrize(("name", "words"), OUTPUTS)
-def test_an_output(trained, tmp_path, name, words):
+def test_an_output_is_the_cpus(trained, tmp_path, capsys, name, words):
+    def output(device):
+        (out := tmp_path / device).mkdir()
+        capsys.readouterr()
+        with on(device):
+            run(words, device, RUN=folder, OUT=out / "out")
+        written = {path.relative_to(out): path.read_bytes() for path in out.rglob("*.*")}
+        return written or capsys.readouterr().out
+
     folder = trained(name)
-    with pretend_gpu():
-        run(words, RUN=folder, OUT=tmp_path / "out")
+    assert (found := output("cuda")) and found == output("cpu")
 
 
 @pytest.mark.parametrize("name", ["dynamic", "reflective", "paged", "nerf"])
-def test_the_server_view(trained, name):
-    def look(subject):
-        for layer in ("Colour", *subject.extra_views):
-            draw(subject, subject.framing([]).camera(0.3, 16, 12), layer)
+def test_the_server_view_is_the_cpus(trained, name):
+    def pictures(device):
+        if name in ("paged", "nerf"):
+            subject = DrawableSubject(functools.cache(lambda: open_drawable(folder, device)))
+        else:
+            subject = SplatSubject(functools.cache(lambda: splatkit.load(folder, device)))
+        camera = subject.framing([]).camera(0.3, 16, 12)
+        return [vars(draw(subject, camera, layer)) for layer in ("Colour", *subject.extra_views)]
 
     folder = trained(name)
     with pretend_gpu():
-        if name in ("paged", "nerf"):
-            look(DrawableSubject(functools.cache(lambda: open_drawable(folder, "cuda"))))
-        else:
-            look(SplatSubject(functools.cache(lambda: splatkit.load(folder, GPU))))
+        found = pictures("cuda")
+    np.testing.assert_equal(found, pictures("cpu"))
 
 
 @pytest.mark.parametrize(("kind", "shape"), [("image", (12, 16, 3)), ("volume", (6, 7, 8))])

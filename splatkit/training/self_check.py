@@ -13,7 +13,7 @@ import torch
 from splatkit.core.errors import InputError, log
 from splatkit.core.photo import Photo
 from splatkit.core.resources import resource_folder
-from splatkit.kernels.backend import backend_for
+from splatkit.kernels import backend
 from splatkit.kernels.cuda import cache
 from splatkit.kernels.cuda.gpu import GpuDriver
 from splatkit.kernels.cuda.sources import fingerprint
@@ -90,12 +90,12 @@ def _first_readable(scene: Scene) -> tuple[View, Photo]:
 
 
 def _gpu_driver(device: torch.device) -> GpuDriver | None:
-    driver = getattr(backend_for(device), "driver", None) if device.type == "cuda" else None
+    driver = getattr(backend.backend_for(device), "driver", None) if device.type == "cuda" else None
     return driver if isinstance(driver, GpuDriver) else None
 
 
 def _sources() -> list[str]:
     """The kernels, and the code that compiles and launches them."""
     device_code = [p for p in resource_folder("cuda").rglob("*") if p.suffix in _DEVICE_SUFFIXES]
-    paths = [*sorted(device_code), *sorted(Path(cache.__file__).parents[1].rglob("*.py"))]
+    paths = [*sorted(device_code), *sorted(Path(backend.__file__).parent.rglob("*.py"))]
     return [path.read_text(encoding="utf-8") for path in paths]

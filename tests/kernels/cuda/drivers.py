@@ -1,5 +1,8 @@
 """Running one test body on the emulator and, where there is one, on the GPU."""
 
+import sys
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -9,6 +12,10 @@ from splatkit.kernels.cuda.grids import launch_rows
 from tests.emulator import EmulatedDriver
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_a_stand_in = pytest.mark.skipif(
+    sys.platform != "linux" or not find_spec("cuda") or torch.cuda.is_available(),
+    reason="the stand-in driver is for Linux with cuda-bindings, and without a real one",
+)
 
 
 def gpu_driver():
@@ -31,7 +38,7 @@ class Work:
 
     def __init__(self, driver, count=300, device="cpu"):
         self.driver, self.given = driver, torch.arange(1.0, count + 1, device=device)
-        self.copy, values, second = torch.zeros(3, count, device=device)
+        self.copy, values, second = (torch.zeros_like(self.given) for _ in range(3))
         self._arguments = Arguments(
             "AdamArguments",
             values=values,
