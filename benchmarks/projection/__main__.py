@@ -16,6 +16,7 @@ from pathlib import Path
 import splatkit
 from benchmarks.projection import h100, work
 from benchmarks.projection.driver import SECTOR_BYTES, Launched
+from splatkit.formats import read_model
 from splatkit.scenes import load_scene
 from splatkit.training.evaluation import world_camera
 
@@ -47,7 +48,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_WORK, default=_WORK)
     parser.add_argument("--lines", type=int, default=0, help="list so many lines of each kernel")
     flags = parser.parse_args()
-    model, scene = splatkit.load(flags.model, "cpu"), load_scene(flags.scene)
+    model, scene = read_model(flags.model), load_scene(flags.scene)
     if not 1 <= flags.views <= len(scene.views):
         parser.error(f"--views must be from 1 to {len(scene.views)}")
     title = f"{flags.model.name}, {len(model):,} Gaussians"
@@ -78,12 +79,15 @@ def main() -> None:
 
 def print_table(launches: Sequence[Launched], repeats: int) -> None:
     rows: dict[str, Counter[str]] = defaultdict(Counter)
+    total: Counter[str] = Counter()
     for name, counts, _ in launches:
         row = {"launches": 1} | {title: figure(counts) for title, figure in _COLUMNS.items()}
         row |= {bound: seconds * 1e6 for bound, seconds in h100.bounds(counts).items()}
-        rows[name].update(row | {"H100 us": h100.seconds(counts) * 1e6})
-    rows["total"] = {title: sum(each[title] for each in rows.values()) for title in rows[name]}
-    print(f"{'':24}" + "".join(f"{title:>11}" for title in rows["total"]))
+        row["H100 us"] = h100.seconds(counts) * 1e6
+        rows[name].update(row)
+        total.update(row)
+    rows["total"] = total
+    print(f"{'':24}" + "".join(f"{title:>11}" for title in total))
     for name, row in rows.items():
         figures = "".join(f"{figure / repeats:11.2f}" for figure in row.values())
         print(f"{name:24}{figures}", flush=True)

@@ -56,6 +56,8 @@ class Counts:
     Attributes:
         instructions: issued by all warps.
         divergent: how often a part of a warp reached a shuffle or a vote without the rest.
+        wavefronts: turns of the pipe to L1 and shared memory: one for a shuffle, for four sectors,
+            or for a word from each bank.
         read, written: distinct sectors. One that the launch wrote first does not count as read.
         requested: the sum of the sectors that each instruction of each warp touched.
         atomics: those of them that atomics touched, once more for each repeated address.
@@ -65,6 +67,7 @@ class Counts:
     instructions: float = 0
     longest_warp: float = 0
     divergent: float = 0
+    wavefronts: float = 0
     read: float = 0
     written: float = 0
     requested: float = 0
@@ -128,7 +131,7 @@ class _Loaded:
             row["guard"] = program.register(each.guard) if each.guard else -1
             row["negated"] = each.negated
             row["operands"][: len(operands)] = operands
-        self._costs = [(starts[block], *rest) for block, *rest in _costs(listing, program)]
+        self._costs = [(starts[block], at, cost) for block, at, cost in _costs(listing, program)]
         for start, _, cost in self._costs:
             self._code["cost"][start] += cost
 

@@ -20,7 +20,7 @@ struct Instruction {
 };
 
 struct Counts {
-  f64 instructions, longest_warp, divergent;
+  f64 instructions, longest_warp, divergent, wavefronts;
   f64 read, written, requested, atomics, busiest_atomic;  // in sectors
 };
 
@@ -33,12 +33,27 @@ std::unordered_map<u64, std::vector<Sector>> pages;
 std::vector<u8> on_chip;  // a block's shared memory, then its threads' stacks
 Counts counts;
 
-void touch(const u64* addresses, Mask active, Access kind) {
+// Each of 32 banks gives one word at a time, to any number of lanes; a lane takes two at a time.
+u32 bank_wavefronts(const u64* addresses, u32 bytes, Mask active, Access kind) {
+  const int shift = top_bit(most(bytes, 4u));
+  u32 asked[LANES][LANES], depths[LANES] = {}, deepest = bytes / 8;
+  EACH_OF(active, l) {
+    const u32 unit = addresses[l] >> shift, bank = unit & ((128 >> shift) - 1);
+    u32 *units = asked[bank], &depth = depths[bank];
+    if (kind == ATOMIC || std::find(units, units + depth, unit) == units + depth)
+      units[depth++] = unit, deepest = most(deepest, depth);
+  }
+  return deepest;
+}
+
+// Counts one instruction's sectors, and returns its wavefronts.
+u32 touch(const u64* addresses, u32 bytes, Mask active, Access kind) {
+  if (addresses[__builtin_ctz(active)] - u64(on_chip.data()) < on_chip.size())
+    return bank_wavefronts(addresses, bytes, active, kind);
   u64 seen[LANES], page = -1;
   Sector* sectors = nullptr;
   int distinct = 0;
   EACH_OF(active, l) {
-    if (addresses[l] - u64(on_chip.data()) < on_chip.size()) continue;
     const u64 index = addresses[l] / SECTOR;
     bool again = distinct && seen[distinct - 1] == index;
     again = again || std::count(seen, seen + distinct, index);
@@ -59,6 +74,7 @@ void touch(const u64* addresses, Mask active, Access kind) {
     }
   }
   counts.requested += distinct;
+  return (distinct + 3) / 4;
 }
 
 Mask true_lanes(const Register& predicate) {
@@ -161,6 +177,7 @@ extern "C" bool launch(Instruction* program, const u64* initial, int registers, 
       counts.longest_warp = most(counts.longest_warp, warp.instructions);
     }
   }
+  for (const Warp& warp : warps) counts.wavefronts += warp.wavefronts;
   *result = counts;
   return true;
 }

@@ -63,7 +63,8 @@ struct Warp {
   u32 ayes, noes;     // how the block's threads voted at the latest barrier
   u64 shared, local;  // where these spaces begin
   u64 local_bytes;    // of one thread
-  void (*touch)(const u64* addresses, Mask, Access);
+  u64 wavefronts;     // turns of the pipe that serves memory and shuffles
+  u32 (*touch)(const u64* addresses, u32 bytes, Mask, Access);
 };
 
 struct Operands {
@@ -99,7 +100,8 @@ void access(const Operands& o, int k, Access kind, F use) {
     const u64 address = o[k].get<u64>(l) + o[k + 1].get<u64>(l);
     at[l] = SPACE == SHARED || SPACE == LOCAL ? base_of(SPACE, o.warp, l) + u32(address) : address;
   }
-  if (SPACE == GLOBAL || SPACE == GENERIC) o.warp.touch(at, o.active, kind);
+  if (SPACE != LOCAL && SPACE != CONSTANT)
+    o.warp.wavefronts += o.warp.touch(at, N * sizeof(T), o.active, kind);
   EACH_OF(o.active, l) for (int e = 0; e < N; ++e) use(l, e, reinterpret_cast<T*>(at[l]) + e);
 }
 
@@ -107,6 +109,7 @@ void access(const Operands& o, int k, Access kind, F use) {
 template <class F>
 void shuffle(const Operands& o, F source) {
   int from[LANES];
+  o.warp.wavefronts += 1;
   EACH_LANE(l) {
     const int c = o[4].low[l], segment = c >> 8 & 31, first = l & segment;
     from[l] = source(l, int(o[3].low[l] & 31), segment, first | (c & 31 & ~segment));

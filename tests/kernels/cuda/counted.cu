@@ -26,6 +26,13 @@ extern "C" __global__ void traffic(AdamArguments args) {
   atomicAdd(args.first_moments + thread % 16, 1.f);
 }
 
+extern "C" __global__ void banks(AdamArguments args) {
+  __shared__ volatile float words[64 * 32];
+  words[threadIdx.x * 32] = threadIdx.x;
+  __syncthreads();
+  args.first_moments[threadIdx.x] = words[63 * 32] + words[threadIdx.x % 4 * 32];
+}
+
 extern "C" __global__ void parted(AdamArguments args) {
   float x = threadIdx.x;
   if (threadIdx.x >> BIT & 1) {

@@ -70,6 +70,12 @@ def test_sectors_are_counted():
     assert (counts.atomics, counts.busiest_atomic) == (6 * (2 + 16), 6 * (1 + 8))
 
 
+def test_words_of_one_bank_take_turns():
+    counts, sums = counted(probe("banks"), 1)
+    assert sums.tolist() == [63, 64, 65, 66] * 16
+    assert counts.wavefronts == 2 * (32 + 1 + 4 + 1)
+
+
 @pytest.mark.parametrize(("bit", "parts", "received"), [(0, 4, 3), (5, 0, 103)])
 def test_a_shuffle_is_divergent_if_lanes_part_and_not_if_warps_do(bit, parts, received):
     kernel = probe("parted", bit)
