@@ -24,6 +24,7 @@ BETAS = (0.9, 0.999)
 EPSILON = 1e-15
 MISSED_STEPS = "sh_rest.missed_steps"
 _MAX_MISSED = constant("MAX_MISSED_STEPS")
+_LAGS = np.arange(1, _MAX_MISSED + 1)
 
 
 class Adam:
@@ -140,7 +141,7 @@ class Adam:
 
     def _drift(self, step: int) -> np.ndarray:
         """StepState's `drift`, for rows that are updated at `step`."""
-        earlier = self._recent_rates.take(step - 1 - np.arange(_MAX_MISSED), mode="wrap")
+        earlier = self._recent_rates[(step - _LAGS) % len(self._recent_rates)]
         return np.einsum("ki,i->k", self._drift_weights, earlier)
 
     def _catch_up(self, table: Table, steps: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
@@ -16,6 +17,8 @@ from splatkit.training.protocols import FusableMethod, Method, Outcome, Suppleme
 class LocalGradients:
     def __init__(self, method: Method, device: torch.device) -> None:
         self._method, self._fused = method, FusedStep(device)
+        # A check against a protocol is too slow to make at every step.
+        self._fusable = cast(FusableMethod, method)
         self._supplemented = method if isinstance(method, SupplementedMethod) else None
         self._stored_views = 0
         self.status = self._fused.status
@@ -28,9 +31,8 @@ class LocalGradients:
         tensors: AdamTensors,
         state: Callable[[StepPlan], Arguments],
     ) -> None:
-        assert isinstance(self._method, FusableMethod)
         self.supplement(table, [sample], clock)
-        plan = self._method.plan(table, sample, clock)
+        plan = self._fusable.plan(table, sample, clock)
         self._fused.run(plan, tensors, state(plan))
 
     def store(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:

@@ -17,7 +17,7 @@ from splatkit.training.adam import Adam
 from splatkit.training.config import Config
 from splatkit.training.lm.optimizer import LevenbergMarquardt
 from splatkit.training.lm.refusals import check_lm
-from splatkit.training.protocols import FusableMethod, Gradients, Method, Optimizer
+from splatkit.training.protocols import Gradients, Method, Optimizer
 from splatkit.training.staged import StagedGradients
 from splatkit.training.team import Team
 
@@ -56,7 +56,7 @@ def _adam(given: OptimizerSetup) -> Adam:
 def _levenberg_marquardt(given: OptimizerSetup) -> LevenbergMarquardt:
     method, gradients, photos = given.method, given.gradients, len(given.setup.scene.views)
     check_lm(method, given.setup)
-    assert isinstance(method, FusableMethod) and isinstance(gradients, StagedGradients)
+    assert isinstance(method, SplatMethod) and isinstance(gradients, StagedGradients)
     return LevenbergMarquardt(given.config, method, _adam(given), gradients, given.team, photos)
 
 

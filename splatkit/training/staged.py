@@ -161,8 +161,7 @@ class StagedGradients(LocalGradients):
         self._stored_views += views
 
     def _plan(self, table: Table, sample: Sample, clock: Clock, photo: Photo) -> StepPlan:
-        assert isinstance(self._method, FusableMethod)
-        return self._method.plan(table, dataclasses.replace(sample, photo=photo), clock)
+        return self._fusable.plan(table, dataclasses.replace(sample, photo=photo), clock)
 
     def _camera_gradients(self, view: Projected) -> Tensor | None:
         if not view.plan.camera.world_to_camera.requires_grad:

@@ -30,6 +30,12 @@ class ClassicGrowth(ScoredGrowth):
             return recovery_between(self.settings.reset_interval, clock, self._reset_recovery)
         return super().recovery_steps(clock)
 
+    def follows_reset(self, clock: Clock) -> bool:
+        interval = self.settings.reset_interval
+        if not (clock.is_recovering and 0 < interval < clock.step):
+            return False
+        return clock.step % interval <= recovery_between(interval, clock, self._reset_recovery)
+
     def apply(self, table: Table, clock: Clock, census: Census) -> bool:
         starved = super().is_due(clock) and super().apply(table, clock, census)
         if self._resets_at(clock):

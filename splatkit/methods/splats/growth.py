@@ -11,7 +11,6 @@ from torch import Tensor
 
 from splatkit.core.geometry import morton_order
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Status
 from splatkit.methods.context import Census, Clock, Setup
 from splatkit.methods.splats.seeding import logit
 
@@ -42,6 +41,10 @@ class Growth:
         """How long the model needs to get over what `apply` does at this step."""
         return recovery_between(self.interval, clock) if self.is_due(clock) else 0
 
+    def follows_reset(self, clock: Clock) -> bool:
+        """Whether the opacities are on their way back from one."""
+        return False
+
     def statistics(self, table: Table, clock: Clock) -> Tensor | None:
         """[N, 2]: each row's summed screen-space gradient and its count of views, while needed."""
         return None
@@ -52,9 +55,6 @@ class Growth:
     def apply(self, table: Table, clock: Clock, census: Census) -> bool:
         """One round. Returns whether it would have added more rows than memory holds."""
         return False
-
-    def after_update(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:
-        pass
 
     def allowance(self, wanted: int, census: Census) -> tuple[int, bool]:
         """How many of `wanted` rows may be added, and whether it is memory that holds them back."""

@@ -54,7 +54,7 @@ class McmcGrowth(Growth):
         table.reset_state(shared)
         return starved
 
-    def after_update(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:
+    def perturb(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:
         arguments = Arguments(
             "PerturbArguments",
             gaussians=gaussian_columns([table[name] for name in STANDARD_COLUMNS]),

@@ -63,8 +63,10 @@ class SplatMethod:
 
     def rates(self, clock: Clock) -> dict[str, float]:
         """The learning rate of every tensor that is learned."""
-        given = self.settings.rates
-        rates = {name: getattr(given, name) * self._annealing(clock) for name in STANDARD_COLUMNS}
+        given, annealing = self.settings.rates, self._annealing(clock)
+        rates = {name: getattr(given, name) * annealing for name in STANDARD_COLUMNS}
+        if self._growth.follows_reset(clock):  # At a run's final rates they would stay faint.
+            rates["opacity_logits"] = given.opacity_logits
         rates["sh_rest"] /= max(1, given.sh_rest_photos / max(1, len(self.setup.scene.views)))
         rates["means"] = given.means * self.setup.scene.extent * given.means_decay**clock.progress
         return rates | self._corrections.rates(clock)
@@ -133,8 +135,9 @@ class SplatMethod:
         )
 
     def after_update(self, table: Table, clock: Clock, status: Status) -> None:
-        means_rate = self.rates(clock)["means"] * math.sqrt(clock.batch)
-        self._growth.after_update(table, clock, means_rate, status)
+        if isinstance(self._growth, McmcGrowth):
+            means_rate = self.rates(clock)["means"] * math.sqrt(clock.batch)
+            self._growth.perturb(table, clock, means_rate, status)
 
     def refines_at(self, clock: Clock) -> bool:
         return self._growth.is_due(clock) or self._smooths_at(clock)

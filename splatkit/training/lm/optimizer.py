@@ -13,6 +13,7 @@ import torch
 from splatkit.core.photo import Photo
 from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample
+from splatkit.methods.splats.method import SplatMethod
 from splatkit.raster.step import StepPlan
 from splatkit.training import memory
 from splatkit.training.adam import Adam
@@ -22,7 +23,7 @@ from splatkit.training.lm.refusals import check_start
 from splatkit.training.lm.system import System
 from splatkit.training.lm.vectors import Space
 from splatkit.training.lm.view import Problem
-from splatkit.training.protocols import FusableMethod, Outcome, Stride
+from splatkit.training.protocols import Outcome, Stride
 from splatkit.training.staged import StagedGradients
 from splatkit.training.team import Team
 
@@ -47,7 +48,7 @@ class LevenbergMarquardt:
     def __init__(
         self,
         config: Config,
-        method: FusableMethod,
+        method: SplatMethod,
         adam: Adam,
         gradients: StagedGradients,
         team: Team,
@@ -103,6 +104,9 @@ class LevenbergMarquardt:
         )
         with torch.no_grad():
             verdict = iteration.run([problems[first::count] for first in range(count)])
+        # The walk of MCMC is for Adam alone, but a method's own rule, such as a clamp, must hold.
+        if type(self._method).after_update is not SplatMethod.after_update:
+            self._method.after_update(table, Clock(clock.step, 1.0), self._gradients.status)
         damping = min(max(stage.damping * _factor(verdict), settings.damping), _MOST_DAMPING)
         self._stage = _Stage(damping, stage.iterations + 1, clock.progress, len(batch))
         self._steps += clock.batch
