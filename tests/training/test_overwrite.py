@@ -72,15 +72,15 @@ def test_a_kill_at_any_point_of_the_exchange_leaves_a_model_and_is_mended(tmp_pa
     new = ["model.safetensors", "metrics.json", "config.toml", "blocks/001/config.toml"]
     for number in itertools.count():
         home, calls = tmp_path / str(number), itertools.count()
-        folder = None
         for text, paths in (("old", old), ("new", new)):
             folder = RunFolder(home).for_run(resume=False, overwrite=True)
             for path in paths:
                 files.write_text(folder.path / path, text)
         with monkeypatch.context() as patch, contextlib.suppress(SystemExit):
             for name in ("unlink", "rename", "replace"):
+                whole = getattr(Path, name)
 
-                def mortal(*given, whole=getattr(Path, name), left=calls, at=number, **options):
+                def mortal(*given, whole=whole, left=calls, at=number, **options):
                     return sys.exit() if next(left) == at else whole(*given, **options)
 
                 patch.setattr(Path, name, mortal)

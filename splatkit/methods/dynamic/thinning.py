@@ -92,12 +92,12 @@ class Thinning:
         """How many rows have each rank of the score."""
         return torch.bincount(_ranks(table), minlength=1 << 31 - _DROPPED_BITS).double().cpu()
 
-    def apply(self, table: Table, census: Census, prunes: bool) -> None:
-        """`prunes` is false too where the model would not have the time to recover."""
+    def apply(self, table: Table, census: Census, may_prune: bool = True) -> None:
+        """`may_prune` is false where the model would not have the time to recover."""
         stage = int(table[STAGE])
         if stage == 0:
             table[GROWN].fill_(census.rows)
-        if prunes:
+        if may_prune and self.prunes_in(stage):
             self._prune(table, census, (stage + 1) / _PRUNINGS)
         elif stage == _PRUNINGS and self._settings.masks:
             table.columns[clip.MASK] = self._masks(table)

@@ -77,6 +77,7 @@ class LevenbergMarquardt:
         wanted = _TIME_SHARE * left / (self._views * self._steps_per_view)
         if self._settings.iterations:
             wanted = self._settings.iterations * left / (self._config.steps * (1 - self._start))
+            wanted = max(wanted, self._settings.iterations - self._stage.iterations)
         return Stride(math.ceil(left / max(1, round(wanted))), views)
 
     def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
