@@ -16,4 +16,5 @@ shift 2
 exec torchrun --nnodes "$hosts" --nproc-per-node "${RANKS_PER_HOST:-gpu}" \
   --rdzv-backend c10d --rdzv-endpoint "$first_host:${PORT:-29400}" \
   --rdzv-id "${SLURM_JOB_ID:-splatkit}" --max-restarts "${RESTARTS:-3}" \
+  --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2 \
   -m splatkit train --resume "$@"

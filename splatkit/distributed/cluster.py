@@ -7,16 +7,20 @@ import os
 import re
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import torch.distributed as dist
 
 from splatkit.core.errors import InputError, RankLost
+from splatkit.distributed.watchdog import GRACE_SECONDS
 
-_JOIN_SECONDS = 600
+JOIN_SECONDS = 600
 _FIRST_SLURM_PORT, _SLURM_PORTS = 20_000, 10_000
 
 
@@ -57,22 +61,59 @@ def find_seat(environment: Mapping[str, str]) -> Seat | None:
     return None
 
 
-def meet(seat: Seat) -> dist.Store:
-    """Wait for every rank, and give a store that holds nothing of an earlier attempt."""
+def meet(seat: Seat, seconds: float = JOIN_SECONDS) -> dist.Store:
+    """Wait `seconds` for every rank, and give a store that holds nothing of an earlier attempt."""
+    outcome: SimpleQueue[dist.Store | Exception] = SimpleQueue()
+
+    def attempt() -> None:
+        try:
+            outcome.put(_meet(seat, seconds))
+        except Exception as error:
+            outcome.put(error)
+
+    # On a thread, since a call to a store whose host has stalled does not return.
+    threading.Thread(target=attempt, name="splatkit-meeting", daemon=True).start()
+    try:
+        found = outcome.get(timeout=seconds + GRACE_SECONDS)
+    except Empty:
+        raise _not_met(seat, seconds) from None
+    if isinstance(found, Exception):
+        raise found
+    return found
+
+
+def _meet(seat: Seat, seconds: float) -> dist.Store:
+    is_master = seat.rank == 0 and not seat.launcher_keeps_store
     try:
         store = dist.TCPStore(
             seat.host,
             seat.port,
-            is_master=seat.rank == 0 and not seat.launcher_keeps_store,
-            timeout=timedelta(seconds=_JOIN_SECONDS),
+            is_master=is_master,
+            timeout=timedelta(seconds=seconds),
             wait_for_workers=False,
+            master_listen_fd=_listener(seat) if is_master else None,
         )
-        name = _fresh_name(dist.PrefixStore("splatkit", store), seat)
-    except RuntimeError as error:
+        name = _fresh_name(dist.PrefixStore("splatkit", store), seat, seconds)
+    except RankLost:
+        raise
+    except (RuntimeError, OSError) as error:
         cause = f"is no place for the ranks to meet ({str(error).splitlines()[0]})"
-        remedy = "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a port that is free there"
+        remedy = "Set MASTER_ADDR to an address of rank 0's host, and MASTER_PORT to a free port"
         raise InputError(f"{seat.host}:{seat.port}", cause, remedy) from error
+    store.set_timeout(timedelta(seconds=JOIN_SECONDS))
     return dist.PrefixStore(f"splatkit/{name}", store)
+
+
+def _listener(seat: Seat) -> int:
+    """A socket on the rendezvous address alone. The store's own would listen on every address."""
+    family, target = _resolved(seat)
+    return socket.create_server(target, family=family).detach()
+
+
+def _resolved(seat: Seat) -> tuple[socket.AddressFamily, Any]:
+    found = socket.getaddrinfo(seat.host, seat.port, type=socket.SOCK_STREAM)
+    family, _, _, _, target = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, target
 
 
 def own_address(seat: Seat) -> str | None:
@@ -82,16 +123,15 @@ def own_address(seat: Seat) -> str | None:
     """
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return None
-    found = socket.getaddrinfo(seat.host, seat.port, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(found, key=lambda each: each[0] != socket.AF_INET)
-    with socket.socket(family, kind) as probe:
+    family, target = _resolved(seat)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # This only picks a route; nothing is sent.
         return str(probe.getsockname()[0])
 
 
-def _fresh_name(store: dist.Store, seat: Seat) -> str:
+def _fresh_name(store: dist.Store, seat: Seat, seconds: float) -> str:
     """torchrun keeps its store over restarts, so rank 0 echoes a token that each has just drawn."""
-    token, deadline = secrets.token_hex(8), time.monotonic() + _JOIN_SECONDS
+    token, deadline = secrets.token_hex(8), time.monotonic() + seconds
     store.set(f"token/{seat.rank}", token)
     keys = [f"token/{rank}" for rank in range(seat.size)]
     while time.monotonic() < deadline:
@@ -108,7 +148,12 @@ def _fresh_name(store: dist.Store, seat: Seat) -> str:
                 store.wait([f"met/{tokens[0]}"])
                 return str(tokens[0])
         time.sleep(0.05)
-    raise RankLost(f"Not all {seat.size} ranks started within {_JOIN_SECONDS} seconds")
+    raise _not_met(seat, seconds)
+
+
+def _not_met(seat: Seat, seconds: float) -> RankLost:
+    where = f"{seat.host}:{seat.port} within {seconds:g} seconds (see --rank-timeout)"
+    return RankLost(f"Not all {seat.size} ranks reached {where}")
 
 
 def _first(hosts: str) -> str:

@@ -12,6 +12,7 @@ import torch
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Table
+from splatkit.distributed.copies import check_same_model, check_same_scene
 from splatkit.distributed.dealing import deal_checkpoint, read_own_rows
 from splatkit.distributed.feed import RankFeed
 from splatkit.distributed.gradients import ShardedGradients, round_size
@@ -53,12 +54,9 @@ class RankPlacer(Placer):
         return device
 
     def trainer(self, start: Start) -> Trainer:
-        sizes = [(view.camera.width, view.camera.height) for view in start.setup.scene.views]
-        own = start.identity, hash(tuple(sizes)), len(start.setup.scene.points)
-        for rank, theirs in enumerate(scenes := self._ranks.gather(own)):
-            if theirs != scenes[0]:
-                cause = f"is not the same capture on rank {rank} as on rank 0"
-                raise InputError(start.config.scene, cause, "Copy it to every host again")
+        check_same_scene(self._ranks, start.setup.scene)
+        if start.config.init and not start.continues:
+            check_same_model(self._ranks, Path(start.config.init))
         return super().trainer(start)
 
     def leaders_shared(self, table: Table) -> dict[str, torch.Tensor]:

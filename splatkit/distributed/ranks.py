@@ -6,6 +6,8 @@ Rows go over NCCL where every rank has a GPU of its own, and otherwise over gloo
 
 from __future__ import annotations
 
+import ipaddress
+import os
 import pickle
 import socket
 import threading
@@ -47,7 +49,7 @@ class Ranks:
         self.rank, self.size, self.watchdog = rank, size, watchdog
         self.device, self.sent_bytes = torch.device("cpu"), 0
         self.tile_height = self.neighbours = 1
-        self._store, self._uses_nccl = store, False
+        self._store, self._address, self._uses_nccl = store, address, False
         self._offered: list[Callable[..., Any]] = []
         with self._explaining():
             self._control: Any = _gloo(dist.PrefixStore("control", store), rank, size, address)
@@ -80,6 +82,9 @@ class Ranks:
         if dist.is_initialized():
             cause = "sets up its own process group, and this process already has one"
             raise InputError("Training over ranks", cause, "Call destroy_process_group first")
+        if self._address and ipaddress.ip_address(self._address).is_loopback:
+            # NCCL would listen on the first outward interface.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         store = dist.PrefixStore("data", self._store)
         dist.init_process_group(
             "nccl", store=store, rank=self.rank, world_size=self.size, device_id=device
@@ -225,7 +230,7 @@ class Ranks:
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
-            with self.watchdog.excused():
+            with self.watchdog.waiting():
                 yield
         except RuntimeError as error:
             raise self.watchdog.explain(error) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import signal
@@ -13,12 +14,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from splatkit.core.errors import InputError, RankLost
 from splatkit.distributed.start import joined, run_rank
-from splatkit.distributed.watchdog import GRACE_SECONDS
+from splatkit.distributed.watchdog import GRACE_SECONDS, STUCK_FACTOR, Watchdog
 from splatkit.distributed.worker import IMPORTING_SCRIPT
 from splatkit.kernels.backend import choose_device
 from splatkit.training.request import Request
@@ -26,6 +28,9 @@ from splatkit.training.run import Result
 from splatkit.training.watching import Watcher
 
 Worker = subprocess.Popen[bytes]
+_POLL_SECONDS = 0.05
+# Seconds in which even a busy machine imports torch.
+_LEAST_START = 60
 
 
 def run_spawned(request: Request, watchers: Sequence[Watcher]) -> Result:
@@ -43,21 +48,44 @@ def run_spawned(request: Request, watchers: Sequence[Watcher]) -> Result:
         workers = [
             stack.enter_context(_worker(meeting, rank, size, threads)) for rank in range(1, size)
         ]
-        while store.add("started", 0) < len(workers):
-            if ending := _ending(workers):
-                raise RankLost(ending)
-            time.sleep(0.02)
+        _await_start(store, workers, request.config.rank_timeout)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
 
-        def unblock() -> bool:
-            for worker in workers:
-                worker.kill()
-            return ranks.device.type != "cuda"
+        joining = True
 
-        with joined(store, 0, size, seconds=request.config.rank_timeout) as ranks:
-            ranks.watchdog.probe, ranks.watchdog.unblock = lambda: _ending(workers), unblock
+        def watch(watchdog: Watchdog) -> None:
+            def unblock() -> bool:
+                for worker in workers:
+                    worker.kill()
+                return not (joining or watchdog.is_stuck or ranks.device.type == "cuda")
+
+            watchdog.probe, watchdog.unblock = lambda: _ending(workers), unblock
+
+        with joined(store, 0, size, seconds=request.config.rank_timeout, prepare=watch) as ranks:
+            joining = False
             return run_rank(ranks, 0, request, watchers)
+
+
+def _await_start(store: dist.Store, workers: Sequence[Worker], seconds: float) -> None:
+    """Importing may be slow, so a worker that computes is given longer, as one in a step is."""
+    starting = {rank: psutil.Process(worker.pid) for rank, worker in enumerate(workers, 1)}
+    used, last_work = dict.fromkeys(starting, 0.0), dict.fromkeys(starting, 0.0)
+    # Time is counted in polls, so that a job that is suspended as a whole goes on later.
+    for now in itertools.count(0, _POLL_SECONDS):
+        if ending := _ending(workers):
+            raise RankLost(ending)
+        starting = {r: each for r, each in starting.items() if not store.check([f"started/{r}"])}
+        if not starting:
+            return
+        for rank, process in starting.items():
+            with suppress(psutil.NoSuchProcess):
+                if (total := sum(process.cpu_times()[:2])) > used[rank]:
+                    used[rank], last_work[rank] = total, now
+            if now - last_work[rank] > seconds or now > max(STUCK_FACTOR * seconds, _LEAST_START):
+                workers[rank - 1].kill()
+                raise RankLost(f"Rank {rank} has stalled while starting (see --rank-timeout)")
+        time.sleep(_POLL_SECONDS)
 
 
 def _described(request: Request) -> bytes:

@@ -15,20 +15,24 @@ import psutil
 import torch.distributed as dist
 
 from splatkit.blocks.start import run_blocks
+from splatkit.blocks.training import check_supported
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
-from splatkit.distributed.cluster import Seat, meet, own_address
+from splatkit.distributed.cluster import JOIN_SECONDS, Seat, meet, own_address
+from splatkit.distributed.copies import check_same_files, check_same_scene
 from splatkit.distributed.placer import ShardPlacer, device_of
 from splatkit.distributed.pooled.placer import PooledPlacer
 from splatkit.distributed.ranks import Ranks
 from splatkit.distributed.tiles import TilePlacer
 from splatkit.distributed.watchdog import Watchdog
+from splatkit.scenes import load_scene
 from splatkit.training.config import Config
+from splatkit.training.config_file import with_changes
 from splatkit.training.field_run import FieldRun
 from splatkit.training.registry import MethodFactory
 from splatkit.training.request import Request
 from splatkit.training.run import Result, Run
-from splatkit.training.signals import Interrupted
+from splatkit.training.signals import Interrupted, stop_requests
 from splatkit.training.watching import LiveRun, Watcher
 
 LOOPBACK = "127.0.0.1"
@@ -44,10 +48,12 @@ def joined(
     size: int,
     address: str | None = LOOPBACK,
     seconds: float = Config.rank_timeout,
+    prepare: Callable[[Watchdog], None] = lambda _: None,
 ) -> Iterator[Ranks]:
     """Be one of the ranks. However the block ends, the others learn of it."""
     watchdog, ranks, cleanly = Watchdog(store, rank, size, seconds), None, False
     try:
+        prepare(watchdog)
         ranks = Ranks(store, rank, size, address, watchdog)
         try:
             yield ranks
@@ -71,7 +77,7 @@ def run_rank(
     ranks.watchdog.seconds = request.config.rank_timeout
     with _only_errors_logged() if ranks.rank else nullcontext():
         if request.config.blocks:
-            return run_blocks(request, ranks, device_of(local_rank, request.config), watchers)
+            return _run_blocks(ranks, local_rank, request, watchers)
         if request.config.method == "nerf":
             return FieldRun(request, TilePlacer(ranks, local_rank)).execute(watchers)
         if request.config.offload:
@@ -79,6 +85,24 @@ def run_rank(
         placer = ShardPlacer(ranks, local_rank)
         result = Run(request, placer).execute(watchers)
     return dataclasses.replace(result, held=placer.shards.own_model) if ranks.rank else result
+
+
+def _run_blocks(
+    ranks: Ranks, local_rank: int, request: Request, watchers: Sequence[Watcher]
+) -> Result:
+    config, path = request.config, Path(request.config.scene)
+    check_supported(config)
+    if not config.update:
+        check_same_scene(ranks, load_scene(path, config.capture, hold_out=config.eval))
+    elif path.exists():
+        check_same_files(ranks, path, sorted(filter(Path.is_file, [path, *path.rglob("*")])))
+    # Blocks train apart, so no step tells the ranks that one of them was asked to stop.
+    with stop_requests() as wants_stop:
+        ranks.watchdog.wants_stop = wants_stop
+        try:
+            return run_blocks(request, ranks, device_of(local_rank, config), watchers)
+        finally:
+            ranks.watchdog.wants_stop = None
 
 
 def run_launched(
@@ -95,7 +119,10 @@ def run_launched(
     if overrides.get("ranks", seat.size) != seat.size:
         cause = f"is {overrides['ranks']}, and the launcher started {seat.size} processes"
         raise InputError("--ranks", cause, "Leave it out")
-    with joined(meet(seat), seat.rank, seat.size, own_address(seat)) as ranks:
+    given = {name: value for name, value in overrides.items() if name == "rank_timeout"}
+    seconds = with_changes(Config(), given).rank_timeout
+    store = meet(seat, seconds if given else JOIN_SECONDS)
+    with joined(store, seat.rank, seat.size, own_address(seat), seconds) as ranks:
         common = {name: value for name, value in overrides.items() if name not in _PER_HOST}
         if len(set(ranks.gather(repr(sorted(common.items()))))) > 1:
             cause = "were given different settings, and together they train one scene"

@@ -6,10 +6,9 @@ import pickle
 import signal
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
-from splatkit.core.errors import InputError, RankLost
+from splatkit.core.errors import InputError
 
 IMPORTING_SCRIPT = "SPLATKIT_IMPORTING_SCRIPT"
 
@@ -27,14 +26,16 @@ def main(meeting: Path, rank: int, size: int) -> None:
     import torch.distributed as dist
 
     from splatkit.distributed.start import joined, run_rank
+    from splatkit.training.failures import plain_failure
 
     store = dist.FileStore(str(meeting / "store"))
-    store.add("started", 1)
-    with (
-        suppress(InputError, RankLost, KeyboardInterrupt),
-        joined(store, rank, size, seconds=request.config.rank_timeout) as ranks,
-    ):
-        run_rank(ranks, rank, request)
+    store.set(f"started/{rank}", "")
+    try:
+        with joined(store, rank, size, seconds=request.config.rank_timeout) as ranks:
+            run_rank(ranks, rank, request)
+    except BaseException as error:
+        if not (isinstance(error, InputError | KeyboardInterrupt) or plain_failure(error)):
+            raise
 
 
 def _import_script(path: str) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import os
 import secrets
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.core.errors import RankLost
 from splatkit.distributed.cluster import Seat, find_seat
 from splatkit.distributed.watchdog import GRACE_SECONDS
 from splatkit.extend import SplatMethod
@@ -38,6 +41,25 @@ def start(*command, **options):
         text=True,
         **options,
     )
+
+
+def listening(process):
+    connections = psutil.Process(process.pid).net_connections()
+    return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
+
+
+def launched(launcher, rank, port):
+    """The variables that a launcher gives one of two ranks on this machine."""
+    own = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": rank}
+    own = own if launcher == "srun" else {"WORLD_SIZE": 2, "RANK": rank}
+    own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return os.environ | {name: str(value) for name, value in own.items()}
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +89,7 @@ def test_a_killed_rank_is_named_and_costs_only_the_last_steps(
     process = reaped(start_splatkit(*flags(tiny_scene, tmp_path, "--ranks", 2)))
     wait_for_new_checkpoint(tmp_path, process)
     (worker,) = psutil.Process(process.pid).children()
-    listening = [c for c in worker.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    assert listening(worker) == listening(process) == {"127.0.0.1"}
     worker.kill()
     errors = process.communicate(timeout=60)[1]
     assert process.returncode == 1 and "Traceback" not in errors, errors
@@ -78,6 +99,66 @@ def test_a_killed_rank_is_named_and_costs_only_the_last_steps(
     model = splatkit.train(out=tmp_path, resume=True, checkpoint_seconds=100)
     assert model_bytes(tmp_path) == undisturbed and len(model) == metrics_of(tmp_path)["gaussians"]
     assert not [each for each in psutil.Process().children() if "node" not in each.name()]
+
+
+@posix
+@pytest.mark.parametrize(("launcher", "warned"), [("srun", 1), ("torchrun", 0)])
+def test_launched_ranks_listen_where_asked_and_all_save_when_one_is_warned(
+    tiny_scene, tmp_path, reaped, port, launcher, warned
+):
+    words = flags(tiny_scene, tmp_path, "--steps", 10**5)
+    ranks = [reaped(start_splatkit(*words, env=launched(launcher, n, port))) for n in range(2)]
+    wait_for_new_checkpoint(tmp_path, ranks[0])
+    assert [listening(rank) for rank in ranks] == [{"127.0.0.1"}] * 2
+    ranks[warned].send_signal(signal.SIGUSR1)
+    assert all("Stopped and saved" in rank.communicate(timeout=60)[1] for rank in ranks)
+    saved = Checkpoint.read(tmp_path / "checkpoint.safetensors", CPU)
+    assert torch.equal(splatkit.load(tmp_path).means, saved.table["means"])
+
+
+@posix
+def test_ranks_that_train_blocks_stop_together(tiny_scene, tmp_path, reaped):
+    words = flags(tiny_scene, tmp_path, "--ranks", 2, "--blocks", 2, "--steps", 10**6)
+    process = reaped(start_splatkit(*words))
+    for block in ("000", "001"):
+        wait_for_new_checkpoint(tmp_path / "blocks" / block, process)
+    process.send_signal(signal.SIGUSR1)
+    assert "Stopped and saved" in process.communicate(timeout=60)[1]
+    assert len(list(tmp_path.glob("blocks/*/model.safetensors"))) == 2
+
+
+STALLING = """
+import sys, time
+import splatkit
+from splatkit.extend import SplatMethod
+
+class Stalling(SplatMethod):
+    def initial_table(self):
+        if sys.argv[1] == f"seeding on {self.setup.part}":
+            time.sleep(600)
+        return super().initial_table()
+
+if __name__ == "__main__":
+    splatkit.train(sys.argv[2], out="run", method=Stalling, ranks=2, rank_timeout=2, device="cpu")
+elif sys.argv[1] == "importing on 1":
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("where", ["importing on 1", "seeding on 1", "seeding on 0"])
+def test_a_rank_that_stalls_while_starting_ends_the_run(tiny_scene, tmp_path, reaped, where):
+    (tmp_path / "script.py").write_text(STALLING)
+    process = reaped(start(sys.executable, "script.py", where, tiny_scene, cwd=tmp_path))
+    # It returns only once the worker, too, has closed the pipes.
+    errors = process.communicate(timeout=50)[1]
+    assert process.returncode == 1 and f"Rank {where[-1]} has stalled" in errors, errors
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_never_comes_ends_the_run(tiny_scene, tmp_path, monkeypatch, port, rank):
+    monkeypatch.setattr(os, "environ", launched("srun", rank, port))
+    with pytest.raises((RankLost, splatkit.InputError), match=f"127.0.0.1:{port}"):
+        splatkit.train(tiny_scene, out=tmp_path, rank_timeout=1)
 
 
 @posix

@@ -203,3 +203,13 @@ def test_a_rank_that_is_stuck_in_a_step_is_named_but_a_long_led_task_is_not():
         ranks.total(torch.ones(1))
 
     assert all("Rank 1 has been stuck in a step" in str(each) for each in outcomes(2, task))
+
+
+def test_a_slow_start_is_no_stall():
+    def task(ranks):
+        until = time.monotonic() + 1.5 * ranks.rank
+        while time.monotonic() < until:
+            pass
+        return ranks.total(torch.ones(1)).item()
+
+    assert outcomes(2, task, seconds=0.5) == [2, 2]
