@@ -1,97 +1,128 @@
-// From splats to a list per tile, nearest first, with every count kept on the device.
-//
-// The visible splats are sorted by depth, their (tile, splat) pairs are written in that order, and
-// a stable sort by tile alone finishes the job: two radix passes over the pairs instead of six.
+// From splats to an unsorted list for each tile, with every count kept on the device: count each
+// tile's splats, give each list its room, and fill the lists. sorting.cu goes on from there.
 //
 // Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile.
-#include "arguments/tiles.h"
+#include "lists.cuh"
 #include "math/footprint.h"
 #include "row_access.cuh"
 
 namespace {
 
-// A splat with more tiles than this is written by its whole warp.
-constexpr int MOST_TILES_PER_THREAD = 24;
+// The tiles around a splat's outline.
+struct Box {
+  Outline<float> outline;
+  int left, top, columns;
+  unsigned depth;
+};
 
-// Calls `visit(first tile, tile count)` for each row of tiles that the splat's ellipse crosses.
+// Replaces `own` by its sum over the block's earlier threads, and returns the sum over all.
+MATH int block_scan(int& own) {
+  constexpr int WARPS = BIN_THREADS / WARP_SIZE;
+  __shared__ int warp_totals[WARPS];
+  const int warp = threadIdx.x / WARP_SIZE, inclusive = warp_inclusive_scan(own);
+  if (lane_index() == WARP_SIZE - 1) warp_totals[warp] = inclusive;
+  __syncthreads();
+  int total = 0;
+  own = inclusive - own;
+  UNROLL
+  for (int other = 0; other < WARPS; ++other) {
+    if (other < warp) own += warp_totals[other];
+    total += warp_totals[other];
+  }
+  return total;
+}
+
+// Large splats often lie side by side, so neighbouring warps of rows go to different blocks.
+MATH unsigned splat_of(unsigned thread) {
+  return (thread / WARP_SIZE * gridDim.x + blockIdx.x) * WARP_SIZE + thread % WARP_SIZE;
+}
+
+// Calls `visit(tile's counter, key)` for each tile that one of the block's splats reaches. The
+// tiles of all their boxes are dealt out evenly, over the threads and over the grid's y.
 template <class Visit>
-MATH void for_each_tile_run(const BinArguments& args, const Splat<float>& splat, Visit visit) {
-  const Outline<float> outline(footprint_of(splat));
-  const Interval<float> rows = cells_within<BIN_HEIGHT>(outline.y_range(), args.height);
-  const int columns = (args.width + BIN_WIDTH - 1) / BIN_WIDTH;
-  for (int row = int(rows.low); row < int(rows.high); ++row) {
-    const float top = float(row * BIN_HEIGHT);
-    const Interval<float> run =
-        cells_within<BIN_WIDTH>(outline.span(top + 0.5f, top + (BIN_HEIGHT - 0.5f)), args.width);
-    visit(row * columns + int(run.low), int(run.high - run.low));
+MATH void for_each_pair(const BinArguments& args, Visit visit) {
+  __shared__ Box boxes[BIN_THREADS];
+  __shared__ int starts[BIN_THREADS];
+  const BlendArguments& frame = args.frame;
+  const unsigned index = splat_of(threadIdx.x);
+  const Splat<float> splat =
+      index < unsigned(frame.count) ? load_splat(frame.splats, index) : Splat<float>{};
+  int tiles = 0;
+  if (is_drawable(splat)) {
+    const Outline<float> outline(footprint_of(splat));
+    const Interval<float> columns = cells_within<BIN_WIDTH>(outline.x_range(), frame.width);
+    const Interval<float> rows = cells_within<BIN_HEIGHT>(outline.y_range(), frame.height);
+    tiles = int((columns.high - columns.low) * (rows.high - rows.low));
+    boxes[threadIdx.x] = {outline, int(columns.low), int(rows.low), int(columns.high - columns.low),
+                          sortable_depth(__float_as_uint(splat.depth))};
+  }
+  const int total = block_scan(tiles);
+  starts[threadIdx.x] = tiles;
+  __syncthreads();
+
+  for (int i = blockIdx.y * BIN_THREADS + threadIdx.x; i < total; i += gridDim.y * BIN_THREADS) {
+    int owner = 0;
+    UNROLL
+    for (int step = BIN_THREADS / 2; step > 0; step /= 2)
+      owner += starts[owner + step] <= i ? step : 0;
+    const Box box = boxes[owner];
+    const unsigned in_box = i - starts[owner];
+    const int row = box.top + in_box / box.columns, column = box.left + in_box % box.columns;
+    const int top = row * BIN_HEIGHT, left = column * BIN_WIDTH;
+    const Interval<float> span = box.outline.span(top + 0.5f, top + (BIN_HEIGHT - 0.5f));
+    if (span.low <= left + (BIN_WIDTH - 0.5f) && span.high >= left + 0.5f) {
+      visit(args.pairs.counters + (row * args.pairs.columns + column) * COUNTER_STRIDE,
+            (unsigned long long)box.depth << 32 | splat_of(owner));
+    }
   }
 }
 
-// Writes every `stride`-th pair of each run, from the `lane`-th on.
-MATH void write_pairs(const BinArguments& args, int splat, int offset, int lane, int stride) {
-  for_each_tile_run(args, load_splat(args.splats, splat), [&](int first_tile, int length) {
-    for (int i = lane; i < length; i += stride) {
-      args.pair_tiles[offset + i] = first_tile + i;
-      args.pair_splats[offset + i] = splat;
-    }
-    offset += length;
-  });
+// Appends the tile of each lane that has one to its class, with one atomic for each class.
+MATH void schedule_tile(const SortedPairs& pairs, int tile, int length) {
+  const int length_class =
+      tile < pairs.tile_count ? min(32 - __clz(length), LENGTH_CLASSES - 1) : -1;
+  const unsigned peers = __match_any_sync(FULL_WARP, length_class);
+  const int earlier = __popc(peers & lanes_below());
+  int first = 0;
+  if (length_class >= 0 && earlier == 0)
+    first = atomicAdd(pairs.totals->tiles + length_class, __popc(peers));
+  first = __shfl_sync(FULL_WARP, first, __ffs(peers) - 1);
+  if (length_class >= 0) pairs.schedule[length_class * pairs.tile_count + first + earlier] = tile;
 }
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) count_tiles(BinArguments args) {
-  const long long index = thread_row();
-  if (index >= args.count) return;
-  const Splat<float> splat = load_splat(args.splats, index);
-  int tiles = 0;
-  if (is_drawable(splat)) for_each_tile_run(args, splat, [&](int, int length) { tiles += length; });
-  args.tile_counts[index] = tiles;
-  args.offsets[index] = tiles > 0;
+extern "C" __global__ void __launch_bounds__(BIN_THREADS) count_pairs(BinArguments args) {
+  for_each_pair(args, [](int* counter, unsigned long long) { atomicAdd(counter, 1); });
 }
 
-// Compacting by a prefix sum, not by atomics, keeps splats of equal depth in the order of the rows.
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) list_visible(BinArguments args) {
-  const long long index = thread_row();
-  if (index >= args.count || args.tile_counts[index] == 0) return;
-  const float depth = args.splats[index * SPLAT_FLOATS + SPLAT_DEPTH];
-  args.depth_keys[args.offsets[index]] = sortable_depth(__float_as_uint(depth));
-  args.order[args.offsets[index]] = int(index);
-}
+// One thread per tile. Lists need not lie in any order, so a warp takes its room with one atomic.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) allocate_lists(BinArguments args) {
+  const SortedPairs& pairs = args.pairs;
+  const int tile = int(thread_row());
+  const int length = tile < pairs.tile_count ? pairs.counters[tile * COUNTER_STRIDE] : 0;
+  schedule_tile(pairs, tile, length);
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) order_tile_counts(BinArguments args) {
-  const long long rank = thread_row();
-  if (rank < *args.visible_count) args.offsets[rank] = args.tile_counts[args.order[rank]];
-}
-
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) emit_pairs(BinArguments args) {
-  const long long rank = thread_row(), needed = *args.needed_pairs;
-  const bool overflows = needed > args.capacity;
-  if (rank == 0) {
-    *args.pair_count = overflows ? 0 : int(needed);
-    args.status->most_pairs = max(args.status->most_pairs, needed);
-    if (overflows) args.status->overflowed = 1;
+  long long end = warp_inclusive_scan((long long)length), base = 0;
+  if (lane_index() == WARP_SIZE - 1) {
+    base = atomicAdd(&pairs.totals->pairs, (unsigned long long)end);
+    atomicMax(&args.status->most_pairs, base + end);
+    if (base + end > pairs.capacity) args.status->overflowed = 1;
   }
-  if (overflows) return;
+  end += __shfl_sync(FULL_WARP, base, WARP_SIZE - 1);
+  if (tile >= pairs.tile_count || end > pairs.capacity) return;
 
-  const bool present = rank < *args.visible_count;
-  const int splat = present ? args.order[rank] : 0, offset = present ? args.offsets[rank] : 0;
-  const bool large = present && args.tile_counts[splat] > MOST_TILES_PER_THREAD;
-  if (present && !large) write_pairs(args, splat, offset, 0, 1);
-  for (unsigned lanes = __ballot_sync(FULL_WARP, large); lanes; lanes &= lanes - 1) {
-    const int owner = __ffs(lanes) - 1;
-    const int shared_splat = __shfl_sync(FULL_WARP, splat, owner);
-    write_pairs(args, shared_splat, __shfl_sync(FULL_WARP, offset, owner), lane_index(), WARP_SIZE);
-  }
+  const int begin = int(end) - length;
+  pairs.counters[tile * COUNTER_STRIDE] = pairs.ranges[2 * tile] = begin;
+  pairs.ranges[2 * tile + 1] = int(end);
+  for (int cut = (begin + PIECE_PAIRS - 1) / PIECE_PAIRS; cut * PIECE_PAIRS < end; ++cut)
+    pairs.cut_tiles[cut] = tile;
 }
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    find_tile_ranges(TileRangeArguments args) {
-  const long long count = *args.pair_count, stride = (long long)gridDim.x * ROW_THREADS;
-  for (long long pair = thread_row(); pair < count; pair += stride) {
-    const unsigned tile = args.sorted_tiles[pair];
-    if (pair == 0 || args.sorted_tiles[pair - 1] != tile) args.ranges[2 * tile] = int(pair);
-    if (pair == count - 1 || args.sorted_tiles[pair + 1] != tile)
-      args.ranges[2 * tile + 1] = int(pair + 1);
-  }
+// It meets the very pairs that were counted, since a footprint's maths rounds alike everywhere.
+extern "C" __global__ void __launch_bounds__(BIN_THREADS) emit_pairs(BinArguments args) {
+  if (pair_count(args.pairs) == 0) return;
+  for_each_pair(args, [&](int* counter, unsigned long long key) {
+    args.pairs.keys[atomicAdd(counter, 1)] = key;
+  });
 }

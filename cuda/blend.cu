@@ -1,16 +1,20 @@
-// Blending. A warp tests 32 splats against its patch at once and visits only those that reach it.
-// It records which it blended, so that the backward pass visits no others.
-//
-// MEDIAN says whether to find each pixel's median splat.
+// Blending, front to back. MEDIAN says whether to find each pixel's median splat.
 #include "patch.cuh"
 
 namespace {
 
-struct Pixel {
-  float transmittance;
-  float sums[CHANNELS];
+struct Pixel : Light {
   int median_splat;
 };
+
+MATH void blend_splat(const BlendArguments& args, const StagedSplat& splat, float x, float y,
+                      Pixel& pixel) {
+  const float before = pixel.transmittance;
+  const float weight = cover(splat.footprint, x, y, pixel.transmittance).weight;
+  UNROLL
+  for (int c = 0; c < CHANNELS; ++c) pixel.sums[c] += weight * splat.channel(args, c);
+  if (MEDIAN && before > 0.5f && before - weight <= 0.5f) pixel.median_splat = splat.index;
+}
 
 MATH void write_pixel(const BlendArguments& args, long long at, const Pixel& pixel) {
   const float left = fabsf(pixel.transmittance);
@@ -23,47 +27,41 @@ MATH void write_pixel(const BlendArguments& args, long long at, const Pixel& pix
   if (MEDIAN) args.median_splats[at] = pixel.median_splat;
 }
 
+template <int PIXELS>
+MATH void blend_patch(const BlendArguments& args, const SortedPairs& pairs, const Patch& patch) {
+  // Only transmittance ties a splat to the one before, so a warp can have several under way.
+  constexpr int UNROLLED = CHANNELS <= STAGED_CHANNELS ? 8 / PIXELS : 1;
+  Pixel pixels[PIXELS];
+  UNROLL
+  for (int p = 0; p < PIXELS; ++p) pixels[p] = {patch.no_light(args, p), -1};
+
+  walk_and_record<StagedSplat>(
+      args, pairs, patch, pixels, [&](const StagedSplat* stage, int count) {
+#pragma unroll 1
+        for (int first = 0; first < count; first += UNROLLED) {
+          UNROLL
+          for (int i = 0; i < UNROLLED; ++i) {
+            const StagedSplat splat = stage[first + i];
+            UNROLL
+            for (int p = 0; p < PIXELS; ++p)
+              blend_splat(args, splat, patch.column() + 0.5f, patch.row(p) + 0.5f, pixels[p]);
+          }
+        }
+      });
+
+  UNROLL
+  for (int p = 0; p < PIXELS; ++p) {
+    if (patch.pixel(args, p) >= 0) write_pixel(args, patch.pixel(args, p), pixels[p]);
+  }
+}
+
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(TILE_THREADS) blend(TileBlendArguments arguments) {
-  __shared__ StagedSplat stages[PATCHES][WARP_SIZE];
-  const BlendArguments& args = arguments.blend;
-  const SortedPairs& pairs = arguments.pairs;
-  const Patch patch(pairs);
-  StagedSplat* stage = stages[patch.index];
-  const float x = patch.column() + 0.5f;
-
-  Pixel pixels[PIXELS_PER_LANE];
-  UNROLL
-  for (int p = 0; p < PIXELS_PER_LANE; ++p)
-    pixels[p] = {patch.pixel(args, p) < 0 ? -1.f : 1.f, {}, -1};
-
-  const auto prepare = [&](int index) {
-    const Splat<float> splat = load_splat(args.splats, index);
-    const Footprint<float> footprint = footprint_of(splat);
-    const bool reaches = patch.is_reached_by(footprint);
-    if (reaches) stage[lane_index()].set(args, patch, index, splat.opacity, footprint);
-    return reaches;
-  };
-  blend_patch(pairs, patch, pixels, prepare, [&](int slot) {
-    const StagedSplat splat = stage[slot];
-    bool blended = false;
-    UNROLL
-    for (int p = 0; p < PIXELS_PER_LANE; ++p) {
-      Pixel& pixel = pixels[p];
-      const float before = pixel.transmittance;
-      const float weight =
-          cover(splat.footprint, x, patch.row(p) + 0.5f, pixel.transmittance).weight;
-      UNROLL
-      for (int c = 0; c < CHANNELS; ++c) pixel.sums[c] += weight * splat.channel(args, c);
-      blended |= weight > 0.f;
-      if (MEDIAN && before > 0.5f && before - weight <= 0.5f) pixel.median_splat = splat.index;
-    }
-    return blended;
-  });
-
-  UNROLL
-  for (int p = 0; p < PIXELS_PER_LANE; ++p) {
-    if (patch.pixel(args, p) >= 0) write_pixel(args, patch.pixel(args, p), pixels[p]);
+extern "C" __global__ void __launch_bounds__(TILE_THREADS) blend(TileBlendArguments args) {
+  const Patch patch = Patch::of_forward_pass(args.pairs);
+  if (patch.pixel_count == PIXELS_PER_LANE) {
+    blend_patch<PIXELS_PER_LANE>(args.blend, args.pairs, patch);
+  } else if (patch.pixel_count == 1) {
+    blend_patch<1>(args.blend, args.pairs, patch);
   }
 }

@@ -1,5 +1,5 @@
-// The backward pass of blending, without per-pixel atomics. A splat's sums are taken first within
-// each lane and then across the warp, which issues one atomic per value, splat and patch.
+// The backward pass of blending, without per-pixel atomics: a warp sums a splat's gradients over
+// its patch, and issues one atomic for each. There are two ways to take those sums.
 //
 // WITH_ABSOLUTE says whether to sum the absolute screen-space gradients too.
 #include "patch.cuh"
@@ -9,81 +9,74 @@ namespace {
 
 constexpr int MOMENTS = WITH_ABSOLUTE ? MOMENT_COUNT : W_ABSOLUTE_X;
 constexpr int SUMS = MOMENTS + CHANNELS;
+// Left alone, the compiler unrolls into so many registers that few warps fit a multiprocessor.
+constexpr int RESIDENT_BLOCKS = CHANNELS <= STAGED_CHANNELS ? 5 : 1;
 
 struct Pixel {
   float transmittance;
   float light_behind;
   float gradients[CHANNELS];
+
+  MATH float shade(const BlendArguments& args, const StagedSplat& splat) const {
+    float sum = gradients[0] * splat.channel(args, 0);
+    UNROLL
+    for (int c = 1; c < CHANNELS; ++c) sum += gradients[c] * splat.channel(args, c);
+    return sum;
+  }
 };
 
-MATH Pixel read_pixel(const BlendBackwardArguments& args, long long at) {
-  Pixel pixel = {-1.f, 0.f, {}};
+MATH Pixel read_pixel(const BlendBackwardArguments& args, long long at, const Light& in_front) {
+  Pixel pixel = {in_front.transmittance, 0.f, {}};
   if (at < 0) return pixel;
-  pixel.transmittance = 1.f;
   if (args.alpha_gradients)
     pixel.light_behind = args.alpha_gradients[at] * (args.forward.alpha[at] - 1.f);
   UNROLL
   for (int c = 0; c < CHANNELS; ++c) {
     pixel.gradients[c] = args.image_gradients[at * CHANNELS + c];
-    pixel.light_behind += pixel.gradients[c] * args.forward.image[at * CHANNELS + c];
+    pixel.light_behind +=
+        pixel.gradients[c] * (args.forward.image[at * CHANNELS + c] - in_front.sums[c]);
   }
   return pixel;
 }
 
-MATH float* channel_gradient(const BlendBackwardArguments& args, long long splat, int c) {
-  return c < FEATURES ? args.feature_gradients + splat * FEATURES + c
-                      : args.splat_gradients + splat * SPLAT_FLOATS + SPLAT_DEPTH;
+// Where the i-th of a splat's SUMS goes.
+MATH float* gradient_of(const BlendBackwardArguments& args, long long splat, int i) {
+  if (i < W_ABSOLUTE_X) return args.splat_gradients + splat * SPLAT_FLOATS + i;
+  if (i < MOMENTS) return args.absolute_gradients + splat * 2 + (i - W_ABSOLUTE_X);
+  if (i < MOMENTS + FEATURES) return args.feature_gradients + splat * FEATURES + (i - MOMENTS);
+  return args.splat_gradients + splat * SPLAT_FLOATS + SPLAT_DEPTH;
 }
 
-MATH float* geometry_gradient(const BlendBackwardArguments& args, long long splat, int i) {
-  return i < W_ABSOLUTE_X ? args.splat_gradients + splat * SPLAT_FLOATS + i
-                          : args.absolute_gradients + splat * 2 + (i - W_ABSOLUTE_X);
-}
-
-}  // namespace
-
-extern "C" __global__ void __launch_bounds__(TILE_THREADS)
-    blend_backward(TileBlendBackwardArguments arguments) {
-  __shared__ StagedSplat stages[PATCHES][WARP_SIZE];
+// Each lane takes the moments of its own pixels, and shuffles add them up. Serves any channels.
+MATH void sum_by_shuffles(const BlendBackwardArguments& args, const SortedPairs& pairs,
+                          const Patch& patch, Pixel (&pixels)[PIXELS_PER_LANE]) {
   __shared__ float all_moments[PATCHES][WARP_SIZE]
                               [MOMENT_COUNT + 1];  // odd, against bank conflicts
-  const BlendBackwardArguments& args = arguments.blend;
-  const SortedPairs& pairs = arguments.pairs;
-  const Patch patch(pairs);
-  StagedSplat* stage = stages[patch.index];
   auto* summed = all_moments[patch.index];
-  const int lane = lane_index(), batches = patch.batch_count(pairs);
-  const float x = patch.column() + 0.5f;
+  const int lane = lane_index();
 
-  Pixel pixels[PIXELS_PER_LANE];
-  UNROLL
-  for (int p = 0; p < PIXELS_PER_LANE; ++p)
-    pixels[p] = read_pixel(args, patch.pixel(args.forward, p));
-
-  for (int batch = 0; batch < batches; ++batch) {
-    const int count = stage_blended(args.forward, pairs, patch, batch, stage);
-    if (count == 0) continue;
+  replay<StagedSplat>(args.forward, pairs, patch, pixels, [&](const StagedSplat* stage, int count) {
     for (int slot = 0; slot < count; ++slot) {
       const StagedSplat splat = stage[slot];
-      float sums[SUMS] = {};
+      float sums[SUMS];
+      UNROLL
+      for (int i = 0; i < SUMS; ++i) sums[i] = -0.f;  // adding to it compiles to nothing
       UNROLL
       for (int p = 0; p < PIXELS_PER_LANE; ++p) {
         Pixel& pixel = pixels[p];
         const Coverage<float> coverage =
-            cover(splat.footprint, x, patch.row(p) + 0.5f, pixel.transmittance);
-        float shade = 0.f;
+            cover(splat.footprint, patch.column() + 0.5f, patch.row(p) + 0.5f, pixel.transmittance);
         UNROLL
-        for (int c = 0; c < CHANNELS; ++c) {
-          shade += pixel.gradients[c] * splat.channel(args.forward, c);
+        for (int c = 0; c < CHANNELS; ++c)
           sums[MOMENTS + c] += pixel.gradients[c] * coverage.weight;
-        }
-        add_moments<WITH_ABSOLUTE != 0>(splat.footprint, coverage, shade, pixel.light_behind, sums);
+        add_moments<WITH_ABSOLUTE != 0>(splat.footprint, coverage, pixel.shade(args.forward, splat),
+                                        pixel.light_behind, sums);
       }
       reduce_scatter<SUMS>(sums, 0, SUMS, [&](int i, float sum) {
         if (i < MOMENTS) {
           summed[slot][i] = sum;
         } else {
-          atomicAdd(channel_gradient(args, splat.index, i - MOMENTS), sum);
+          atomicAdd(gradient_of(args, splat.index, i), sum);
         }
       });
     }
@@ -102,8 +95,139 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS)
     __syncwarp();
     for (int i = lane; i < count * MOMENTS; i += WARP_SIZE) {
       const int slot = i / MOMENTS;
-      atomicAdd(geometry_gradient(args, stage[slot].index, i % MOMENTS), summed[slot][i % MOMENTS]);
+      atomicAdd(gradient_of(args, stage[slot].index, i % MOMENTS), summed[slot][i % MOMENTS]);
     }
-    __syncwarp();
+  });
+}
+
+// A patch is four strips, each of the two rows that eight lanes hold.
+constexpr int STRIPS = WARP_SIZE / CELL_WIDTH, GROUP = WARP_SIZE / STRIPS;
+using Strip = float4[CELL_WIDTH + 1];  // one spare, against bank conflicts
+
+struct Exchange {
+  Strip terms[GROUP][STRIPS];  // w and the weight, of the upper pixel and then of the lower
+  Strip gradients[2][STRIPS];  // of the upper pixels, and of the lower
+};
+
+// A splat's sums over one strip. Along a row t is constant, so it enters once per row.
+MATH void sum_strip(const Exchange& exchange, const StagedSplat& splat, int member, int strip,
+                    float* moments, float* channels) {
+  const LocalFootprint<float>& f = splat.footprint;
+  float4 terms[CELL_WIDTH];
+  UNROLL
+  for (int x = 0; x < CELL_WIDTH; ++x) terms[x] = exchange.terms[member][strip][x];
+  UNROLL
+  for (int p = 0; p < 2; ++p) {
+    const float y = strip + p * STRIPS + 0.5f, t = f.t_per_y * y + f.t_at_origin;
+    const float s_at_left = f.s_per_y * y + f.s_at_origin;
+    float row_w = -0.f, row_ws = -0.f;
+    UNROLL
+    for (int x = 0; x < CELL_WIDTH; ++x) {
+      const float w = p ? terms[x].z : terms[x].x, weight = p ? terms[x].w : terms[x].y;
+      const float s = f.s_per_x * (x + 0.5f) + s_at_left, ws = w * s;
+      row_w += w, row_ws += ws, moments[W_SS] += ws * s;
+      moments[W_ABSOLUTE_X] += fabsf(ws);
+      moments[W_ABSOLUTE_Y] += fabsf(w) * fabsf(f.s_per_y * s + f.t_per_y * t);
+      const float4 g = exchange.gradients[p][strip][x];
+      channels[0] += weight * g.x, channels[1] += weight * g.y;
+      channels[2] += weight * g.z, channels[3] += weight * g.w;
+    }
+    moments[W] += row_w, moments[W_S] += row_ws;
+    moments[W_T] += row_w * t, moments[W_ST] += row_ws * t, moments[W_TT] += row_w * t * t;
+  }
+}
+
+// The warp takes eight splats over its pixels, and leaves only two numbers per pixel and splat in
+// shared memory. Then each lane sums one splat over one strip, which leaves few shuffles to do.
+MATH void sum_in_shared_memory(const BlendBackwardArguments& args, const SortedPairs& pairs,
+                               const Patch& patch, Pixel (&pixels)[PIXELS_PER_LANE]) {
+  __shared__ Exchange exchanges[PATCHES];
+  Exchange& exchange = exchanges[patch.index];
+  const int member = lane_index() / STRIPS, strip = lane_index() % STRIPS;
+  UNROLL
+  for (int p = 0; p < PIXELS_PER_LANE; ++p) {
+    const auto g = [&](int c) { return c < CHANNELS ? pixels[p].gradients[c % CHANNELS] : 0.f; };
+    exchange.gradients[p][patch.row(0)][patch.column()] = make_float4(g(0), g(1), g(2), g(3));
+  }
+
+  replay<StagedSplat>(args.forward, pairs, patch, pixels, [&](const StagedSplat* stage, int count) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += GROUP) {
+      UNROLL
+      for (int i = 0; i < GROUP; ++i) {
+        const StagedSplat splat = stage[first + i];
+        float w[2] = {}, weight[2] = {};
+        UNROLL
+        for (int p = 0; p < PIXELS_PER_LANE; ++p) {
+          Pixel& pixel = pixels[p];
+          const Coverage<float> coverage = cover(splat.footprint, patch.column() + 0.5f,
+                                                 patch.row(p) + 0.5f, pixel.transmittance);
+          w[p] = log_alpha_gradient(coverage, pixel.shade(args.forward, splat), pixel.light_behind);
+          weight[p] = coverage.weight;
+        }
+        exchange.terms[i][patch.row(0)][patch.column()] =
+            make_float4(w[0], weight[0], w[1], weight[1]);
+      }
+      __syncwarp();
+
+      const StagedSplat splat = stage[first + member];
+      float moments[MOMENT_COUNT] = {}, channels[STAGED_CHANNELS] = {};
+      sum_strip(exchange, splat, member, strip, moments, channels);
+      __syncwarp();
+      moments_to_gradients(splat.footprint, splat.opacity, moments);
+
+      // Four at a time, so that neighbouring lanes add to neighbouring addresses.
+      UNROLL
+      for (int from = 0; from < MOMENTS + STAGED_CHANNELS && from < SUMS; from += STRIPS) {
+        float sums[STRIPS];
+        UNROLL
+        for (int k = 0; k < STRIPS; ++k) {
+          const int i = from + k;
+          sums[k] = i < MOMENTS ? moments[i % MOMENT_COUNT]
+                    : i < SUMS  ? channels[(i - MOMENTS) % STAGED_CHANNELS]
+                                : 0.f;
+        }
+        reduce_scatter<STRIPS, STRIPS / 2>(sums, from, SUMS - from, [&](int i, float sum) {
+          if (first + member < count) atomicAdd(gradient_of(args, splat.index, i), sum);
+        });
+      }
+    }
+  });
+}
+
+template <int WIDTH>
+MATH void clear_rows(float* table, int count) {
+  UNROLL
+  for (int k = 0; k < WIDTH; ++k) {
+    const long long at = ((long long)blockIdx.x * WIDTH + k) * ROW_THREADS + threadIdx.x;
+    if (at < (long long)count * WIDTH) table[at] = 0.f;
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    clear_gradients(BlendBackwardArguments args) {
+  clear_rows<SPLAT_FLOATS>(args.splat_gradients, args.forward.count);
+  clear_rows<FEATURES>(args.feature_gradients, args.forward.count);
+  clear_rows<WITH_ABSOLUTE ? 2 : 0>(args.absolute_gradients, args.forward.count);
+}
+
+extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT_BLOCKS)
+    blend_backward(TileBlendBackwardArguments arguments) {
+  const BlendBackwardArguments& args = arguments.blend;
+  const SortedPairs& pairs = arguments.pairs;
+  const Patch patch = Patch::of_piece(pairs);
+  if (patch.is_idle()) return;
+  Pixel pixels[PIXELS_PER_LANE];
+  UNROLL
+  for (int p = 0; p < PIXELS_PER_LANE; ++p)
+    pixels[p] = read_pixel(args, patch.pixel(args.forward, p),
+                           patch.light_in_front(args.forward, pairs, p));
+
+  if constexpr (SUM_IN_SHARED_MEMORY && CHANNELS <= STAGED_CHANNELS) {
+    sum_in_shared_memory(args, pairs, patch, pixels);
+  } else {
+    sum_by_shuffles(args, pairs, patch, pixels);
   }
 }

@@ -76,6 +76,11 @@ __device__ __forceinline__ float fast_square_root(float x) {
 
 #endif
 
+// Going through a shuffle tells the compiler that whatever depends on it leaves the warp whole.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(FULL_WARP, int(threadIdx.x) / WARP_SIZE, 0);
+}
+
 // The sum over the warp, the same in every lane. All 32 lanes must call it.
 template <typename T>
 __device__ __forceinline__ T warp_sum(T value) {

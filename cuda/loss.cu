@@ -8,46 +8,70 @@ namespace {
 constexpr int WIDTH = LOSS_BLOCK_WIDTH, HEIGHT = LOSS_BLOCK_HEIGHT;
 constexpr int HALO_WIDTH = WIDTH + 2 * SSIM_RADIUS, HALO_HEIGHT = HEIGHT + 2 * SSIM_RADIUS;
 
+// Neighbouring windows share most of their values, so a thread blurs several side by side.
+constexpr int ACROSS = 4, DOWN = WIDTH * HEIGHT / LOSS_THREADS;
+constexpr int QUADS = (ACROSS + 2 * SSIM_RADIUS + 3) / 4;  // that ACROSS windows read
+
 // Calls `read(pixel, values)` over the block and its halo, then `use(pixel, values, blurred)` over
 // the block. `values` are the PLANES numbers at a pixel.
 template <int PLANES, class Read, class Use>
 MATH void blur_block(const LossArguments& args, Read read, Use use) {
-  __shared__ float inputs[PLANES][HALO_HEIGHT][HALO_WIDTH];
-  __shared__ float across[PLANES][HALO_HEIGHT][WIDTH];
+  __shared__ __align__(16) float inputs[PLANES][HALO_HEIGHT][WIDTH - ACROSS + 4 * QUADS];
+  __shared__ __align__(16) float across[PLANES][HALO_HEIGHT][WIDTH];
   const int left = blockIdx.x * WIDTH, top = blockIdx.y * HEIGHT;
 
-  for (int i = threadIdx.x; i < HALO_HEIGHT * HALO_WIDTH; i += LOSS_THREADS) {
+  for (unsigned i = threadIdx.x; i < HALO_HEIGHT * HALO_WIDTH; i += LOSS_THREADS) {
     const int row = i / HALO_WIDTH, column = i % HALO_WIDTH;
-    const int x = left + column - SSIM_RADIUS, y = top + row - SSIM_RADIUS;
+    const unsigned x = left + column - SSIM_RADIUS, y = top + row - SSIM_RADIUS;
     float values[PLANES] = {};
-    if (x >= 0 && x < args.width && y >= 0 && y < args.height)
-      read((long long)y * args.width + x, values);
+    if (x < unsigned(args.width) && y < unsigned(args.height)) read(y * args.width + x, values);
     UNROLL
     for (int plane = 0; plane < PLANES; ++plane) inputs[plane][row][column] = values[plane];
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < HALO_HEIGHT * WIDTH; i += LOSS_THREADS) {
-    const int row = i / WIDTH, column = i % WIDTH;
+  static_assert(HALO_HEIGHT * WIDTH / ACROSS <= LOSS_THREADS, "one turn covers the halo");
+  if (const int row = threadIdx.x / (WIDTH / ACROSS); row < HALO_HEIGHT) {
+    const int column = threadIdx.x % (WIDTH / ACROSS) * ACROSS;
     UNROLL
     for (int plane = 0; plane < PLANES; ++plane) {
-      across[plane][row][column] =
-          blur<float>([&](int tap) { return inputs[plane][row][column + tap]; });
+      float line[4 * QUADS], sums[ACROSS];
+      UNROLL
+      for (int i = 0; i < 4 * QUADS; i += 4) {
+        const float4 quad = *reinterpret_cast<const float4*>(&inputs[plane][row][column + i]);
+        line[i] = quad.x, line[i + 1] = quad.y, line[i + 2] = quad.z, line[i + 3] = quad.w;
+      }
+      UNROLL
+      for (int i = 0; i < ACROSS; ++i)
+        sums[i] = blur<float>([&](int tap) { return line[i + tap]; });
+      *reinterpret_cast<float4*>(&across[plane][row][column]) =
+          make_float4(sums[0], sums[1], sums[2], sums[3]);
     }
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < HEIGHT * WIDTH; i += LOSS_THREADS) {
-    const int row = i / WIDTH, column = i % WIDTH;
-    if (left + column >= args.width || top + row >= args.height) continue;
-    float values[PLANES], blurred[PLANES];
-    UNROLL
-    for (int plane = 0; plane < PLANES; ++plane) {
-      values[plane] = inputs[plane][row + SSIM_RADIUS][column + SSIM_RADIUS];
-      blurred[plane] = blur<float>([&](int tap) { return across[plane][row + tap][column]; });
-    }
-    use((long long)(top + row) * args.width + left + column, values, blurred);
+  const int first_row = threadIdx.x / WIDTH * DOWN, column = threadIdx.x % WIDTH;
+  float blurred[DOWN][PLANES];
+  UNROLL
+  for (int i = 0; i < DOWN * PLANES; ++i) {
+    const int row = first_row + i % DOWN, plane = i / DOWN;
+    blurred[i % DOWN][plane] =
+        blur<float>([&](int tap) { return across[plane][row + tap][column]; });
   }
+  UNROLL
+  for (int i = 0; i < DOWN; ++i) {
+    const int row = first_row + i;
+    if (left + column >= args.width || top + row >= args.height) continue;
+    float values[PLANES];
+    UNROLL
+    for (int plane = 0; plane < PLANES; ++plane)
+      values[plane] = inputs[plane][row + SSIM_RADIUS][column + SSIM_RADIUS];
+    use((top + row) * args.width + left + column, values, blurred[i]);
+  }
+}
+
+MATH float share_of_one_value(const LossArguments& args) {
+  return reciprocal(3.f * args.width * args.height);
 }
 
 MATH float& partial_at(const LossArguments& args, int plane, long long pixel) {
@@ -87,12 +111,12 @@ extern "C" __global__ void __launch_bounds__(LOSS_THREADS) measure_loss(LossArgu
   __syncthreads();
   if (threadIdx.x != 0) return;
   for (int warp = 1; warp < LOSS_THREADS / WARP_SIZE; ++warp) total += warp_totals[warp];
-  atomicAdd(&args.status->loss, total / (3.0 * args.width * args.height));
+  atomicAdd(&args.status->loss, double(total * share_of_one_value(args)));
 }
 
 extern "C" __global__ void __launch_bounds__(LOSS_THREADS) differentiate_loss(LossArguments args) {
   if (args.status->overflowed) return;
-  const float per_value = 1.f / (3.f * args.width * args.height);
+  const float per_value = share_of_one_value(args);
   blur_block<SSIM_PARTIALS>(
       args,
       [&](long long pixel, float* values) {

@@ -1,34 +1,30 @@
 // Blending for playback, with the two-level tiles and half precision of HiGS.
 //
-// Splats are sorted into large regions, which makes few pairs. A warp takes one patch of a region,
+// Splats are sorted into large regions, which makes few pairs. A warp takes one cell of a region,
 // picks its own splats from the region's list by their masks, and blends two pixels per register.
 // Each batch of 32 is blended in halves from nothing and then joins totals that are floats, so
 // rounding does not grow with the length of the list.
-#include "arguments/tiles.h"
 #include "half.cuh"
+#include "lists.cuh"
 #include "math/blend.h"
 #include "math/playback.h"
 #include "row_access.cuh"
 
 namespace {
 
-constexpr int PATCH_COLUMNS = REGION_WIDTH / PLAY_PATCH_SIZE;
-constexpr int PATCH_ROWS = REGION_HEIGHT / PLAY_PATCH_SIZE;
+constexpr int CELL_COLUMNS = REGION_WIDTH / PLAY_CELL_SIZE;
 constexpr int WARPS = PLAY_THREADS / WARP_SIZE;
+constexpr int BLOCKS_PER_REGION = CELL_COLUMNS * (REGION_HEIGHT / PLAY_CELL_SIZE) / WARPS;
 constexpr int UNROLLED = 4;
 // Leaves room for the rounding of a batch's sum.
 constexpr float BRIGHTEST = 60000.f;
-static_assert(PATCH_COLUMNS * PATCH_ROWS == 32 && PLAY_PATCH_SIZE * PLAY_PATCH_SIZE == 64, "");
+static_assert(PLAY_CELL_SIZE * PLAY_CELL_SIZE == 2 * WARP_SIZE && PLAY_CELL_SIZE == CELL_WIDTH,
+              "a lane has two pixels");
 
-MATH int region_columns(const BlendArguments& args) {
-  return (args.width + REGION_WIDTH - 1) / REGION_WIDTH;
-}
-
-// A warp's splats, as halves. Footprints are relative to the patch's centre, to keep them small.
+// A warp's splats, as halves. Footprints are relative to the cell's centre, to keep them small.
 struct Batch {
   uint4 shapes[WARP_SIZE];     // s_per_x, s_per_y | s_at_origin, t_per_y | t_at_origin, log_opacity
   unsigned colors[WARP_SIZE];  // red and green; blue is in the last word of the shape
-  int waiting[2 * WARP_SIZE];
 
   MATH void set(const BlendArguments& args, long long splat, float centre_x, float centre_y) {
     const LocalFootprint<float> f =
@@ -90,44 +86,25 @@ struct Totals {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) mark_patches(PlayArguments args) {
-  const RegionLists& lists = args.lists;
-  const long long count = *lists.pair_count, stride = (long long)gridDim.x * ROW_THREADS;
-  const unsigned columns = region_columns(args.blend);
-  for (long long pair = thread_row(); pair < count; pair += stride) {
-    const unsigned region = lists.patches[pair];
-    Footprint<float> footprint = footprint_of(load_splat(args.blend.splats, lists.splats[pair]));
-    footprint.x -= region % columns * REGION_WIDTH, footprint.y -= region / columns * REGION_HEIGHT;
-    const Outline<float> outline(footprint);
-    unsigned reached = 0;
-    UNROLL
-    for (int row = 0; row < PATCH_ROWS; ++row) {
-      const Interval<float> cells = cells_within<PLAY_PATCH_SIZE>(
-          outline.span(row * PLAY_PATCH_SIZE + 0.5f, (row + 1) * PLAY_PATCH_SIZE - 0.5f),
-          REGION_WIDTH);
-      reached |= ((1u << int(cells.high)) - (1u << int(cells.low))) << row * PATCH_COLUMNS;
-    }
-    lists.patches[pair] = reached;
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(PLAY_THREADS) play(PlayArguments arguments) {
+extern "C" __global__ void __launch_bounds__(PLAY_THREADS) play(TileBlendArguments arguments) {
   __shared__ Batch batches[WARPS];
+  __shared__ int queues[WARPS][WARP_SIZE + PIECE_PAIRS];
   const BlendArguments& args = arguments.blend;
-  const RegionLists& lists = arguments.lists;
-  Batch& batch = batches[threadIdx.x / WARP_SIZE];
-  const int lane = lane_index(), column = blockIdx.x * WARPS + threadIdx.x / WARP_SIZE;
-  const int row = blockIdx.y, left = column * PLAY_PATCH_SIZE, top = row * PLAY_PATCH_SIZE;
-  if (left >= args.width) return;
+  const SortedPairs& pairs = arguments.pairs;
+  const int lane = lane_index(), warp = warp_index();
+  const Stretch region = Stretch::by_length(pairs, blockIdx.x / BLOCKS_PER_REGION);
+  const int cell = blockIdx.x % BLOCKS_PER_REGION * WARPS + warp;
+  const int left =
+      region.tile % pairs.columns * REGION_WIDTH + cell % CELL_COLUMNS * PLAY_CELL_SIZE;
+  const int top =
+      region.tile / pairs.columns * REGION_HEIGHT + cell / CELL_COLUMNS * PLAY_CELL_SIZE;
+  if (left >= args.width || top >= args.height) return;
+  Batch& batch = batches[warp];
+  int* queue = queues[warp];
 
-  const int region = row / PATCH_ROWS * region_columns(args) + column / PATCH_COLUMNS;
-  const unsigned own_bit = 1u << (row % PATCH_ROWS * PATCH_COLUMNS + column % PATCH_COLUMNS);
-  const int end = lists.ranges[2 * region + 1];
-  int next = lists.ranges[2 * region], waiting = 0;
-
-  // A lane's two pixels share a column, half a patch apart.
-  constexpr int MIDDLE = PLAY_PATCH_SIZE / 2;
-  const int own_x = lane % PLAY_PATCH_SIZE, own_y = lane / PLAY_PATCH_SIZE;
+  // A lane's two pixels share a column, half a cell apart.
+  constexpr int MIDDLE = PLAY_CELL_SIZE / 2;
+  const int own_x = lane % PLAY_CELL_SIZE, own_y = lane / PLAY_CELL_SIZE;
   const unsigned x = to_halves(own_x + 0.5f - MIDDLE, own_x + 0.5f - MIDDLE);
   const unsigned y = to_halves(own_y + 0.5f - MIDDLE, own_y + 0.5f);
   const unsigned least_exponent = to_halves(LOG2_MIN_ALPHA, LOG2_MIN_ALPHA);
@@ -135,22 +112,23 @@ extern "C" __global__ void __launch_bounds__(PLAY_THREADS) play(PlayArguments ar
                           left + own_x < args.width && top + own_y + MIDDLE < args.height};
   Totals totals = {{float(inside[0]), float(inside[1])}, {}};
 
-  while (next < end || waiting > 0) {
-    for (; next < end && waiting < WARP_SIZE; next += WARP_SIZE) {
-      const bool is_own = next + lane < end && lists.patches[next + lane] & own_bit;
-      const unsigned own = __ballot_sync(FULL_WARP, is_own);
-      if (is_own) batch.waiting[waiting + __popc(own & lanes_below())] = lists.splats[next + lane];
-      waiting += __popc(own);
+  // The queue's splats from `taken` to `queued` are still to be blended.
+  for (int next = region.begin, taken = 0, queued = 0; next < region.end || taken < queued;) {
+    if (queued - taken < WARP_SIZE && next < region.end) {
+      const int kept = taken + lane < queued ? queue[taken + lane] : 0;
+      __syncwarp();
+      queue[lane] = kept;
+      __syncwarp();
+      for (queued -= taken, taken = 0; next < region.end && queued < WARP_SIZE; next += PIECE_PAIRS)
+        queued += gather_splats(pairs, next, region.end, 1u << cell, queue + queued);
     }
-    __syncwarp();
-    const int count = min(waiting, WARP_SIZE);
+    const int count = min(queued - taken, WARP_SIZE);
     if (lane < count) {
-      batch.set(args, batch.waiting[lane], float(left + MIDDLE), float(top + MIDDLE));
+      batch.set(args, queue[taken + lane], float(left + MIDDLE), float(top + MIDDLE));
     } else {
       batch.set_empty();
     }
-    waiting -= count;
-    if (lane < waiting) batch.waiting[lane] = batch.waiting[WARP_SIZE + lane];
+    taken += count;
     __syncwarp();
 
     Layer layer;
@@ -159,6 +137,7 @@ extern "C" __global__ void __launch_bounds__(PLAY_THREADS) play(PlayArguments ar
       for (int i = first; i < first + UNROLLED; ++i)
         layer.add(batch.shapes[i], batch.colors[i], x, y, least_exponent);
     }
+    __syncwarp();
     totals.add(layer);
     const float brightest = maximum(totals.transmittance[0], totals.transmittance[1]);
     if (!__any_sync(FULL_WARP, brightest > PLAY_MIN_TRANSMITTANCE)) break;

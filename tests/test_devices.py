@@ -113,7 +113,7 @@ def refilled_too_early(host, gpu):
         lambda host, gpu: torch.rand(3, generator=torch.Generator(GPU)),
         lambda host, gpu: torch.autograd.grad(gpu.requires_grad_().sum(), gpu)[0].numpy(),
         lambda host, gpu: torch.autograd.grad(host.requires_grad_().to(gpu).sum(), host)[0] + gpu,
-        lambda host, gpu: backend_for(GPU).blender().blend(empty_frame(host), None),
+        lambda host, gpu: backend_for(GPU).blender().blend(empty_frame(host)),
         on_a_thread,
         read_too_early,
         freed_too_early,

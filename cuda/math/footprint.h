@@ -42,6 +42,7 @@ struct Outline {
   Real reach2, x_per_s, half_width, half_height;
   Real rightmost_dy;
 
+  Outline() = default;
   MATH explicit Outline(const Footprint<Real>& footprint) : f(footprint) {
     reach2 = f.log_opacity + (2e-3f - LOG2_MIN_ALPHA);
     x_per_s = reciprocal(f.s_per_x);

@@ -18,7 +18,7 @@ MATH bool any_lane(bool condition) { return condition; }
 MATH float minimum(float a, float b) { return fminf(a, b); }
 MATH float maximum(float a, float b) { return fmaxf(a, b); }
 MATH float absolute(float a) { return fabsf(a); }
-MATH float negative_absolute(float a) { return -fabsf(a); }
+MATH float negative_absolute(float a) { return __uint_as_float(__float_as_uint(a) | 1u << 31); }
 MATH float round_down(float a) { return floorf(a); }
 
 // Good to about 22 bits. An exact `/` or root is ten instructions and a call, and these are one or

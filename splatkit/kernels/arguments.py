@@ -46,6 +46,8 @@ class Arguments:
     that is large enough to hold one.
     """
 
+    checked_for: object = None  # the driver that is known to reach all of its tensors
+
     def __init__(self, struct_name: str, /, **values: Any) -> None:
         fields = _declarations()[struct_name]
         if values.keys() != fields.keys():
@@ -56,7 +58,7 @@ class Arguments:
         for name, field in fields.items():
             value = values[name]
             if field.is_pointer:
-                value = _address(f"{struct_name}.{name}", field.type, value)
+                value = _address(struct_name, name, field.type, value)
             elif field.length:
                 value = tuple(value)
             elif isinstance(value, Arguments):
@@ -121,7 +123,7 @@ def _declarations() -> dict[str, dict[str, _Field]]:
     return structs
 
 
-def _address(label: str, pointee: str, tensor: Tensor | None) -> int | None:
+def _address(struct: str, name: str, pointee: str, tensor: Tensor | None) -> int | None:
     if tensor is None:
         return None
     if pointee in _SCALARS:
@@ -130,5 +132,5 @@ def _address(label: str, pointee: str, tensor: Tensor | None) -> int | None:
         fits = tensor.numel() == 0 or tensor.nbytes >= ctypes.sizeof(struct_type(pointee))
     if not fits or not tensor.is_contiguous():
         found = f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()}"
-        raise TypeError(f"{label} needs contiguous {pointee}, not {found}")
+        raise TypeError(f"{struct}.{name} needs contiguous {pointee}, not {found}")
     return tensor.data_ptr()

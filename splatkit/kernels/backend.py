@@ -1,7 +1,7 @@
 """What a back end offers, and which one serves a device.
 
 Every operation takes the struct of the same name in `cuda/arguments/`. On a GPU it only queues
-work: nothing here waits for the device but `Status.read`.
+work: nothing here waits for the device but reading a `Status`.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ class Report:
 class Status:
     """Counters that kernels keep in device memory."""
 
+    # It may be kept, and a tensor made in inference mode could not be cleared outside it.
+    @torch.inference_mode(False)
     def __init__(self, device: torch.device) -> None:
         size = ctypes.sizeof(struct_type("Status"))
         self.tensor = torch.zeros(size // 8, dtype=torch.float64, device=device)
@@ -41,8 +43,21 @@ class Status:
 
     def read(self) -> Report:
         """Wait for the device, and return the counters."""
-        raw = struct_type("Status").from_buffer_copy(self.tensor.cpu().numpy().tobytes())
-        return Report(raw.loss, raw.most_pairs, bool(raw.overflowed), raw.completed_steps)
+        return self.read_later()()
+
+    def read_later(self) -> Callable[[], Report]:
+        """The counters after the work queued so far. Calling that waits for no later work."""
+        copy = self.tensor.to("cpu", non_blocking=True, copy=True)
+        device = self.tensor.device
+        copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+        def report() -> Report:
+            if copied is not None:
+                copied.synchronize()
+            raw = struct_type("Status").from_address(copy.data_ptr())
+            return Report(raw.loss, raw.most_pairs, bool(raw.overflowed), raw.completed_steps)
+
+        return report
 
     def clear(self) -> None:
         self.tensor.zero_()
@@ -51,17 +66,23 @@ class Status:
 class Blender(Protocol):
     """Sorts splats into tiles and blends them. It holds what the backward pass needs."""
 
-    def prepare(self, count: int, width: int, height: int, channels: int, pairs: int = 0) -> None:
-        """Make room for a frame of this size, and for at least `pairs` (tile, splat) pairs."""
+    def prepare(self, frame: Arguments, pairs: int = 0, playback: bool = False) -> None:
+        """Make room for these BlendArguments, and for at least `pairs` (tile, splat) pairs."""
 
-    def blend(self, arguments: Arguments, status: Status) -> None:
-        """If the pairs do not fit, this sets `status`'s overflow flag and the image is void."""
+    def count_pairs(self, frame: Arguments, status: Status) -> None:
+        """Comes before each forward pass, and says early whether that will be void.
+
+        If the pairs do not fit, this sets `status`'s overflow flag, and no splat is blended.
+        """
+
+    def blend(self, arguments: Arguments) -> None:
+        """The forward pass."""
 
     def blend_backward(self, arguments: Arguments) -> None:
         """The backward pass of the latest `blend`."""
 
-    def play(self, arguments: Arguments, status: Status) -> None:
-        """As `blend`, but of RGB alone, less exactly, and with no backward pass."""
+    def play(self, arguments: Arguments) -> None:
+        """As `blend`, prepared for playback: RGB alone, less exactly, with no backward pass."""
 
     def blend_tangent(self, arguments: Arguments) -> None:
         """How the latest `blend`, which must be RGB, changes with its splats."""
@@ -69,7 +90,7 @@ class Blender(Protocol):
     def blend_curvature(self, arguments: Arguments) -> None:
         """Each splat's block of JᵀWJ for the latest `blend`, which must be RGB."""
 
-    def blend_surfels(self, arguments: Arguments, status: Status) -> None:
+    def blend_surfels(self, arguments: Arguments) -> None:
         """As `blend`, for 2D Gaussians."""
 
     def blend_surfels_backward(self, arguments: Arguments) -> None:

@@ -71,16 +71,19 @@ class CpuBlender:
     def __init__(self, module: Any) -> None:
         self._lists = module.TileLists()
 
-    def prepare(self, count: int, width: int, height: int, channels: int, pairs: int = 0) -> None:
+    def prepare(self, frame: Arguments, pairs: int = 0, playback: bool = False) -> None:
         pass
 
-    def blend(self, arguments: Arguments, status: Status) -> None:
+    def count_pairs(self, frame: Arguments, status: Status) -> None:
+        pass
+
+    def blend(self, arguments: Arguments) -> None:
         _call(self._lists.blend, arguments)
 
     def blend_backward(self, arguments: Arguments) -> None:
         _call(self._lists.blend_backward, arguments)
 
-    def play(self, arguments: Arguments, status: Status) -> None:
+    def play(self, arguments: Arguments) -> None:
         _call(self._lists.play, arguments)
 
     def blend_tangent(self, arguments: Arguments) -> None:
@@ -89,7 +92,7 @@ class CpuBlender:
     def blend_curvature(self, arguments: Arguments) -> None:
         _call(self._lists.blend_curvature, arguments)
 
-    def blend_surfels(self, arguments: Arguments, status: Status) -> None:
+    def blend_surfels(self, arguments: Arguments) -> None:
         _call(self._lists.blend_surfels, arguments)
 
     def blend_surfels_backward(self, arguments: Arguments) -> None:

@@ -31,7 +31,6 @@ class Player:
         if not can_play(model):
             cause = "draws only plain splats and lite clips"
             raise InputError("Player", cause, "Draw this model with splatkit.render")
-        self._offset = model.offset
         moves = painter_of(model).draw is draw_clip and clip.is_clip(model)
         source = ClipSource(model) if moves else StillSource(model)
         color = background_color(model, background).detach()
@@ -43,8 +42,7 @@ class Player:
         if not isinstance(camera, Camera):
             cause = f"was given a {type(camera).__name__}"
             raise InputError("Player.draw", cause, "Pass one splatkit.Camera")
-        local = camera.with_origin(self._offset) if any(self._offset) else camera
-        return self._playback.draw(local).clone()
+        return self._playback.draw(camera)
 
 
 def can_play(model: object) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,12 +18,10 @@ from splatkit.core.errors import InputError
 from splatkit.kernels.arguments import Arguments
 from splatkit.kernels.backend import Blender, Status, backend_for
 from splatkit.raster import structs
+from splatkit.raster.buffers import Buffers
 from splatkit.raster.project import Splats
 
 Depth = Literal["expected", "accumulated", "median"]
-
-# Blenders own large buffers, so a few idle ones are kept for each back end and CUDA stream.
-_idle_blenders: defaultdict[object, deque[Blender]] = defaultdict(lambda: deque(maxlen=4))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +99,7 @@ def blend_here(
     features = structs.kernel_input("features", splats.features, device)
     summed_depth = depth in ("expected", "accumulated") or count == 0
     if background is not None:
-        background = torch.nn.functional.pad(background.to(rows), (0, int(summed_depth)))
+        background = _padded_background(background, count + summed_depth, device)
     request = _Request(
         splats.height, splats.width, summed_depth, depth == "median", report_absolute
     )
@@ -111,6 +109,13 @@ def blend_here(
         depths = torch.nn.functional.pad(splats.depths, (0, 1))
         return Blended(image[..., :count], alpha, depths[median_splats.long()])
     return split_depth(image, alpha, count, depth)
+
+
+def _padded_background(background: Tensor, channels: int, device: torch.device) -> Tensor:
+    """Depth has none. A blocking upload would wait for the frame before."""
+    if len(background) < channels:
+        background = torch.constant_pad_nd(background, (0, channels - len(background)))
+    return background.to(device, torch.float32, non_blocking=background.is_cpu).contiguous()
 
 
 def split_depth(image: Tensor, alpha: Tensor, count: int, depth: Depth | None) -> Blended:
@@ -125,18 +130,26 @@ def split_depth(image: Tensor, alpha: Tensor, count: int, depth: Depth | None) -
     )
 
 
-def blend_whole(blender: Blender, arguments: Arguments, status: Status) -> None:
-    """Blend, wait to see whether the splats fitted, and if not make room and blend again."""
+def blend_whole(
+    blender: Blender, arguments: Arguments, status: Status, playback: bool = False
+) -> None:
+    """Blend, and if the splats did not fit, make room and blend again.
+
+    That is known before they are sorted, so the host goes on while the device blends.
+    """
     surfels = arguments.struct_name == "BlendSurfelsArguments"
-    frame = arguments.struct.frame if surfels else arguments.struct
-    run = blender.blend_surfels if surfels else blender.blend
-    size = frame.count, frame.width, frame.height, frame.feature_count + frame.with_depth
-    blender.prepare(*size)
-    run(arguments, status)
-    if (report := status.read()).overflowed:
+    frame = arguments.values["frame"] if surfels else arguments
+    forward = blender.play if playback else blender.blend_surfels if surfels else blender.blend
+    pairs = 0
+    while True:
+        blender.prepare(frame, pairs, playback)
+        blender.count_pairs(frame, status)
+        counted = status.read_later()
+        forward(arguments)
+        if not (report := counted()).overflowed:
+            return
         status.clear()
-        blender.prepare(*size, pairs=report.most_pairs)
-        run(arguments, status)
+        pairs = report.most_pairs
 
 
 def _check(splats: Splats, background: Tensor | None, depth: Depth | None) -> None:
@@ -167,18 +180,33 @@ class _Request:
     report_absolute: Callable[[Tensor], None] | None
 
 
-class Lease:
-    """A blender, until the graph that may still need its lists is dropped."""
+class Workspace:
+    """What one frame at a time is blended in."""
 
     def __init__(self, device: torch.device) -> None:
-        backend = backend_for(device)
+        self.blender, self.status = backend_for(device).blender(), Status(device)
+        self.buffers = Buffers(device)
+
+
+class Workspaces:
+    """They own large buffers, so a few idle ones are kept for each back end and CUDA stream."""
+
+    def __init__(self) -> None:
+        self._idle: dict[object, deque[Workspace]] = {}
+
+    def lend(self, device: torch.device, borrower: object) -> Workspace:
+        """One that nobody else uses for as long as `borrower` lives."""
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-        idle = _idle_blenders[backend, stream]
+        idle = self._idle.setdefault((backend_for(device), stream), deque(maxlen=4))
         try:
-            self.blender = idle.pop()
+            workspace = idle.pop()
         except IndexError:
-            self.blender = backend.blender()
-        weakref.finalize(self, idle.append, self.blender)
+            workspace = Workspace(device)
+        weakref.finalize(borrower, idle.append, workspace)
+        return workspace
+
+
+workspaces = Workspaces()
 
 
 class _Blend(torch.autograd.Function):
@@ -191,8 +219,10 @@ class _Blend(torch.autograd.Function):
         alpha = rows.new_empty(size)
         median_splats = rows.new_empty(size, dtype=torch.int32) if request.median else None
         arguments = structs.blend_arguments(rows, features, background, image, alpha, median_splats)
-        ctx.lease, ctx.request = Lease(rows.device), request
-        blend_whole(ctx.lease.blender, arguments, Status(rows.device))
+        # The backward pass needs the lists, so they stay with the graph, which holds the request.
+        workspace = workspaces.lend(rows.device, request)
+        ctx.blender, ctx.request = workspace.blender, request
+        blend_whole(workspace.blender, arguments, workspace.status)
         ctx.save_for_backward(rows, features, background, image, alpha)
         return image, alpha, median_splats
 
@@ -212,7 +242,7 @@ class _Blend(torch.autograd.Function):
             feature_gradients=d_features,
             absolute_gradients=absolute,
         )
-        ctx.lease.blender.blend_backward(arguments)
+        ctx.blender.blend_backward(arguments)
         if report_absolute:
             report_absolute(absolute)
         d_background = None

@@ -19,7 +19,9 @@ class Buffers:
         count = math.prod(shape)
         if name not in self._held or len(self._held[name]) < count:
             headroom = 1 if self._held.pop(name, None) is None else _HEADROOM
-            self._held[name] = torch.empty(int(count * headroom), device=self.device)
+            self._held[name] = torch.empty(
+                int(count * headroom), dtype=torch.float32, device=self.device
+            )
         return self._held[name][:count].view(shape)
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import torch
@@ -12,8 +11,9 @@ from splatkit.core import clip
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.kernels.backend import Status, backend_for
+from splatkit.kernels.backend import backend_for
 from splatkit.raster import spacetime, structs
+from splatkit.raster.blend import Workspaces, blend_whole
 
 _ROWS_AT_ONCE = 1 << 18
 
@@ -21,44 +21,42 @@ _ROWS_AT_ONCE = 1 << 18
 class Source(Protocol):
     """A model, made ready to be projected many times."""
 
-    count: int
+    def count(self, camera: Camera) -> int:
+        """How many splats it has for this camera."""
 
     def state(self, camera: Camera) -> Tensor:
-        """On the host, the bytes that tell its kernel of the camera."""
-
-    def part(self, camera: Camera) -> Hashable:
-        """The same for all cameras that `projection` gives the same rows for."""
+        """On the host, the bytes that tell its kernel of a camera in world coordinates."""
 
     def projection(
         self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
-    ) -> tuple[str, Arguments, int]:
-        """The operation that fills `splats` and `colors`, its arguments, and how many it fills."""
+    ) -> tuple[str, Arguments]:
+        """The operation that fills `splats` and `colors`, and its arguments."""
 
 
 class StillSource:
     """Geometry stays as it is, so splats and their order are those of `render`."""
 
     def __init__(self, model: Gaussians) -> None:
-        self.count = len(model)
+        self._offset = model.offset
         self._settings = structs.ProjectionSettings(model.sh_degree, model.antialiased)
         columns = model.means, model.log_scales, model.quaternions, model.opacity_logits
         self._geometry = [_copy(column) for column in columns]
         self._harmonics, is_finite = _packed_harmonics(model)
         self._geometry[-1].masked_fill_(~is_finite, -torch.inf)
 
-    def state(self, camera: Camera) -> Tensor:
-        return structs.camera_state(camera)
+    def count(self, camera: Camera) -> int:
+        return len(self._harmonics)
 
-    def part(self, camera: Camera) -> None:
-        return None
+    def state(self, camera: Camera) -> Tensor:
+        return structs.camera_state(camera, self._offset)
 
     def projection(
         self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
-    ) -> tuple[str, Arguments, int]:
+    ) -> tuple[str, Arguments]:
         columns = [*self._geometry, None, None]
         project = structs.project_arguments(columns, camera, state, self._settings, splats, colors)
         packed = Arguments("ProjectPackedArguments", project=project, harmonics=self._harmonics)
-        return "project_packed", packed, self.count
+        return "project_packed", packed
 
 
 def _packed_harmonics(model: Gaussians) -> tuple[Tensor, Tensor]:
@@ -76,33 +74,33 @@ def _packed_harmonics(model: Gaussians) -> tuple[Tensor, Tensor]:
 
 
 class ClipSource:
-    """A lite clip. Each interval of its masks has rows, and so a graph, of its own."""
+    """A lite clip. Only the rows that its masks allow at the camera's time are projected."""
 
     def __init__(self, model: Gaussians) -> None:
         clip.check(model)
-        self.count, self._antialiased = len(model), model.antialiased
+        self._offset, self._antialiased = model.offset, model.antialiased
         self._columns = [_copy(model.columns()[name]) for name in spacetime.COLUMNS]
-        masks = model.extras.get(clip.MASK)
-        self._masks = None if masks is None else masks.clone()
-        self._intervals = 1 if masks is None else int(model.shared[clip.INTERVALS])
+        self._active: list[Tensor | None] = [None]
+        if (masks := model.extras.get(clip.MASK)) is not None:
+            intervals = range(int(model.shared[clip.INTERVALS]))
+            self._active = [clip.active_in(masks, each).nonzero()[:, 0].int() for each in intervals]
+
+    def count(self, camera: Camera) -> int:
+        rows = self._rows(camera)
+        return len(self._columns[0] if rows is None else rows)
 
     def state(self, camera: Camera) -> Tensor:
-        return spacetime.moment_state(camera)
-
-    def part(self, camera: Camera) -> int:
-        return clip.interval_at(camera.time or 0.0, self._intervals)
+        return spacetime.moment_state(camera, self._offset)
 
     def projection(
         self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
-    ) -> tuple[str, Arguments, int]:
-        rows, count = None, self.count
-        if self._masks is not None:
-            rows = clip.active_in(self._masks, self.part(camera)).nonzero()[:, 0].int()
-            count = len(rows)
-        arguments = spacetime.clip_arguments(
-            camera, state, self._antialiased, rows, self._columns, splats[:count], colors[:count]
+    ) -> tuple[str, Arguments]:
+        return "project_clip", spacetime.clip_arguments(
+            camera, state, self._antialiased, self._rows(camera), self._columns, splats, colors
         )
-        return "project_clip", arguments, count
+
+    def _rows(self, camera: Camera) -> Tensor | None:
+        return self._active[clip.interval_at(camera.time or 0.0, len(self._active))]
 
 
 def _copy(column: Tensor) -> Tensor:
@@ -110,56 +108,24 @@ def _copy(column: Tensor) -> Tensor:
 
 
 class Playback:
-    """On a GPU a frame is one upload and one graph. A change of size or lens makes a new graph."""
+    """Any number of threads may draw at once: each borrows buffers of its own."""
 
     def __init__(self, source: Source, background: Tensor) -> None:
         """`background` is [3], float32, and on the model's device."""
-        self._source, self._background, device = source, background, background.device
-        self._backend, self._status = backend_for(device), Status(device)
-        self._blender = self._backend.blender()
-        self._splats = background.new_empty(source.count, structs.SPLAT_FLOATS)
-        self._colors = background.new_empty(source.count, 3)
-        self._shape: tuple[int, int, str] | None = None
-        self._frames: dict[Hashable, tuple[int, Callable[[], None]]] = {}
+        self._source, self._background = source, background
+        self._backend, self._workspaces = backend_for(background.device), Workspaces()
 
     def draw(self, camera: Camera) -> Tensor:
-        """RGB, in a buffer that the next call overwrites."""
-        state, part = self._source.state(camera), self._source.part(camera)
-        if (shape := (camera.height, camera.width, camera.lens)) != self._shape:
-            self._shape = None  # until all is there, in case memory runs out
-            self._image = self._colors.new_empty(*shape[:2], 3)
-            self._alpha = self._colors.new_empty(shape[:2])
-            self._state = torch.empty_like(state, device=self._image.device)
-            self._make_room(camera, 0)
-            self._shape = shape
-        self._state.copy_(state, non_blocking=True)
-        while True:
-            if part not in self._frames:
-                self._frames[part] = self._captured(camera)
-            count, replay = self._frames[part]
-            self._blender.prepare(count, camera.width, camera.height, 3)
-            replay()
-            if not (report := self._status.read()).overflowed:
-                return self._image
-            self._make_room(camera, report.most_pairs)
-
-    def _make_room(self, camera: Camera, pairs: int) -> None:
-        self._frames.clear()
-        self._status.clear()
-        self._blender.prepare(self._source.count, camera.width, camera.height, 3, pairs)
-
-    def _captured(self, camera: Camera) -> tuple[int, Callable[[], None]]:
-        name, project, count = self._source.projection(
-            camera, self._state, self._splats, self._colors
+        """RGB [H, W, 3]."""
+        source, size = self._source, (camera.height, camera.width)
+        state = source.state(camera).to(self._background.device, non_blocking=True)
+        workspace = self._workspaces.lend(state.device, state)
+        buffer, count = workspace.buffers, source.count(camera)
+        splats, colors = buffer("splats", count, structs.SPLAT_FLOATS), buffer("colors", count, 3)
+        self._backend.run(*source.projection(camera, state, splats, colors))
+        image = self._background.new_empty(*size, 3)
+        frame = structs.blend_arguments(
+            splats, colors, self._background, image, buffer("alpha", *size)
         )
-        blend = structs.blend_arguments(
-            self._splats[:count], self._colors[:count], self._background, self._image, self._alpha
-        )
-        backend, blender, status = self._backend, self._blender, self._status
-
-        def work() -> None:
-            backend.run(name, project)
-            blender.play(blend, status)
-
-        blender.prepare(count, camera.width, camera.height, 3)
-        return count, backend.capture(work)
+        blend_whole(workspace.blender, frame, workspace.status, playback=True)
+        return image

@@ -40,10 +40,10 @@ def project_clip(model: Gaussians, camera: Camera, rows: Tensor | None = None) -
     return Splats(splats, colors, camera.width, camera.height)
 
 
-def moment_state(camera: Camera) -> Tensor:
+def moment_state(camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0)) -> Tensor:
     """The bytes of a CameraState and then of the time, on the host."""
     time = torch.tensor([camera.time or 0.0], dtype=torch.float32).view(torch.uint8)
-    return torch.cat([structs.camera_state(camera), time])
+    return torch.cat([structs.camera_state(camera, origin), time])
 
 
 def clip_arguments(

@@ -139,13 +139,13 @@ class FusedStep:
 
         def work() -> None:
             backend.project(project)
-            blender.blend(blend, status)
+            blender.count_pairs(blend, status)
+            blender.blend(blend)
             backend.photometric_loss(loss)
             blender.blend_backward(blend_backward)
             backend.update(update)
 
-        frame = blend.struct
-        blender.prepare(frame.count, frame.width, frame.height, 3, int(self._pairs * _HEADROOM))
+        blender.prepare(blend, int(self._pairs * _HEADROOM))
         is_kept = any(kept is pipeline for kept in self._pipelines.values())
         return backend.capture(work) if is_kept else work
 

@@ -45,9 +45,11 @@ def aligned_rows(rows: Tensor) -> Tensor:
     return rows.clone() if rows.data_ptr() % 16 else rows
 
 
-def camera_state(camera: Camera) -> Tensor:
-    """The bytes of a CameraState, on the host."""
-    pose = camera.world_to_camera.detach().cpu().numpy().astype(np.float64)
+def camera_state(camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0)) -> Tensor:
+    """The bytes of a CameraState, on the host, for a model that is stored less `origin`."""
+    pose = np.array(camera.world_to_camera.tolist())
+    if any(origin):
+        pose[:3, 3] += pose[:3, :3] @ origin
     (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
     return Arguments(
         "CameraState",

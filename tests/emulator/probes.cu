@@ -1,23 +1,24 @@
 // Small kernels that try the built-ins. With -DFAULT=1 most of them make one classic mistake.
 
-#include "arguments/sort.h"
+#include "arguments/tiles.h"
 #include "device.cuh"
 
+// Any struct would do: they use `ranges` and `keys` as arrays of integers.
 #define PROBE(name) \
-  extern "C" __global__ void __launch_bounds__(4 * (WARP_SIZE)) name(PrefixSumArguments args)
+  extern "C" __global__ void __launch_bounds__(4 * (WARP_SIZE)) name(SortedPairs args)
 
 PROBE(reverse_in_block) {
   __shared__ int staged[128];
   staged[threadIdx.x] = threadIdx.x;
   if (!FAULT) __syncthreads();
-  args.values[threadIdx.x] = staged[127 - threadIdx.x];
+  args.ranges[threadIdx.x] = staged[127 - threadIdx.x];
 }
 
 PROBE(reverse_in_warp) {
   __shared__ int staged[128];
   staged[threadIdx.x] = threadIdx.x;
   if (!FAULT) __syncwarp();
-  args.values[threadIdx.x] = staged[threadIdx.x ^ 31];
+  args.ranges[threadIdx.x] = staged[threadIdx.x ^ 31];
 }
 
 template <typename T>
@@ -30,9 +31,9 @@ __device__ T count_threads() {
   return count;
 }
 
-PROBE(count_in_shared) { args.values[blockIdx.x] = __float_as_int(count_threads<float>()); }
+PROBE(count_in_shared) { args.ranges[blockIdx.x] = __float_as_int(count_threads<float>()); }
 
-PROBE(fill) { args.values[threadIdx.x + FAULT] = 1; }
+PROBE(fill) { args.ranges[threadIdx.x + FAULT] = 1; }
 
 PROBE(index_shared) {
   __shared__ int staged[128];
@@ -40,17 +41,17 @@ PROBE(index_shared) {
 }
 
 PROBE(load_vector) {
-  const float4 vector = *reinterpret_cast<const float4*>(args.values + 4 + FAULT);
-  args.total[0] = vector.x + vector.w;
+  const float4 vector = *reinterpret_cast<const float4*>(args.ranges + 4 + FAULT);
+  args.keys[0] = vector.x + vector.w;
 }
 
 PROBE(copy_vector) {
-  *reinterpret_cast<int2*>(args.values + FAULT) = *reinterpret_cast<int2*>(args.values + 8);
+  *reinterpret_cast<int2*>(args.ranges + FAULT) = *reinterpret_cast<int2*>(args.ranges + 8);
 }
 
-PROBE(follow_null) { *(FAULT ? args.block_sums : args.total) = 1; }
+PROBE(follow_null) { *(FAULT ? args.stops : args.ranges) = 1; }
 
-PROBE(shift_mask) { args.values[threadIdx.x] = 1u << (lane_index() + FAULT); }
+PROBE(shift_mask) { args.ranges[threadIdx.x] = 1u << (lane_index() + FAULT); }
 
 PROBE(skip_barrier) {
   if (!FAULT || threadIdx.x < 64) __syncthreads();
@@ -65,7 +66,7 @@ PROBE(split_barrier) {
 }
 
 PROBE(vote_in_branch) {
-  if (lane_index() < 16) args.values[threadIdx.x] = __ballot_sync(FAULT ? FULL_WARP : 0xffff, 1);
+  if (lane_index() < 16) args.ranges[threadIdx.x] = __ballot_sync(FAULT ? FULL_WARP : 0xffff, 1);
   __syncthreads();
 }
 
@@ -73,14 +74,14 @@ PROBE(leave_own_mask) { __syncwarp(FAULT ? 0xffff : FULL_WARP); }
 
 PROBE(read_exited_lane) {
   if (lane_index() >= 16) return;
-  args.values[threadIdx.x] = __shfl_sync(FULL_WARP, 1, 15 + FAULT);
+  args.ranges[threadIdx.x] = __shfl_sync(FULL_WARP, 1, 15 + FAULT);
 }
 
 PROBE(take_tickets) {
   const int block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
   const int thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
-  const int ticket = atomicAdd(reinterpret_cast<unsigned long long*>(args.total), 1ull);
-  args.values[ticket] = block * blockDim.x * blockDim.y * blockDim.z + thread;
+  const int ticket = atomicAdd(args.keys, 1ull);
+  args.ranges[ticket] = block * blockDim.x * blockDim.y * blockDim.z + thread;
 }
 
 // One row of 64 results for each built-in.
@@ -106,6 +107,6 @@ PROBE(cooperate) {
       __float2int_rn(fast_reciprocal(1.0f / (thread + 1))),
       __uint_as_float(0x00800000u + thread) * 0.5f == 0.0f,
   };
-  int* row = args.values + thread;
+  int* row = args.ranges + thread;
   for (int result : results) *row = result, row += 64;
 }

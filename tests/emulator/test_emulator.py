@@ -21,11 +21,14 @@ def probe(name, fault=False):
     return Kernel(PROBES, name, (("FAULT", int(fault)),))
 
 
+def blank(struct, **given):
+    fields = _declarations()[struct].items()
+    return Arguments(struct, **{name: None if f.is_pointer else 0 for name, f in fields} | given)
+
+
 def arguments_for(values):
-    total = torch.zeros(1, dtype=torch.int64, device=values.device)
-    return Arguments(
-        "PrefixSumArguments", values=values, count=None, block_sums=None, total=total, capacity=0
-    )
+    keys = torch.zeros(1, dtype=torch.int64, device=values.device)
+    return blank("SortedPairs", ranges=values, keys=keys)
 
 
 def run(name, fault=False, grid=1, block=128, size=128, driver=None):
@@ -130,10 +133,8 @@ def test_invalid_launches(grid, block, message):
 def test_the_wrong_kernel_struct_or_device():
     with pytest.raises(KernelFault, match="no such kernel"):
         run("absent")
-    fields = _declarations()["RadixPassArguments"]
-    blank = {name: None if field.is_pointer else 0 for name, field in fields.items()}
-    with pytest.raises(KernelFault, match="takes PrefixSumArguments"):
-        EmulatedDriver().launch(probe("fill"), 1, 1, Arguments("RadixPassArguments", **blank))
+    with pytest.raises(KernelFault, match="takes SortedPairs"):
+        EmulatedDriver().launch(probe("fill"), 1, 1, blank("BlendArguments"))
     with pytest.raises(TypeError, match="cannot reach a tensor on meta"):
         EmulatedDriver().zero(torch.empty(4, device="meta"))
     with pytest.raises(TypeError, match="contiguous"):
@@ -153,7 +154,7 @@ def test_capture_runs_nothing_until_replayed(make_driver):
 
     def work():
         arguments = arguments_for(values)
-        kept.append(weakref.ref(arguments.values["total"]))
+        kept.append(weakref.ref(arguments.values["keys"]))
         driver.zero(values[2:6])
         driver.launch(probe("fill"), 1, 3, arguments)
 

@@ -52,6 +52,8 @@ def test_a_bad_row_harms_no_other(device, column, poison):
     getattr(model, column).view(40, -1)[bad, 0] = poison
     frame, gradients, pose = rendered_with_gradients(model, camera, device)
     assert frame.rgb.isfinite().all() and frame.depth.isfinite().all()
+    assert (frame.alpha >= splatkit.render(model[~bad].to(device), camera).alpha - 1e-3).all()
+    assert frame.alpha.mean() > 0.05
     if column.startswith("sh") and poison == 1e38:
         return  # A finite colour is drawn, however bright, and this test's loss overflows.
     assert pose.isfinite().all() and all(g.isfinite().all() for g in gradients.values())
@@ -84,8 +86,9 @@ def test_overflow_is_flagged_and_then_drops_nothing(device):
     image, alpha = torch.empty(128, 160, 3, device=device), torch.empty(128, 160, device=device)
     arguments = structs.blend_arguments(splats.rows, splats.features, None, image, alpha)
     blender, status = backend_for(device).blender(), Status(device)
-    blender.prepare(30, 160, 128, 3)
-    blender.blend(arguments, status)
+    blender.prepare(arguments)
+    blender.count_pairs(arguments, status)
+    blender.blend(arguments)
     assert status.read().overflowed != isinstance(blender, CpuBlender)
 
     blend_whole(backend_for(device).blender(), arguments, Status(device))

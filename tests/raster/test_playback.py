@@ -1,12 +1,14 @@
 import dataclasses
 import math
-from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import splatkit
 from splatkit.kernels.backend import substitute_backend
+from splatkit.kernels.cuda.blender import CudaBlender
+from splatkit.raster.blend import Workspaces
 from splatkit.raster.checks import sample_camera, sample_model
 from tests.conftest import host_backend
 
@@ -77,7 +79,8 @@ def test_rows_that_are_not_finite_are_left_out_and_huge_colours_stay_finite(devi
     model.sh0[0, 0], model.sh_rest[1, 2, 0], model.means[2, 0] = math.nan, math.inf, math.nan
     assert_plays(model.to(device), sample_camera())
     model.sh0[3:], model.sh_rest[3:] = 1e7, 1e7
-    assert splatkit.Player(model.to(device)).draw(sample_camera()).isfinite().all()
+    rgb = splatkit.Player(model.to(device)).draw(sample_camera())
+    assert rgb.isfinite().all() and rgb.max() > 1000
 
 
 def test_an_empty_model_shows_the_background(device):
@@ -93,7 +96,7 @@ def test_what_it_cannot_draw_is_refused():
 
 
 def test_inference_mode_and_the_default_dtype_leave_no_mark(device, monkeypatch):
-    monkeypatch.setattr("splatkit.raster.blend._idle_blenders", defaultdict(deque))
+    monkeypatch.setattr("splatkit.raster.blend.workspaces", Workspaces())
     model, camera = sample_model(30).to(device), sample_camera()
     torch.set_default_dtype(torch.float64)
     try:
@@ -106,16 +109,29 @@ def test_inference_mode_and_the_default_dtype_leave_no_mark(device, monkeypatch)
     assert_plays(model, camera, player)
 
 
-def test_it_goes_on_after_memory_ran_out(monkeypatch):
-    def run_out(*_):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("buffer", ["counters", "keys", "entries"])
+def test_it_goes_on_after_memory_ran_out(monkeypatch, buffer):
+    allocate = CudaBlender._buffer
 
-    model, large = sample_model(30), sample_camera(400, 200)
+    def run_out(self, name, *size):
+        if name == buffer:
+            del self._buffers[name]
+            raise torch.OutOfMemoryError
+        return allocate(self, name, *size)
+
+    model = sample_model(30)
     with substitute_backend("cpu", host_backend("emulated")):
         player = splatkit.Player(model)
         player.draw(sample_camera())
         with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-            patch.setattr("splatkit.kernels.cuda.blender.RadixSort", run_out)
-            player._playback._make_room(large, 10_000)
-    assert_plays(model, sample_camera(), player)
-    assert player._playback._blender._tile_sort.capacity == player._playback._blender._pair_capacity
+            patch.setattr(CudaBlender, "_buffer", run_out)
+            player.draw(sample_camera(400, 200))
+        assert_plays(model, sample_camera(), player)
+
+
+def test_threads_may_share_a_player(device):
+    player = splatkit.Player(sample_model(300).to(device))
+    cameras = [sample_camera(20 + 17 * n, 70 - 9 * n) for n in range(4)]
+    expected = [player.draw(camera) for camera in cameras]
+    with ThreadPoolExecutor(3) as pool:
+        assert all(map(torch.equal, pool.map(player.draw, cameras * 6), expected * 6))

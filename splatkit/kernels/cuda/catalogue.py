@@ -1,5 +1,6 @@
 """The rasterizer's CUDA kernels, and how each is specialised."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -7,14 +8,12 @@ from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.kernels.arguments import constant
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.kernels.cuda.families import families
-from splatkit.kernels.cuda.sort import PrefixSum, RadixSort
 
 ADAM = Kernel("adam.cu", "adam")
 FIND_SPANS = Kernel("spans.cu", "find_spans")
 PERTURB = Kernel("perturb.cu", "perturb")
 MEASURE_LOSS = Kernel("loss.cu", "measure_loss")
 DIFFERENTIATE_LOSS = Kernel("loss.cu", "differentiate_loss")
-MARK_PATCHES = Kernel("playback.cu", "mark_patches")
 PLAY = Kernel("playback.cu", "play")
 
 # What splats are sorted into, as a width and a height: for `blend`, and for `play`.
@@ -23,17 +22,19 @@ REGION = constant("REGION_WIDTH"), constant("REGION_HEIGHT")
 
 
 class Binning(NamedTuple):
-    count_tiles: Kernel
-    list_visible: Kernel
-    order_tile_counts: Kernel
+    count_pairs: Kernel
+    allocate_lists: Kernel
     emit_pairs: Kernel
-    find_tile_ranges: Kernel
+    sort_runs: Kernel
+    merge_long_lists: Kernel
+    merge_runs: Kernel
 
 
 @cache
 def binning(tile: tuple[int, int]) -> Binning:
     defines = ("BIN_WIDTH", tile[0]), ("BIN_HEIGHT", tile[1])
-    return Binning(*(Kernel("binning.cu", name, defines) for name in Binning._fields))
+    sources = 3 * ["binning.cu"] + 3 * ["sorting.cu"]
+    return Binning(*(Kernel(*each, defines) for each in zip(sources, Binning._fields, strict=True)))
 
 
 def project(sh_degree: int) -> Kernel:
@@ -71,6 +72,10 @@ def blend_backward(features: int, with_depth: bool, absolute: bool) -> Kernel:
     return Kernel("blend_backward.cu", "blend_backward", defines)
 
 
+def clear_gradients(features: int, with_depth: bool, absolute: bool) -> Kernel:
+    return replace(blend_backward(features, with_depth, absolute), name="clear_gradients")
+
+
 def blend_tangent() -> Kernel:
     return Kernel("blend_jacobian.cu", "blend_tangent", _channel_defines(3, False))
 
@@ -82,7 +87,7 @@ def blend_curvature() -> Kernel:
 def representative_kernels() -> list[Kernel]:
     """Every kernel, in the specialisations that training and rendering use and a few others."""
     kernels = [value for value in globals().values() if isinstance(value, Kernel)]
-    kernels += [*PrefixSum.KERNELS, *RadixSort.KERNELS, blend_tangent(), blend_curvature()]
+    kernels += [blend_tangent(), blend_curvature()]
     kernels += [*binning(TILE), *binning(REGION)]
     for degree in (0, MAX_SH_DEGREE):
         kernels += [project_tangent(degree), project_curvature(degree)]
@@ -95,7 +100,7 @@ def representative_kernels() -> list[Kernel]:
         (0, True, False),
         (32, True, False),
     ):
-        kernels += [blend(*channels), blend_backward(*channels)]
+        kernels += [blend(*channels), blend_backward(*channels), clear_gradients(*channels)]
     return kernels + [each for family in families() for each in family.representative_kernels()]
 
 

@@ -1,9 +1,10 @@
 """What launch code sees of a GPU. The tests' emulator offers the same on the CPU."""
 
+import copy
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -11,6 +12,11 @@ from torch import Tensor
 from splatkit.kernels.arguments import Arguments
 
 Size = int | tuple[int, ...]
+# For each recent run of commands: how often it has come, or the graph that it has become.
+Repeats = dict[Hashable, int | Callable[[], None]]
+
+_MOST_REPEATS = 32
+_RUNS_BEFORE_A_GRAPH = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,13 @@ class Driver(Protocol):
         The replay keeps alive every tensor it uses.
         """
 
+    def repeat(self, work: Callable[[], None], repeats: Repeats) -> None:
+        """Do `work` now, as one graph if it queues the very commands that it has lately.
+
+        That is usual in a loop, where torch hands out the same addresses again. `repeats` is the
+        caller's memory of that, and keeps alive no tensor that a kernel is given.
+        """
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -45,10 +58,24 @@ class Launch:
     arguments: Arguments
     struct: bytes  # the arguments as they were when queued
 
+    def identity(self) -> Hashable:
+        return self.kernel, self.grid, self.block, self.struct
+
+    def without_tensors(self) -> "Launch":
+        arguments = copy.copy(self.arguments)
+        arguments.values = {}
+        return replace(self, arguments=arguments)
+
 
 @dataclass(frozen=True)
 class Zero:
     tensor: Tensor
+
+    def identity(self) -> Hashable:
+        return self.tensor.data_ptr(), self.tensor.nbytes
+
+    def without_tensors(self) -> "Zero":
+        return self
 
 
 Command = Launch | Zero
@@ -68,8 +95,7 @@ class CommandDriver(ABC):
         grid, block = _three_axes(grid), _three_axes(block)
         if 0 in grid:
             return
-        for tensor in arguments.tensors():
-            self._check_reachable(kernel.name, tensor)
+        self._check_arguments(kernel.name, arguments)
         self._queue(Launch(kernel, grid, block, arguments, bytes(arguments.struct)))
 
     def zero(self, tensor: Tensor) -> None:
@@ -80,12 +106,7 @@ class CommandDriver(ABC):
             self._queue(Zero(tensor))
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        commands: list[Command] = []
-        outer, self._recording.commands = self._recording.commands, commands
-        try:
-            work()
-        finally:
-            self._recording.commands = outer
+        commands = self._record(work)
         run_all = self._bundle(commands)
 
         def replay() -> None:
@@ -95,6 +116,40 @@ class CommandDriver(ABC):
                 self._recording.commands.extend(commands)
 
         return replay
+
+    def repeat(self, work: Callable[[], None], repeats: Repeats) -> None:
+        if self._recording.commands is not None:
+            return work()
+        commands = self._record(work)
+        key = tuple(command.identity() for command in commands)
+        known = repeats.pop(key, 0)
+        if known == _RUNS_BEFORE_A_GRAPH:
+            known = self._bundle([command.without_tensors() for command in commands])
+        repeats[key] = known + 1 if isinstance(known, int) else known
+        if len(repeats) > _MOST_REPEATS:
+            del repeats[next(iter(repeats))]
+        if not isinstance(known, int):
+            return known()
+        for command in commands:
+            self._run(command)
+
+    def _record(self, work: Callable[[], None]) -> list[Command]:
+        commands: list[Command] = []
+        outer, self._recording.commands = self._recording.commands, commands
+        try:
+            work()
+        finally:
+            self._recording.commands = outer
+        return commands
+
+    def _check_arguments(self, user: str, arguments: Arguments) -> None:
+        if arguments.checked_for is not self:
+            for value in arguments.values.values():
+                if isinstance(value, Arguments):
+                    self._check_arguments(user, value)
+                elif isinstance(value, Tensor):
+                    self._check_reachable(user, value)
+            arguments.checked_for = self
 
     def _queue(self, command: Command) -> None:
         if self._recording.commands is None:

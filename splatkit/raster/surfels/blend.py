@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.kernels.backend import Status
-from splatkit.raster.blend import Lease, absolute_gradients_setter, blend_whole
+from splatkit.raster.blend import absolute_gradients_setter, blend_whole, workspaces
 from splatkit.raster.surfels.project import PLANE_FLOATS, Surfels
 
 DEPTH_CHANNELS = constant("DEPTH_CHANNELS")
@@ -74,8 +73,9 @@ class _Blend(torch.autograd.Function):
             with_depth=DEPTH_CHANNELS,
         )
         ctx.arguments = Arguments("BlendSurfelsArguments", frame=frame, splats=rows, planes=planes)
-        ctx.lease, ctx.report_absolute = Lease(rows.device), report_absolute
-        blend_whole(ctx.lease.blender, ctx.arguments, Status(rows.device))
+        workspace = workspaces.lend(rows.device, ctx.arguments)
+        ctx.blender, ctx.report_absolute = workspace.blender, report_absolute
+        blend_whole(workspace.blender, ctx.arguments, workspace.status)
         ctx.save_for_backward(features, sums, alpha)
         return sums, alpha, medians
 
@@ -91,7 +91,7 @@ class _Blend(torch.autograd.Function):
             alpha_gradients=d_alpha.contiguous(),
             sums=sums,
         )
-        ctx.lease.blender.blend_surfels_backward(arguments)
+        ctx.blender.blend_surfels_backward(arguments)
         d_shapes, absolute, d_depths, d_planes, _spare, d_features = sums.split(
             [6, 2, 1, PLANE_FLOATS, 1, channels], 1
         )

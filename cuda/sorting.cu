@@ -1,0 +1,126 @@
+// Sorts each tile's list by depth, and splats of equal depth by row. No two keys of a list are
+// equal, so a key's place in a merge is the number of keys below it, which each thread finds alone.
+//
+// A block sorts a run in shared memory, and then each key is ranked among its list's other runs.
+// That is quadratic in their number, so a very long list first has them merged into long runs.
+//
+// Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile.
+#include "arguments/playback.h"
+#include "lists.cuh"
+#include "math/footprint.h"
+#include "row_access.cuh"
+
+namespace {
+
+using Key = unsigned long long;
+constexpr Key LAST_KEY = ~0ull;
+static_assert(sizeof(Key) == sizeof(ListEntry), "a long list's keys wait where its entries go");
+
+MATH bool is_long(const Stretch& stretch) {
+  return stretch.list_end - stretch.list_begin > LONG_RUN_PAIRS;
+}
+
+MATH Key* spare_keys(const SortedPairs& pairs) { return reinterpret_cast<Key*>(pairs.entries); }
+
+// Merges runs of LENGTH in pairs until one is left, and returns where it is. Both arrays hold
+// LAST_KEY from `count` up to the next power of two.
+template <int LENGTH>
+MATH const Key* merge_in_block(Key* from, Key* to, int count) {
+  __syncthreads();
+  if constexpr (LENGTH < RUN_PAIRS) {
+    if (LENGTH < count) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < count; i += SORT_THREADS) {
+        const Key key = from[i], *other = from + ((i & -LENGTH) ^ LENGTH), *above = other;
+        UNROLL
+        for (int step = LENGTH / 2; step > 0; step /= 2) {
+          if (above[step - 1] < key) above += step;
+        }
+        to[(i & ~LENGTH) + int(above - other) + (*above < key)] = key;
+      }
+      return merge_in_block<2 * LENGTH>(to, from, count);
+    }
+  }
+  return from;
+}
+
+MATH int count_below(const Key* keys, int count, Key key) {
+  int below = 0;
+  for (int step = 1 << (31 - __clz(count)); step > 0; step >>= 1) {
+    if (below + step <= count && keys[below + step - 1] < key) below += step;
+  }
+  return below;
+}
+
+// Where the key at `position` belongs among the runs of `length` that lie from `begin` to `end`.
+MATH int merged_position(const Key* keys, int position, int begin, int end, int length) {
+  const Key key = keys[position];
+  int merged = begin;
+  for (int run = begin, next; run < end; run = next) {
+    next = min(end, (run & -length) + length);
+    merged += run <= position && position < next ? position - run
+                                                 : count_below(keys + run, next - run, key);
+  }
+  return merged;
+}
+
+MATH unsigned cells_reached(const BinArguments& args, int splat, int tile) {
+  constexpr int HEIGHT = BIN_WIDTH == TILE_SIZE ? CELL_HEIGHT : PLAY_CELL_SIZE;
+  constexpr int COLUMNS = BIN_WIDTH / CELL_WIDTH, ROWS = BIN_HEIGHT / HEIGHT;
+  static_assert(COLUMNS * ROWS <= 32, "a tile's cells must fit one word");
+  Footprint<float> footprint = footprint_of(load_splat(args.frame.splats, splat));
+  footprint.x -= tile % args.pairs.columns * BIN_WIDTH;
+  footprint.y -= tile / args.pairs.columns * BIN_HEIGHT;
+  const Outline<float> outline(footprint);
+  unsigned reached = 0;
+  UNROLL
+  for (int row = 0; row < ROWS; ++row) {
+    const Interval<float> cells = cells_within<CELL_WIDTH>(
+        outline.span(row * HEIGHT + 0.5f, (row + 1) * HEIGHT - 0.5f), BIN_WIDTH);
+    reached |= ((1u << int(cells.high)) - (1u << int(cells.low))) << row * COLUMNS;
+  }
+  return reached;
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(SORT_THREADS) sort_runs(BinArguments args) {
+  __shared__ Key first[RUN_PAIRS], second[RUN_PAIRS];
+  const SortedPairs& pairs = args.pairs;
+  const Stretch run = Stretch::between_cuts<RUN_PAIRS>(pairs);
+  const int count = run.end - run.begin;
+  if (count == 0) return;
+  for (int i = threadIdx.x; i < 1 << (32 - __clz(count - 1)); i += SORT_THREADS) {
+    first[i] = i < count ? pairs.keys[run.begin + i] : LAST_KEY;
+    second[i] = LAST_KEY;
+  }
+  const Key* sorted = merge_in_block<1>(first, second, count);
+  Key* to = (is_long(run) ? spare_keys(pairs) : pairs.keys) + run.begin;
+  for (int i = threadIdx.x; i < count; i += SORT_THREADS) to[i] = sorted[i];
+}
+
+// This kernel and the next have one thread per pair.
+extern "C" __global__ void __launch_bounds__(PIECE_PAIRS) merge_long_lists(BinArguments args) {
+  const SortedPairs& pairs = args.pairs;
+  static_assert(LONG_RUN_PAIRS >= 1 << (LENGTH_CLASSES - 2), "long lists are in the last class");
+  if (pairs.totals->tiles[LENGTH_CLASSES - 1] == 0) return;
+  const Stretch piece = Stretch::between_cuts<PIECE_PAIRS>(pairs);
+  const int position = piece.begin + threadIdx.x;
+  if (position >= piece.end || !is_long(piece)) return;
+  const int begin = max(piece.list_begin, position & -LONG_RUN_PAIRS);
+  const int end = next_cut<LONG_RUN_PAIRS>(position, piece.list_end);
+  const Key* keys = spare_keys(pairs);
+  pairs.keys[merged_position(keys, position, begin, end, RUN_PAIRS)] = keys[position];
+}
+
+extern "C" __global__ void __launch_bounds__(PIECE_PAIRS) merge_runs(BinArguments args) {
+  const SortedPairs& pairs = args.pairs;
+  const Stretch piece = Stretch::between_cuts<PIECE_PAIRS>(pairs);
+  const int position = piece.begin + threadIdx.x;
+  if (position >= piece.end) return;
+  const int splat = int(unsigned(pairs.keys[position]));
+  const unsigned cells = cells_reached(args, splat, piece.tile);
+  const int merged = merged_position(pairs.keys, position, piece.list_begin, piece.list_end,
+                                     is_long(piece) ? LONG_RUN_PAIRS : RUN_PAIRS);
+  reinterpret_cast<uint2*>(pairs.entries)[merged] = make_uint2(splat, cells);
+}
