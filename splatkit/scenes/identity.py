@@ -11,7 +11,7 @@ from dataclasses import astuple
 import numpy as np
 from PIL import Image
 
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, log
 from splatkit.core.seen import DIGEST_BYTES, MARK_BYTES, Seen
 from splatkit.scenes import images
 from splatkit.scenes.finder import fingerprint
@@ -19,6 +19,7 @@ from splatkit.scenes.source import ImageFile
 from splatkit.scenes.view import View
 
 _THREADS = 8
+_QUIET_PHOTOS = 5000
 _DECODED_SIDE, _THUMBNAIL_SIDE = 256, 32
 _HASH_BITS = 8 * (MARK_BYTES - DIGEST_BYTES)
 # In bits of the perceptual hash: how far a copy may be from its photo, and from the best match.
@@ -45,6 +46,8 @@ def content_digest(views: Sequence[View]) -> str:
 
 def seen_in(views: Sequence[View]) -> Seen:
     """What a model has seen once it has trained on these views' photos."""
+    if len(views) > _QUIET_PHOTOS:
+        log.info(f"Reading {len(views):,} photos once, to know them again.")
     return Seen(frozenset(filter(None, _marks(views))))
 
 
@@ -57,26 +60,24 @@ def recognised(views: Sequence[View], seen: Seen, others: Sequence[View] = ()) -
     if not seen:
         return []
     known, everyone = _rows(seen.marks), [*views, *others]
+    captures: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    @functools.cache
-    def present(capture: int) -> tuple[frozenset[bytes], np.ndarray]:
-        marks = seen_in([view for view in everyone if view.capture == capture]).marks
-        return marks, _rows(marks)
-
-    def is_seen(view: View, mark: bytes) -> bool:
-        distances = _distances(known, _rows([mark]))
-        for near in np.flatnonzero(distances <= _COPY_DISTANCE):
-            originals, rivals = present(view.capture)
-            is_claimed = known[near].tobytes() in originals
-            if (
-                not is_claimed
-                and distances[near] <= _distances(rivals, known[near]).min() + _AS_NEAR
-            ):
-                return True
-        return False
+    def is_copy(view: View, mark: bytes) -> bool:
+        row = _rows([mark])
+        if view.capture not in captures:
+            if _distances(known, row).min() > _COPY_DISTANCE:
+                return False  # Mostly so, and then the other photos need not be read.
+            present = seen_in([other for other in everyone if other.capture == view.capture]).marks
+            captures[view.capture] = _rows(seen.marks - present), _rows(present)
+        unclaimed, rivals = captures[view.capture]
+        distances = _distances(unclaimed, row)
+        return any(
+            distances[near] <= _distances(rivals, unclaimed[near]).min() + _AS_NEAR
+            for near in np.flatnonzero(distances <= _COPY_DISTANCE)
+        )
 
     pairs = zip(views, _marks(views), strict=True)
-    found = [view for view, mark in pairs if mark and (mark in seen.marks or is_seen(view, mark))]
+    found = [view for view, mark in pairs if mark and (mark in seen.marks or is_copy(view, mark))]
     # A sample that holds one of them would miss most of the others.
     return list(views) if found and seen.is_sample else found
 
@@ -103,7 +104,7 @@ def _marks(views: Sequence[View]) -> list[bytes | None]:
         return list(pool.map(mark, views))
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@functools.lru_cache(maxsize=1 << 19)
 def _mark(photo: ImageFile, *_version: int) -> bytes:
     """The hash says which of the thumbnail's lowest cosine frequencies are above their median."""
     pixels = photo.turned(images.decode(photo.path, with_alpha=True, least_side=_DECODED_SIDE))

@@ -18,6 +18,7 @@ from splatkit.scenes import View, load_scene
 from splatkit.scenes.identity import seen_in
 from splatkit.training import held_out
 from splatkit.training.evaluation import Drawing, evaluate
+from tests.distributed.threads import train_on
 from tests.scene_fixtures import metrics_of
 
 
@@ -177,6 +178,14 @@ def test_an_own_render_is_what_is_scored(tiny_scene, tmp_path, scored, more):
     assert metrics["ply_psnr"] == of_ply
     assert main(["eval", str(tmp_path)]) == 2
     assert scored(tmp_path, "--method", f"{__name__}:Swapped")["psnr"] == metrics["psnr"]
+
+
+def test_ranks_score_an_own_render_too(tiny_scene, tmp_path, scored):
+    settings = {"scene": str(tiny_scene), "eval": True, "steps": 10, "device": "cpu"}
+    train_on(2, settings, out=tmp_path, method=Swapped)
+    metrics, alone = metrics_of(tmp_path), scored(tmp_path, "--method", f"{__name__}:Swapped")
+    assert metrics["psnr"] == pytest.approx(alone["psnr"], abs=0.01)
+    assert abs(metrics["psnr"] - metrics["ply_psnr"]) > 0.3
 
 
 @pytest.mark.parametrize("method", ["surface", "reflective"])
