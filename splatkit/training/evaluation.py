@@ -40,7 +40,11 @@ def render_bytes(
 ) -> Tensor:
     """[H, W, 3] uint8, as a viewer would show it."""
     draw: Any = draw_model if isinstance(model, Gaussians) else render_field
-    return draw(model, camera, background=background).rgb.clamp(0, 1).mul_(255).round_().byte()
+    return to_bytes(draw(model, camera, background=background).rgb)
+
+
+def to_bytes(rgb: Tensor) -> Tensor:
+    return rgb.clamp(0, 1).mul_(255).round_().byte()
 
 
 @dataclass(frozen=True, eq=False)

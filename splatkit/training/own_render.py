@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
@@ -17,11 +17,12 @@ from splatkit.core.photo import Photo
 from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.raster.render import Frame
 from splatkit.scenes import load_scene
 from splatkit.scenes.text import read_json, reading
 from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.config_file import read_stored_config
-from splatkit.training.evaluation import Drawing
+from splatkit.training.evaluation import Drawing, to_bytes
 from splatkit.training.registry import find_method
 from splatkit.training.run_folder import RunFolder
 
@@ -35,20 +36,26 @@ def has_own_render(method: object) -> TypeGuard[SplatMethod]:
 
 
 def own_drawing(method: SplatMethod, table: Table, steps: int) -> Drawing:
+    frames = own_frames(method, table, steps)
+    return Drawing(
+        lambda camera: to_bytes(frames(camera).rgb), method.settings.background, table.device
+    )
+
+
+def own_frames(method: SplatMethod, table: Table, steps: int) -> Callable[[Camera], Frame]:
     """`render` gets a black photo, so that it cannot learn the answer from its sample."""
     clock, way_back = Clock(steps, 1.0, is_scoring=True), method.way_back(table)
 
     @torch.no_grad()
-    def draw(camera: Camera) -> Tensor:
+    def draw(camera: Camera) -> Frame:
         camera = camera.with_origin(method.setup.scene.offset)
         if way_back is not None:  # The rows have drifted with the refined poses.
             pose = camera.world_to_camera[:3].numpy() @ way_back.cpu().numpy()
             camera = camera.replace(world_to_camera=pose / np.linalg.norm(pose[0, :3]))
         black = torch.zeros(camera.height, camera.width, 3, dtype=torch.uint8, device=table.device)
-        frame = method.render(table, Sample(_NO_INDEX, camera, Photo(black)), clock)
-        return frame.rgb.clamp(0, 1).mul_(255).round_().byte()
+        return method.render(table, Sample(_NO_INDEX, camera, Photo(black)), clock)
 
-    return Drawing(draw, method.settings.background, table.device)
+    return draw
 
 
 def stored_drawing(

@@ -34,7 +34,7 @@ from splatkit.training.config_file import read_stored_config, write_config
 from splatkit.training.evaluation import Drawing, world_camera
 from splatkit.training.failures import is_out_of_memory, plain_failure
 from splatkit.training.health import NotFinite
-from splatkit.training.held_out import ply_to_score, score_held_out, seen_after
+from splatkit.training.held_out import ply_to_score, score_held_out, seen_after, unseen
 from splatkit.training.loop import Progress, Trainer
 from splatkit.training.own_render import has_own_render, own_drawing
 from splatkit.training.placement import InMemory
@@ -225,7 +225,7 @@ class Run:
         schedule, team = trainer.schedule, self._team
         live = LiveRun(
             self._scene,
-            self._test_views,
+            unseen(self._scene, self._test_views, self._seen) if watchers else [],
             self._folder.path,
             trainer.preview,
             trainer.model,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from splatkit.core.photo import Photo
 from splatkit.core.seen import Seen
 from splatkit.core.transforms import merge
 from splatkit.extend import SplatMethod
+from splatkit.launch import start_run
 from splatkit.scenes import View, load_scene
 from splatkit.scenes.identity import seen_in
 from splatkit.training import held_out
@@ -58,6 +60,19 @@ def test_it_travels_through_init_and_resume(saw_all, tiny_scene, tmp_path, score
     start.unlink()
     model = splatkit.train(out=tmp_path / "run", resume=True, steps=4)
     assert is_withheld(metrics_of(tmp_path / "run")) and len(model.seen) == 17
+
+
+def test_a_watcher_gets_no_seen_photo_as_held_out(saw_all, tiny_run, tiny_scene, tmp_path):
+    counts = []
+
+    def watcher(live):
+        counts.append(len(live.test_views))
+        return nullcontext(lambda _: None)
+
+    for start in (saw_all, tiny_run):
+        settings = {"scene": tiny_scene, "init": start, "eval": True, "steps": 1}
+        start_run(settings, out=tmp_path / start.name, watchers=[watcher])
+    assert counts == [0, 3]
 
 
 def test_a_start_that_spared_them_keeps_its_score(tiny_run, tiny_scene, tmp_path):
