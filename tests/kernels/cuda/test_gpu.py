@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,20 +8,16 @@ import torch
 
 from splatkit.core.errors import InputError
 from splatkit.kernels.cuda.gpu import GpuDriver
-from tests.kernels.cuda.drivers import Work, needs_gpu
+from tests.kernels.cuda.drivers import Work, needs_a_stand_in, needs_gpu
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or torch.cuda.is_available(),
-    reason="the fake driver is for Linux without a real one",
-)
-def test_against_a_fake_driver_library(tmp_path):
-    pytest.importorskip("cuda.bindings")
-    scenarios = Path(__file__).with_name("gpu_scenarios.py")
+@needs_a_stand_in
+@pytest.mark.parametrize("name", ["gpu_scenarios.py", "run_scenarios.py"])
+def test_against_a_stand_in_driver_library(name):
+    scenarios = Path(__file__).with_name(name)
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", scenarios],
         cwd=scenarios.parents[3],
-        env=os.environ | {"SPLATKIT_CACHE": str(tmp_path)},
         capture_output=True,
         text=True,
     )
