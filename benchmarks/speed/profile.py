@@ -98,8 +98,8 @@ def _work(model: splatkit.Gaussians, cameras: list[splatkit.Camera]) -> dict[str
     rest = 4 * model.sh_rest[0].numel()
     return {
         "project": [44 * rows + (12 + rest + 44) * visible, 400 * visible],
-        # Four radix passes over the visible splats, each reading and writing a key and a value.
-        "sort": [4 * 16 * visible, 0],
+        # Each visible splat is read, and has at least one key written, sorted and read again.
+        "sort": [(32 + 4 * 8) * visible, 0],
         "blend": [44 * visible + 16 * pixels, 20 * pairs],
         # Eight blurs of 2 x 11 taps for each channel.
         "photometric_loss": [27 * pixels, 3 * 8 * 44 * pixels],

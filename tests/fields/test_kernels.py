@@ -105,7 +105,8 @@ def test_wild_and_empty_inputs_stay_in_bounds(device):
     table = field.geometry.grid.table.requires_grad_()
     is_tame = (points.abs() <= 3).all(1)
     found = field.geometry(points)
-    assert found[is_tame].isfinite().all()
+    assert found[is_tame].isfinite().all() and found[is_tame].std(0).min() > 0
+    assert torch.allclose(found[is_tame], field.geometry(points[is_tame]), atol=1e-6)
     field.geometry(points[:0]).sum().backward()
     assert table.grad.abs().max() == 0
     found.sum().backward()
