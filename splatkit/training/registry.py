@@ -2,7 +2,8 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,16 +77,24 @@ def find_method(name: str) -> MethodFactory:
     remedy = f"Use {', '.join(_BUILT_IN)}, nerf, or package.module:Class for a method of your own"
     if ":" not in name:
         raise InputError(f"--method {name}", "is not a method", remedy)
-    sys.path.append(str(Path.cwd()))
     try:
-        found = pkgutil.resolve_name(name)
+        with _current_folder_on_path():
+            found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"--method {name}", f"cannot be imported ({error})", remedy) from error
-    finally:
-        sys.path.pop()
     if not (isinstance(found, type) and hasattr(found, "initial_table")):
         raise InputError(f"--method {name}", "is not a method's class", remedy)
     return found
+
+
+@contextmanager
+def _current_folder_on_path() -> Iterator[None]:
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        yield
+    finally:
+        # The imported module, or another thread, may have added entries after it.
+        sys.path[:] = [entry for entry in sys.path if entry is not here]
 
 
 def method_name(factory: MethodFactory) -> str:

@@ -5,6 +5,9 @@ import time
 import traceback
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from splatkit.core.errors import log
 from splatkit.core.files import WriteError, write_text
 from splatkit.training.checkpoint import Record
@@ -13,13 +16,15 @@ from splatkit.training.loop import Trainer
 from splatkit.training.run_folder import RunFolder
 
 _MOST_SAVING_SHARE = 0.05
+_BYTES_TO_SAVE_WITH = 48 * 2**20
 
 
 class Saver:
     def __init__(self, trainer: Trainer, folder: RunFolder, identity: dict[str, Any]) -> None:
         self._trainer, self._folder, self._identity = trainer, folder, identity
         self._last, self._cost = time.perf_counter(), 0.0
-        self._lacked_memory = False
+        # Never touched, so it takes only address space, which is what an allocation fails for.
+        self._reserve: Tensor | None = torch.empty(_BYTES_TO_SAVE_WITH, dtype=torch.uint8)
 
     def save_all(self) -> None:
         """The checkpoint goes first, since the model files can be made again from it."""
@@ -49,10 +54,10 @@ class Saver:
 
     def checkpoint_without_memory(self, error: BaseException) -> None:
         """After `error` has said that memory ran out. What the step held makes the room."""
+        self._reserve = None
         traceback.clear_frames(error.__traceback__)
         self._trainer.optimizer.release()
         self._trainer.feed.close()
-        self._lacked_memory = True
         try:
             self.checkpoint_if_possible()
         except Exception as again:
@@ -69,7 +74,7 @@ class Saver:
             schedule.seconds,
             self._identity,
             recovered_at=schedule.recovered_at,
-            lacked_memory=self._lacked_memory,
+            lacked_memory=self._reserve is None,
         )
         try:
             trainer.placement.write_checkpoint(self._folder.checkpoint, record)
