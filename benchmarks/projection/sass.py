@@ -83,13 +83,15 @@ class Listing:
         ptx_line, source, callers = 0, "", []
         for line in text.splitlines():
             if place := _PLACE.match(line):
-                if place[1] == ".nv_debug_ptx_txt":
+                if place[1].startswith(".nv_debug_ptx_txt"):
                     ptx_line = int(place[2])
                 elif Path(place[1]).name not in _PRIMITIVES:
                     callers.append(f"{Path(place[1]).name}:{place[2]}")
             elif match := _INSTRUCTION.match(line):
                 source, callers = callers[0] if callers else source, []
                 guard, opcode, operands, target = match.groups()
+                if opcode.startswith("CALL") and str(target).startswith(".L"):
+                    opcode = "BRA"  # how the assembler leaves some long loops
                 is_conditional = bool(guard or (opcode.startswith("BRA") and "P" in operands))
                 self.blocks[-1].append(
                     Instruction(opcode, is_conditional, target, ptx_line, source)
