@@ -113,7 +113,7 @@ def measure(flags: Flags, folder: Path) -> dict[str, Any]:
     if not resumes:
         points = _MARKER_POINTS if flags.stamp else flags.tile_rows
         extent = town.write(folder / "scene", flags.tiles, flags.surveyed or flags.tiles, points)
-        settings |= {"scene": folder / "scene", "offload": folder / "store"}
+        settings |= {"scene": folder / "scene", "offload": folder / "store", "downscale": 1}
         settings["splats"] = {
             "sh_degree": flags.sh_degree,
             "sh_interval": 0,

@@ -1,19 +1,26 @@
 """Runs every cell of the tables in docs/combinations.md."""
 
+import base64
 import functools
+import json
+import re
 import shutil
 import signal
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.spatial import KDTree
 
 import splatkit
 from splatkit.cli import view
 from splatkit.cli.main import main
 from splatkit.scenes import load_scene
 from splatkit.scenes.synth.clip import generate_clip
+from splatkit.training.evaluation import world_camera
 from splatkit.training.registry import _BUILT_IN
 from splatkit.viewer.ports import address_of
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
@@ -22,30 +29,39 @@ from tests.viewer.serving import fetch
 
 pytestmark = pytest.mark.usefixtures("ranks_as_threads")
 PAGE = (Path(__file__).parents[1] / "docs/combinations.md").read_text()
-SHORT = "--steps 16 --device cpu --eval --max-gaussians 1500"
-FIELD = "--steps 16 --device cpu --eval --nerf.batch 2048 --nerf.grid.log2-rows 10"
+SPLATS = "--max-gaussians 2500 --splats.sh-interval 20 --splats.growth.interval 20"
+FIELD = "--nerf.batch 2048 --nerf.grid.log2-rows 10"
+STEPS, BRIEF = 80, 16
+WITHIN = "Within, dB"
 
 
-def cells(heading):
+def rows_of(heading):
     section = PAGE.split(f"## {heading}")[1].split("##")[0]
     lines = [line for line in section.splitlines() if line.startswith("|")]
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
+    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
+
+
+def cells(heading):
     return [
-        (row[0], column, cell == "yes")
-        for row in rows
-        for column, cell in zip(header[1:], row[1:], strict=True)
+        (row, column, cell == "yes")
+        for row, own in rows_of(heading).items()
+        for column, cell in own.items()
+        if row != WITHIN
     ]
 
 
 @pytest.fixture(scope="module")
 def train(tiny_scene, tmp_path_factory):
     clip = tmp_path_factory.mktemp("clip") / "scene"
-    generate_clip(clip, views=4, width=32, frames=3)
+    generate_clip(clip, views=6, width=32, frames=3)
 
     @functools.cache
-    def train(flags, scene=None):
+    def train(flags, scene=None, steps=STEPS):
         folder = tmp_path_factory.mktemp("pair")
-        words = f"{FIELD if 'nerf' in flags else SHORT} {flags}".split()
+        # So small a clip has too few Gaussians to lose four in five.
+        own = FIELD if "nerf" in flags else SPLATS + " --dynamic.prune 0.3" * ("dynamic" in flags)
+        words = f"--steps {steps} --device cpu --eval {own} {flags}".split()
         words = [folder / "store" if word == "DIR" else word for word in words]
         scene = scene or (clip if "dynamic" in flags else tiny_scene)
         status = main(["train", *map(str, ["--scene", scene, "--out", folder / "run", *words])])
@@ -54,19 +70,44 @@ def train(tiny_scene, tmp_path_factory):
     return train
 
 
+def psnr_of(trained):
+    status, run = trained
+    assert status == 0
+    return metrics_of(run)["psnr"]
+
+
+def turns_of(run, scene):
+    """What a run has added to the rotations of its cameras."""
+    refined = json.loads((run / "poses.json").read_text())["world_to_camera"]
+    given = {view.name: view.camera.world_to_camera for view in load_scene(scene).views}
+    return torch.cat([(torch.tensor(refined[n]) - given[n])[:3, :3].flatten() for n in refined])
+
+
 def test_the_tables_have_every_method():
     for heading in ("Training", "Output"):
         listed = {row for row, _, _ in cells(heading)}
         assert {f"--method {name}" for name in {*_BUILT_IN, "nerf"} - {"auto"}} <= listed
 
 
+@pytest.mark.parametrize("row", dict.fromkeys(row for row, _, _ in cells("Training")))
+def test_a_plain_run_is_far_better_than_an_untrained_one(train, row):
+    assert psnr_of(train(row)) > psnr_of(train(row, steps=1)) + 2.5
+
+
 @pytest.mark.parametrize(("row", "column", "works"), cells("Training"))
-def test_a_pair_trains_or_is_refused_by_name(train, capsys, row, column, works):
+def test_a_pair_scores_as_the_plain_run_or_is_refused_by_name(
+    train, tiny_scene, capsys, row, column, works
+):
     status, run = train(row if row == column else f"{row} {column}")
     error = capsys.readouterr().err
     if works:
         assert status == 0, error
-        assert metrics_of(run)["psnr"] > 8
+        plain = train("--method splats" if row == column else row)
+        within = float(rows_of("Training")[WITHIN][column])
+        assert metrics_of(run)["psnr"] == pytest.approx(psnr_of(plain), abs=within)
+        if "poses" in row:
+            turns = turns_of(run, tiny_scene), turns_of(plain[1], tiny_scene)
+            assert torch.cosine_similarity(*turns, 0) > 0.3
     else:
         refusal = error.strip().splitlines()[-1]
         assert status == 2 and not list(run.glob("**/*.safetensors"))
@@ -88,9 +129,9 @@ def masked(make_scene, tmp_path_factory):
 
 @pytest.mark.parametrize("column", dict.fromkeys(column for _, column, _ in cells("Training")))
 def test_masked_pixels_change_nothing_and_exposure_does(train, masked, column):
-    clean, spoiled = (splatkit.load(train(column, scene)[1]) for scene in masked)
+    clean, spoiled = (splatkit.load(train(column, scene, BRIEF)[1]) for scene in masked)
     assert torch.equal(clean.sh0, spoiled.sh0)
-    exposed = splatkit.load(train(f"{column} --splats.exposure", masked[0])[1])
+    exposed = splatkit.load(train(f"{column} --splats.exposure", masked[0], BRIEF)[1])
     assert not torch.equal(clean.sh0, exposed.sh0)
 
 
@@ -99,8 +140,11 @@ def test_an_output_is_made_or_refused(train, tmp_path, monkeypatch, capsys, row,
     command, *name = column.split()
     out, pages = tmp_path / (name[0] if name else "a.ply" if command == "mesh" else "frames"), []
     flags = {
-        "export": [out, *["--steps", 2] * (out.suffix == ".skz" and "dynamic" not in row)],
-        "render": ["--out", out, "--path", "orbit", "--frames", 2, "--width", 32],
+        "export": [
+            out,
+            *["--steps", 2] * (out.suffix in (".skz", ".html") and "dynamic" not in row),
+        ],
+        "render": ["--out", out, "--path", "photos"],
         "mesh": [out, "--min-views", 1, "--min-fragment", 1],
         "view": ["--port", 0],
     }[command]
@@ -111,14 +155,47 @@ def test_an_output_is_made_or_refused(train, tmp_path, monkeypatch, capsys, row,
 
     monkeypatch.delenv("SSH_CONNECTION", raising=False)
     monkeypatch.setattr(view, "open_browser", instead_of_a_browser)
-    status = main([command, *map(str, [train(row)[1], *flags])])
+    run = train(row)[1]
+    status = main([command, *map(str, [run, *flags])])
     error = capsys.readouterr().err
     assert status == (0 if works else 2), error
     if not works:
         assert "field" in error and not out.exists()
     elif command == "view":
         assert pages in ([200], [302])  # The server's own view has another address.
-    elif command == "export" and out.suffix != ".html":
-        assert len(splatkit.load(out))
+    elif command == "mesh":
+        assert_lies_on_the_surfaces(out, run, 0.25 if "nerf" in row else 0.1)
     else:
-        assert out.exists()
+        assert_shows_the_photo(out, run)
+
+
+def scene_of(run):
+    return Path(tomllib.loads((run / "config.toml").read_text())["scene"])
+
+
+def assert_shows_the_photo(out, run):
+    """An output must show a training photo nearly as well as its run does."""
+    scene = load_scene(scene_of(run))
+    shown = next(each for each in scene.split(True)[0] if not each.camera.time)
+    camera, photo = world_camera(scene, shown), shown.read().rgb / 255
+    if out.suffix == ".html":
+        pieces = re.findall(r'class="model">([^<]*)<', out.read_text())
+        (out := out.with_suffix(".model")).write_bytes(b"".join(map(base64.b64decode, pieces)))
+    if out.is_dir():
+        picture = (
+            torch.tensor(np.array(Image.open(out / Path(shown.name).with_suffix(".png")))) / 255
+        )
+    else:
+        picture = splatkit.render(splatkit.load(out), camera).rgb
+    own = splatkit.render(splatkit.load(run), camera).rgb
+    scores = [-10 * (each.clamp(0, 1) - photo).square().mean().log10() for each in (picture, own)]
+    assert scores[0] > scores[1] - 1
+
+
+def assert_lies_on_the_surfaces(out, run, most):
+    import open3d
+
+    vertices = np.asarray(open3d.io.read_triangle_mesh(str(out)).vertices)
+    scene = load_scene(scene_of(run))
+    misses = KDTree(scene.points).query(vertices)[0] / scene.extent
+    assert len(vertices) > 100 and np.median(misses) < most

@@ -115,9 +115,9 @@ def share_out(
 
 def _steady(size: float, earlier: int) -> float:
     """A result's bits depend on the working set's size, and free memory is never twice the same."""
-    if size / _RUNG**2 < earlier < size * _RUNG:
+    if size / _RUNG**1.5 < earlier < size * _RUNG**1.5:
         return earlier
-    return int(_RUNG ** math.floor(math.log(size, _RUNG))) if size > 1 else size
+    return int(_RUNG ** round(math.log(size, _RUNG))) if size > 1 else size
 
 
 def _require(have: float, each: int, name: str, asked: int, flag: str) -> None:

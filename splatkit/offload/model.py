@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -22,7 +23,6 @@ from splatkit.formats.dispatch import read_model_parts
 from splatkit.methods.splats.poses import settled
 from splatkit.offload import drawing
 from splatkit.offload.budget import Budget, share_out
-from splatkit.offload.directory import Directory
 from splatkit.offload.pager import Pager
 from splatkit.offload.pointer import Pointer
 from splatkit.offload.saved import Saved, check_same_run
@@ -44,6 +44,8 @@ _SAMPLED_BLOCKS, _SAMPLED_ROWS = 256, 200_000
 class PagedModel:
     """It keeps to the memory limits that it was trained with, and holds the store until closed.
 
+    Threads take turns at it.
+
     Attributes:
         most_rows: how many rows could be loaded, and worked on, within those limits.
     """
@@ -60,6 +62,7 @@ class PagedModel:
             self._pixels, self._pagers = _USUAL_PIXELS, stack.enter_context(ExitStack())
             self._budget = budget = self._budget_for(_USUAL_PIXELS)
             self.close: Callable[[], object] = weakref.finalize(self, stack.pop_all().close)
+        self._lock = threading.Lock()
         self.steps, self.seen = saved.record.steps, saved.seen
         self.empty = self._finish(layout.empty_table(0, device, with_state=False))
         held = budget.capacity * layout.block_rows
@@ -108,7 +111,6 @@ class PagedModel:
     def draw(
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Drawing:
-        self._make_room_for(camera)
         draw = self._draw
         view = draw(self._finish, camera, background, None if depth == "surface" else depth)
         depths = view.depth
@@ -134,17 +136,22 @@ class PagedModel:
         background: Vector | None,
         depth: blend.Depth | None,
     ) -> blend.Blended:
-        with closing(SplitView(camera, self._budget, self._stores[0][0].folder)) as view:
-            return drawing.draw_into(view, self._paged(), finish, camera, background, depth)
+        with self._lock:
+            self._make_room_for(camera)
+            sources = (
+                (self._pager(n), saved.directory) for n, (_, saved) in enumerate(self._stores)
+            )
+            with closing(SplitView(camera, self._budget, self._stores[0][0].folder)) as view:
+                return drawing.draw_into(view, sources, finish, camera, background, depth)
 
-    def _paged(self) -> Iterator[tuple[Pager, Directory]]:
-        """One pager at a time, since each takes the whole budget, and a GPU's pins its cache."""
-        for number, (store, saved) in enumerate(self._stores):
-            if self._in_use is None or self._in_use[0] != number:
-                self._close_pager()
-                pager = Pager(store, saved.description.layout, saved.history, self._budget)
-                self._in_use = number, self._pagers.enter_context(closing(pager))
-            yield self._in_use[1], saved.directory
+    def _pager(self, number: int) -> Pager:
+        """One at a time, since each takes the whole budget, and a GPU's pins its cache."""
+        if self._in_use is None or self._in_use[0] != number:
+            self._close_pager()
+            store, saved = self._stores[number]
+            pager = Pager(store, saved.description.layout, saved.history, self._budget)
+            self._in_use = number, self._pagers.enter_context(closing(pager))
+        return self._in_use[1]
 
     def _close_pager(self) -> None:
         self._pagers.close()
@@ -178,9 +185,15 @@ class PagedModel:
         if not len(pick(self._blocks)):
             yield self.empty
             return
-        for pager, directory in self._paged():
-            parts = pager.in_parts(pick(directory.blocks))
-            yield from map(self._finish, pager.tables(parts, False))
+        for number, (_, saved) in enumerate(self._stores):
+            left = pick(saved.directory.blocks)
+            while len(left):
+                with self._lock:
+                    pager = self._pager(number)
+                    part, left = np.split(left, [pager.budget.part_blocks])
+                    table = next(pager.tables([part], with_state=False))
+                    pager.announce(left)
+                yield self._finish(table)
 
     def _finish(self, table: Table) -> Gaussians:
         shared = {name: self._saved.shared[name] for name in self._saved.description.shared_names}

@@ -126,8 +126,8 @@ def test_an_unreadable_photo_is_named_and_left_out(tiny_scene, tmp_path, monkeyp
 
     monkeypatch.setattr(View, "read", failing)
     with caplog.at_level(logging.WARNING):
-        result = train_on(2, {"scene": tiny_scene, "steps": 20}, out=tmp_path)
-    assert f"{broken}: is damaged" in caplog.text and result.model.finite_rows().all()
+        result = train_on(2, {"scene": tiny_scene, "steps": 30, "eval": True}, out=tmp_path)
+    assert f"{broken}: is damaged" in caplog.text and result.metrics["psnr"] > 17.5
 
 
 def test_a_watcher_sees_every_ranks_rows(tiny_scene, tmp_path):

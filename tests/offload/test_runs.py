@@ -6,12 +6,14 @@ import os
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import splatkit
 from splatkit.cli.main import main
@@ -82,7 +84,7 @@ def test_the_commands_work_without_model_files(finished, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["gaussians"] == len(whole)
     frames = ["--path=orbit", "--frames=1", "--width=32"]
     assert main(["render", str(finished / "store"), f"--out={tmp_path}/frames", *frames]) == 0
-    assert (tmp_path / "frames/00000.png").exists()
+    assert np.array(Image.open(tmp_path / "frames/00000.png")).std() > 20
 
     assert main(["export", str(run), f"{tmp_path}/all.ply", "--move", "1", "0", "0"]) == 0
     moved = splatkit.load(tmp_path / "all.ply")
@@ -108,6 +110,16 @@ def test_a_model_is_drawn_as_in_memory(finished, depth):
     assert expected.depth.any()
     assert relative_error(ours.rgb, expected.rgb) < 1e-6
     assert relative_error(ours.depth, expected.depth) < 1e-6
+
+
+def test_threads_may_share_a_model(finished):
+    cameras = [sample_camera(40 + 8 * number, 30) for number in range(4)]
+    with closing(PagedModel(finished / "store", CPU)) as model, ThreadPoolExecutor(4) as pool:
+
+        def use(camera):
+            return model.draw(camera).rgb, merge(list(model.parts())).means
+
+        torch.testing.assert_close(list(pool.map(use, cameras)), list(map(use, cameras)))
 
 
 def test_a_moved_store_resumes_and_seeds_another_run(copied, tiny_scene):
@@ -233,7 +245,7 @@ def test_a_large_frame_leaves_less_memory_for_blocks(finished, monkeypatch):
     monkeypatch.setattr(budget, "free_bytes", lambda *_: 2 * (2**26 + 54_050_000))
     with closing(PagedModel(finished / "store", CPU)) as model:
         before = model._budget
-        assert "_pager" not in vars(model) and before.cache_slots <= model.describe()["blocks"] + 2
+        assert before.cache_slots <= model.describe()["blocks"] + 2
         model.draw(sample_camera(1030, 1024))
         assert model._budget.cache_slots < before.cache_slots
 
