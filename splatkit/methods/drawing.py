@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
@@ -61,6 +62,8 @@ _PAINTERS: dict[str, Painter] = {
     ),
 }
 _FORMATS_WITH_METHODS = (".safetensors", ".skz")
+# Models that a method draws by a `render` of its own. A copy of one is plain splats again.
+_OWN_FRAMES: WeakKeyDictionary[Gaussians, Callable[[Camera], Frame]] = WeakKeyDictionary()
 _AnyModel = TypeVar("_AnyModel")
 
 
@@ -68,7 +71,16 @@ def painter_of(model: Gaussians) -> Painter:
     return _PAINTERS.get(model.method) or Painter()
 
 
+def drawn_by(frames: Callable[[Camera], Frame], model: Gaussians) -> Gaussians:
+    """`model`, which `draw_model` now leaves to `frames` unless it is asked for something else."""
+    _OWN_FRAMES[model] = frames
+    return model
+
+
 def draw_model(model: Gaussians, camera: Camera, **options: Any) -> Frame:
+    frames = _OWN_FRAMES.get(model)
+    if frames and all(value is None or value is model.background for value in options.values()):
+        return frames(camera)
     return painter_of(model).draw(model, camera, **options)
 
 

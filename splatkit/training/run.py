@@ -25,6 +25,7 @@ from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.kernels.errors import REPORT
 from splatkit.methods.context import Setup
+from splatkit.methods.drawing import drawn_by
 from splatkit.scenes import Scene, load_scene
 from splatkit.training import memory, reporting
 from splatkit.training.advice import OutOfMemory, for_less_memory, to_go_on
@@ -36,7 +37,7 @@ from splatkit.training.failures import is_out_of_memory, plain_failure
 from splatkit.training.health import NotFinite
 from splatkit.training.held_out import ply_to_score, score_held_out, seen_after, unseen
 from splatkit.training.loop import Progress, Trainer
-from splatkit.training.own_render import has_own_render, own_drawing
+from splatkit.training.own_render import has_own_render, own_drawing, own_frames
 from splatkit.training.placement import InMemory
 from splatkit.training.placer import Placer, Start
 from splatkit.training.protocols import HoldsItsRows, Method
@@ -143,7 +144,7 @@ class Run:
                 self._recover(trainer, saver)
                 schedule, placement = trainer.schedule, trainer.placement
                 seconds = schedule.seconds
-                trainer.feed.close()
+                saver.make_room()
                 team.lead(saver.save_all)
                 if not schedule.is_over:
                     where = f"Stopped and saved at step {schedule.done:,}"
@@ -227,7 +228,7 @@ class Run:
             self._scene,
             unseen(self._scene, self._test_views, self._seen) if watchers else [],
             self._folder.path,
-            trainer.preview,
+            partial(self._preview, trainer),
             trainer.model,
             saver.save_all_if_fit,
             should_stop,
@@ -277,6 +278,7 @@ class Run:
 
     @contextmanager
     def _explaining_failures(self, trainer: Trainer, saver: Saver) -> Iterator[None]:
+        first_step = trainer.schedule.done
         try:
             yield
         except NotFinite as error:
@@ -291,9 +293,20 @@ class Run:
             if self._team.size == 1:
                 saver.checkpoint_without_memory(error)
             config = dataclasses.replace(self._config, downscale=self._downscale)
-            flags = for_less_memory(config, self._scene, trainer, error)
+            # A run that only has to save and score needs less when it has not also trained.
+            is_trained = trainer.schedule.is_over and trainer.schedule.done > first_step
+            flags = [] if is_trained else for_less_memory(config, self._scene, trainer, error)
             what = f"{plain_failure(error)} The run is at step {trainer.schedule.done:,}."
             raise OutOfMemory(f"{what} {to_go_on(self._out, config, flags)}") from error
+
+    def _preview(self, trainer: Trainer) -> Gaussians:
+        model = trainer.preview()
+        if not has_own_render(self._method):
+            return model
+        frames = own_frames(
+            self._method, trainer.placement.preview(), max(1, trainer.schedule.done)
+        )
+        return drawn_by(frames, model)
 
     def _drawing(self, trainer: Trainer, held: Gaussians | None) -> Drawing:
         placement, steps = trainer.placement, trainer.schedule.done

@@ -23,8 +23,14 @@ class Saver:
     def __init__(self, trainer: Trainer, folder: RunFolder, identity: dict[str, Any]) -> None:
         self._trainer, self._folder, self._identity = trainer, folder, identity
         self._last, self._cost = time.perf_counter(), 0.0
+        self._lacked_memory = False
         # Never touched, so it takes only address space, which is what an allocation fails for.
         self._reserve: Tensor | None = torch.empty(_BYTES_TO_SAVE_WITH, dtype=torch.uint8)
+
+    def make_room(self) -> None:
+        """After the last step."""
+        self._reserve = None
+        self._trainer.feed.close()
 
     def save_all(self) -> None:
         """The checkpoint goes first, since the model files can be made again from it."""
@@ -54,10 +60,10 @@ class Saver:
 
     def checkpoint_without_memory(self, error: BaseException) -> None:
         """After `error` has said that memory ran out. What the step held makes the room."""
-        self._reserve = None
+        self.make_room()
         traceback.clear_frames(error.__traceback__)
         self._trainer.optimizer.release()
-        self._trainer.feed.close()
+        self._lacked_memory = True
         try:
             self.checkpoint_if_possible()
         except Exception as again:
@@ -74,7 +80,7 @@ class Saver:
             schedule.seconds,
             self._identity,
             recovered_at=schedule.recovered_at,
-            lacked_memory=self._reserve is None,
+            lacked_memory=self._lacked_memory,
         )
         try:
             trainer.placement.write_checkpoint(self._folder.checkpoint, record)

@@ -7,7 +7,11 @@ import torch
 
 import splatkit
 from splatkit.cli.main import main
+from splatkit.kernels.backend import substitute_backend
+from splatkit.kernels.cpu import CpuBackend
 from splatkit.raster.checks import sample_model
+from splatkit.scenes import load_scene
+from splatkit.training.evaluation import evaluate
 from splatkit.training.field_adam import FieldAdam
 from tests.scene_fixtures import metrics_of
 
@@ -87,13 +91,25 @@ def test_steps_run_on_every_back_end(device, run, scene, tmp_path):
     field = splatkit.train(
         scene, out=tmp_path, method="nerf", steps=2, init=run, device=device, downscale=6, nerf=nerf
     )
-    change = (field.color.weights.cpu() - start.color.weights).abs().max()
-    assert 0 < change < 0.01 and field.space == start.space
+    change = field.color.weights.cpu() - start.color.weights
+    assert 0 < change.abs().max() < 0.01 and field.space == start.space
+    if device.type == "cpu":  # A GPU draws other rays.
+        with substitute_backend("cpu", CpuBackend()):
+            expected = train(scene, tmp_path / "native", 2, nerf, init=run, downscale=6)
+        expected = expected.color.weights - start.color.weights
+        assert torch.cosine_similarity(change.flatten(), expected.flatten(), 0) > 0.9
 
 
 def test_a_field_seeds_splats(run, scene, tmp_path):
     model = splatkit.train(scene, out=tmp_path, init=run, steps=30, eval=True, device="cpu")
-    assert isinstance(model, splatkit.Gaussians) and metrics_of(tmp_path)["psnr"] > 16
+    assert isinstance(model, splatkit.Gaussians) and metrics_of(tmp_path)["psnr"] > 17
+    # Before any training they already show the field, which the scene's own points would not.
+    seeds = splatkit.train(scene, out=tmp_path / "seeds", init=run, steps=1, device="cpu")
+    capture = load_scene(scene)
+    shown, empty = (
+        evaluate(each, capture, capture.views[:3])["psnr"] for each in (seeds, seeds[:0])
+    )
+    assert len(seeds) != len(capture.points) and shown > empty + 7
 
 
 def test_pictures_and_a_mesh(run, tmp_path, capsys):

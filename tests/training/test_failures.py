@@ -4,6 +4,8 @@ import itertools
 import math
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -255,3 +257,22 @@ def test_the_command_that_a_starved_run_prints_finishes_it_with_less(
     splatkit.train(out=unchanged, resume=True)
     assert metrics_of(run)["psnr"] > metrics_of(unchanged)["psnr"] - 1
     assert named != "--max-gaussians" or metrics_of(run)["gaussians"] <= 0.8 * sizes[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_real_lack_of_host_memory_still_saves(tiny_scene, tmp_path):
+    script = """
+import resource, sys, psutil, splatkit.extend
+class Greedy(splatkit.extend.SplatMethod):
+    def after_update(self, table, clock, status):
+        if clock.step == 30:
+            used = psutil.Process().memory_info().vms
+            resource.setrlimit(resource.RLIMIT_AS, (used + 2**24, resource.RLIM_INFINITY))
+            self.hoard = []
+            while True:
+                self.hoard.append(table["means"].new_empty(2**18))
+splatkit.train(sys.argv[1], out=sys.argv[2], method=Greedy, steps=50, device="cpu")
+"""
+    command = [sys.executable, "-c", script, tiny_scene, tmp_path]
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "OutOfMemory: Memory ran out" in errors and saved(tmp_path).steps == 30

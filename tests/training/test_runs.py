@@ -1,5 +1,6 @@
 """Whole runs through the Python API."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -16,6 +17,7 @@ from PIL import Image
 import splatkit
 from splatkit.extend import SplatMethod
 from splatkit.kernels.backend import substitute_backend
+from splatkit.launch import start_run
 from splatkit.scenes import View, load_scene
 from splatkit.training import memory
 from splatkit.training.config import Config
@@ -55,18 +57,22 @@ def test_a_runs_config_repeats_it(tiny_run, tmp_path):
         assert (tmp_path / name).read_bytes() == (tiny_run / name).read_bytes()
 
 
-@pytest.mark.parametrize("preset", ["classic", "mcmc", "fast", "quality"])
-def test_presets_learn_and_keep_to_the_limit(tiny_scene, tmp_path, preset):
+# The papers' rates are for 30,000 steps. The seeds alone score 15 dB.
+@pytest.mark.parametrize(
+    ("preset", "least"), [("classic", 21.3), ("mcmc", 21.5), ("fast", 24), ("quality", 24)]
+)
+def test_presets_learn_and_keep_to_the_limit(tiny_scene, tmp_path, preset, least):
     seeds = len(load_scene(tiny_scene).points)
     # MCMC's own seeds are too small to cover the picture in so few steps.
     settings = {"steps": 250, "eval": True, "splats": QUICK | {"initial_scale": 1.0}}
     model = train(tiny_scene, tmp_path, config=preset, max_gaussians=seeds + 200, **settings)
     assert seeds < len(model) <= seeds + 200
-    assert metrics_of(tmp_path)["psnr"] > 20
+    assert metrics_of(tmp_path)["psnr"] > least
 
 
 def test_a_limit_below_the_seeds(tiny_scene, tmp_path):
-    assert 0 < len(train(tiny_scene, tmp_path, max_gaussians=50)) <= 50
+    assert 40 < len(train(tiny_scene, tmp_path, max_gaussians=50, eval=True)) <= 50
+    assert metrics_of(tmp_path)["psnr"] > 14, "they start at 11.7"
 
 
 def test_training_on_the_emulated_cuda_kernels(tiny_scene, tmp_path):
@@ -81,9 +87,10 @@ def test_training_on_the_emulated_cuda_kernels(tiny_scene, tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("preset", [None, "classic", "mcmc"])
 def test_training_and_resuming_on_a_gpu(tiny_scene, tmp_path, preset):
-    train(tiny_scene, tmp_path, config=preset, steps=200, eval=True, device="cuda")
-    model = splatkit.train(out=tmp_path, resume=True, steps=300)
-    assert model.device.type == "cuda" and metrics_of(tmp_path)["psnr"] > 20
+    for device in ("cpu", "cuda"):
+        train(tiny_scene, tmp_path / device, config=preset, steps=200, eval=True, device=device)
+        assert splatkit.train(out=tmp_path / device, resume=True, steps=300).device.type == device
+    assert metrics_of(tmp_path / "cuda")["psnr"] > metrics_of(tmp_path / "cpu")["psnr"] - 0.7
 
 
 def test_held_out_photos_never_train(tiny_scene, tmp_path):
@@ -159,7 +166,10 @@ def test_an_existing_run_is_replaced_only_on_request(tiny_scene, tmp_path):
 
 @pytest.mark.parametrize("preset", [None, "classic", "mcmc"])
 def test_growth_stops_near_the_memory_limit(tiny_scene, tmp_path, caplog, preset):
-    model = train(tiny_scene, tmp_path, config=preset, host_memory="1MB", photo_cache="1MB")
+    limits = {"host_memory": "1MB", "photo_cache": "1MB"}
+    model = train(tiny_scene, tmp_path / "full", config=preset, eval=True, **limits)
+    train(tiny_scene, tmp_path / "free", config=preset, eval=True)
+    assert metrics_of(tmp_path / "full")["psnr"] > metrics_of(tmp_path / "free")["psnr"] - 0.8
     assert len(model) <= len(load_scene(tiny_scene).points)
     assert caplog.text.count("growth stops") == 1
 
@@ -188,8 +198,29 @@ def test_a_photo_that_fails_mid_run_is_named_and_left_out(
         return read(view)
 
     monkeypatch.setattr(View, "read", failing)
-    train(tiny_scene, tmp_path)
+    train(tiny_scene, tmp_path, eval=True)
+    assert metrics_of(tmp_path)["psnr"] > 20.5, "with every photo, 21.3"
     assert caplog.text.count(f"{broken}: is damaged") == 1 and metrics_of(tmp_path)["steps"] == 60
+
+
+def test_a_watcher_sees_what_a_methods_own_render_draws(tiny_scene, tmp_path):
+    class Dimmed(SplatMethod):
+        def render(self, table, sample, clock):
+            frame = super().render(table, sample, clock)
+            return dataclasses.replace(frame, rgb=0.8 * frame.rgb)
+
+    def watcher(run):
+        def watch(progress):
+            model = run.preview()
+            for each in (model, dataclasses.replace(model)):
+                seen.append(evaluate(each, run.scene, run.test_views, perceptual=False)["psnr"])
+
+        return contextlib.nullcontext(watch)
+
+    seen, asked = [], {"scene": tiny_scene, "steps": 100, "eval": True, "device": "cpu"}
+    metrics = start_run(asked, out=tmp_path, method=Dimmed, watchers=[watcher]).metrics
+    assert seen[-2:] == pytest.approx([metrics["psnr"], metrics["ply_psnr"]], abs=0.01)
+    assert metrics["psnr"] > metrics["ply_psnr"] + 2
 
 
 def test_tensorboard_logs(tiny_scene, tmp_path):

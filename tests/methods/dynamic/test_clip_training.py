@@ -170,3 +170,18 @@ def test_what_it_cannot_do_is_refused_by_name(scene, tmp_path, monkeypatch, chan
 def test_a_still_scene_is_refused(tiny_scene, tmp_path):
     with pytest.raises(splatkit.InputError, match="has no times"):
         splatkit.train(tiny_scene, out=tmp_path, method="dynamic")
+
+
+@pytest.mark.parametrize("steps", [50, 66, 90])
+def test_no_pruning_comes_too_late_to_recover_from(scene, tmp_path, monkeypatch, steps):
+    monkeypatch.setattr("splatkit.methods.dynamic.thinning._VIEWS_TO_PRUNE", 1)
+    counts = {}
+
+    def watcher(live):
+        return contextlib.nullcontext(lambda now: counts.update({now.step: now.gaussians}))
+
+    asked = settings(scene, steps=steps, downscale=4, max_gaussians=300)
+    metrics = start_run(asked, out=tmp_path, watchers=[watcher]).metrics
+    settled = counts[max(step for step in counts if step <= steps - 20)]
+    assert (metrics["steps"], metrics["gaussians"]) == (steps, settled)
+    assert settled < 0.7 * max(counts.values())

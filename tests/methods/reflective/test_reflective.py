@@ -190,7 +190,10 @@ def test_a_run_learns_both_sets_and_scores_as_it_renders(run, scene, capsys):
     assert environment_of(model).sh_rest.any() and model.extras[BLEND].std() > 0.1
     assert main(["eval", str(run), "--scene", str(scene), "--json"]) == 0
     psnr = json.loads(capsys.readouterr().out)["psnr"]
-    assert psnr == pytest.approx(metrics_of(run)["psnr"], abs=1e-3) and psnr > 15
+    assert psnr == pytest.approx(metrics_of(run)["psnr"], abs=1e-3) and psnr > 15.7
+    assert main(["eval", str(run / "scene.ply"), "--scene", str(scene), "--json"]) == 0
+    of_ply = json.loads(capsys.readouterr().out)["psnr"]
+    assert of_ply == pytest.approx(metrics_of(run)["ply_psnr"], abs=1e-3) and of_ply != psnr
     board = (model.means[:, 2].abs() < 0.02) & (model.means[:, :2].norm(dim=1) < 1.3)
     assert normals_of(model.quaternions[board])[:, 2].median() > 0.9
 
@@ -250,7 +253,9 @@ def test_batches_poses_exposure_and_another_growth_go_with_it(scene, run, tmp_pa
     model = splatkit.train(
         scene, out=tmp_path, method="reflective", splats=splats, batch=2, init=run, **RUN
     )
-    assert len(environment_of(model)) and metrics_of(tmp_path)["psnr"] > 15
+    assert (
+        len(environment_of(model)) and metrics_of(tmp_path)["psnr"] > metrics_of(run)["psnr"] + 1.5
+    )
     assert (model.log_scales.argmin(1) == 2).all()
 
 

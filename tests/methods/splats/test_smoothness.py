@@ -6,6 +6,7 @@ import splatkit
 from splatkit.core.table import Table
 from splatkit.methods.splats.smoothness import GRID_ORDER, _blurred, smooth
 from tests.formats.models import covariances, random_model
+from tests.scene_fixtures import metrics_of
 
 
 def table_of(model):
@@ -52,8 +53,9 @@ def test_a_bad_cell_pulls_no_other(bad):
 
 
 def test_training_with_it_makes_neighbours_alike(tiny_scene, tiny_run, tmp_path):
-    settings = {"steps": 100, "device": "cpu", "init": str(tiny_run)}
+    settings = {"steps": 100, "device": "cpu", "init": str(tiny_run), "eval": True}
     splats = {"smoothness": 0.5, "growth": {"strategy": "none"}}
     smoothed = splatkit.train(tiny_scene, out=tmp_path / "run", splats=splats, **settings)
     assert smoothed.finite_rows().all() and not smoothed.extras
     assert roughness(smoothed) < 0.5 * roughness(splatkit.load(tiny_run))
+    assert metrics_of(tmp_path / "run")["psnr"] > metrics_of(tiny_run)["psnr"] - 4.2
