@@ -100,12 +100,15 @@ class BackwardSums {
     for (int i = 0; i < CAMERA_GRADIENTS; ++i) sums[i] += sum_lanes(gradients[i]);
   }
 
+  MATH void tally(RowBatch batch, unsigned touched, unsigned sound) {
+    GradientTally& own = tasks_[batch.first / ROWS_PER_TASK].tally;
+    own.rows += __builtin_popcount(touched), own.dropped += __builtin_popcount(touched & ~sound);
+  }
+
   template <int DEGREE>
   MATH void add(RowBatch batch, LaneMask touched, const RowGradient<DEGREE, Lanes>& gradient) {
     add_camera(batch, gradient.camera);
-    GradientTally& tally = tasks_[batch.first / ROWS_PER_TASK].tally;
-    tally.rows += __builtin_popcount(lane_bits(touched));
-    tally.dropped += __builtin_popcount(lane_bits(touched) & ~lane_bits(gradient.sound));
+    tally(batch, lane_bits(touched), lane_bits(gradient.sound));
   }
 
   void finish() const {

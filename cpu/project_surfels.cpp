@@ -44,10 +44,13 @@ void orient_surfels_backward(const OrientBackwardArguments& args) {
     batch.load<PLANE_FLOATS>(args.plane_gradients, d_plane);
     batch.load<3>(args.normal_gradients, d_normal);
     GaussianRow<Lanes> d_row;
-    orient_backward(*flat.camera, activate(load_geometry(flat.gaussians, batch), false), d_plane,
-                    vector_at<Lanes>(d_normal), visible, d_row, d_camera);
+    const LaneMask sound =
+        orient_backward(*flat.camera, activate(load_geometry(flat.gaussians, batch), false),
+                        d_plane, vector_at<Lanes>(d_normal), visible, d_row, d_camera);
     add_geometry(args.gradients, batch, d_row);
     sums.add_camera(batch, d_camera);
+    // project_backward has counted the others.
+    sums.tally(batch, lane_bits(visible) & ~lane_bits(sound), 0);
   });
   sums.finish();
 }

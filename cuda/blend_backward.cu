@@ -9,8 +9,6 @@ namespace {
 
 constexpr int MOMENTS = WITH_ABSOLUTE ? MOMENT_COUNT : W_ABSOLUTE_X;
 constexpr int SUMS = MOMENTS + CHANNELS;
-// Left alone, the compiler unrolls into so many registers that few warps fit a multiprocessor.
-constexpr int RESIDENT_BLOCKS = CHANNELS <= STAGED_CHANNELS ? 5 : 1;
 
 struct Pixel {
   float transmittance;
@@ -104,9 +102,10 @@ MATH void sum_by_shuffles(const BlendBackwardArguments& args, const SortedPairs&
 constexpr int STRIPS = WARP_SIZE / CELL_WIDTH, GROUP = WARP_SIZE / STRIPS;
 using Strip = float4[CELL_WIDTH + 1];  // one spare, against bank conflicts
 
+// With the batches, a block has exactly 32 KB: two fit the smallest cards, and three most others.
 struct Exchange {
   Strip terms[GROUP][STRIPS];  // w and the weight, of the upper pixel and then of the lower
-  Strip gradients[2][STRIPS];  // of the upper pixels, and of the lower
+  float4 gradients[2][CELL_WIDTH][STRIPS];  // of the upper pixels, and of the lower
 };
 
 // A splat's sums over one strip. Along a row t is constant, so it enters once per row.
@@ -128,7 +127,7 @@ MATH void sum_strip(const Exchange& exchange, const StagedSplat& splat, int memb
       row_w += w, row_ws += ws, moments[W_SS] += ws * s;
       moments[W_ABSOLUTE_X] += fabsf(ws);
       moments[W_ABSOLUTE_Y] += fabsf(w) * fabsf(f.s_per_y * s + f.t_per_y * t);
-      const float4 g = exchange.gradients[p][strip][x];
+      const float4 g = exchange.gradients[p][x][strip];
       channels[0] += weight * g.x, channels[1] += weight * g.y;
       channels[2] += weight * g.z, channels[3] += weight * g.w;
     }
@@ -147,13 +146,13 @@ MATH void sum_in_shared_memory(const BlendBackwardArguments& args, const SortedP
   UNROLL
   for (int p = 0; p < PIXELS_PER_LANE; ++p) {
     const auto g = [&](int c) { return c < CHANNELS ? pixels[p].gradients[c % CHANNELS] : 0.f; };
-    exchange.gradients[p][patch.row(0)][patch.column()] = make_float4(g(0), g(1), g(2), g(3));
+    exchange.gradients[p][patch.column()][patch.row(0)] = make_float4(g(0), g(1), g(2), g(3));
   }
 
   replay<StagedSplat>(args.forward, pairs, patch, pixels, [&](const StagedSplat* stage, int count) {
 #pragma unroll 1
     for (int first = 0; first < count; first += GROUP) {
-      UNROLL
+#pragma unroll 4
       for (int i = 0; i < GROUP; ++i) {
         const StagedSplat splat = stage[first + i];
         float w[2] = {}, weight[2] = {};
@@ -213,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   clear_rows<WITH_ABSOLUTE ? 2 : 0>(args.absolute_gradients, args.forward.count);
 }
 
-extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(TILE_THREADS)
     blend_backward(TileBlendBackwardArguments arguments) {
   const BlendBackwardArguments& args = arguments.blend;
   const SortedPairs& pairs = arguments.pairs;
@@ -225,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT_BLOCKS)
     pixels[p] = read_pixel(args, patch.pixel(args.forward, p),
                            patch.light_in_front(args.forward, pairs, p));
 
-  if constexpr (SUM_IN_SHARED_MEMORY && CHANNELS <= STAGED_CHANNELS) {
+  if constexpr (SUM_IN_SHARED_MEMORY && CHANNELS <= STAGED_CHANNELS && PIXELS_PER_LANE == 2) {
     sum_in_shared_memory(args, pairs, patch, pixels);
   } else {
     sum_by_shuffles(args, pairs, patch, pixels);

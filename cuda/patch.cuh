@@ -2,7 +2,9 @@
 // the tile through the list on its own, so there is no block barrier to wait at.
 //
 // The forward pass leaves a checkpoint of its pixels at each cut of a list. Later passes give each
-// piece a block, which starts from there. All passes meet the same splats, so they stop alike.
+// piece a block, which starts from there. They meet every splat that reaches a pixel, blended or
+// not, so they stop alike. That rests on outlines being padded: a splat's cells miss none of its
+// pixels.
 //
 // Specialised by FEATURES, WITH_DEPTH and PIXELS_PER_LANE.
 #pragma once

@@ -32,12 +32,15 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   const bool visible =
       index < flat.count && flat.splats[index * SPLAT_FLOATS + SPLAT_OPACITY] > 0.f;
   float d_camera[CAMERA_GRADIENTS] = {};
+  bool sound = true;
   if (visible) {
     GaussianRow<float> d_row;
-    orient_backward(*flat.camera, activate(load_geometry(flat.gaussians, index), false),
-                    args.plane_gradients + index * PLANE_FLOATS,
-                    vector_at<float>(args.normal_gradients + index * 3), true, d_row, d_camera);
+    sound =
+        orient_backward(*flat.camera, activate(load_geometry(flat.gaussians, index), false),
+                        args.plane_gradients + index * PLANE_FLOATS,
+                        vector_at<float>(args.normal_gradients + index * 3), true, d_row, d_camera);
     add_geometry(args.gradients, index, d_row);
   }
+  tally_gradients(flat.tally, !sound, false);  // project_backward has counted the others
   add_camera_gradients(args.camera_gradients, visible, d_camera);
 }

@@ -1,7 +1,7 @@
 // One splat over one pixel, forward and backward.
 //
-// Both passes run front to back through `cover`, so they make the same choice at every cut-off and
-// the backward pass needs no record of where each pixel stopped.
+// Both passes run front to back through `cover`, so from the same transmittance they make the same
+// choice at every cut-off.
 #pragma once
 
 #include "math/footprint.h"

@@ -92,10 +92,11 @@ struct ProjectedSurfel {
 };
 
 // Writes `d_row` and `d_camera`: zeros where `visible` is not set or they would not be finite.
+// Returns where they are kept.
 template <class Real>
-MATH void orient_backward(const CameraState& camera, const Gaussian<Real>& g, const Real* d_plane,
-                          Vector3<Real> d_normal, MaskOf<Real> visible, GaussianRow<Real>& d_row,
-                          Real* d_camera) {
+MATH MaskOf<Real> orient_backward(const CameraState& camera, const Gaussian<Real>& g,
+                                  const Real* d_plane, Vector3<Real> d_normal, MaskOf<Real> visible,
+                                  GaussianRow<Real>& d_row, Real* d_camera) {
   const Orientation<Real> o(camera, g);
   const Plane<Real>& plane = o.plane;
   const Real d_facing =
@@ -138,4 +139,5 @@ MATH void orient_backward(const CameraState& camera, const Gaussian<Real>& g, co
     if (i < 3) d_row.scale[i] = keep_if(sound, d_row.scale[i]);
     if (i < 4) d_row.quaternion[i] = keep_if(sound, d_row.quaternion[i]);
   }
+  return sound;
 }

@@ -23,6 +23,8 @@ from splatkit.raster.project import Splats
 
 Depth = Literal["expected", "accumulated", "median"]
 
+_MOST_IDLE_BYTES = 2**31
+
 
 @dataclass(frozen=True, eq=False)
 class Blended:
@@ -202,8 +204,14 @@ class Workspaces:
             workspace = idle.pop()
         except IndexError:
             workspace = Workspace(device)
-        weakref.finalize(borrower, idle.append, workspace)
+        weakref.finalize(borrower, self._take_back, idle, workspace)
         return workspace
+
+    @staticmethod
+    def _take_back(idle: deque[Workspace], workspace: Workspace) -> None:
+        # Lists only grow, so one giant frame would hold its memory and slow all later ones.
+        if workspace.blender.nbytes <= _MOST_IDLE_BYTES:
+            idle.append(workspace)
 
 
 workspaces = Workspaces()

@@ -119,7 +119,7 @@ class Playback:
         """RGB [H, W, 3]."""
         source, size = self._source, (camera.height, camera.width)
         state = source.state(camera).to(self._background.device, non_blocking=True)
-        workspace = self._workspaces.lend(state.device, state)
+        workspace = self._workspaces.lend(state.device, state)  # until this call ends, as `state`
         buffer, count = workspace.buffers, source.count(camera)
         splats, colors = buffer("splats", count, structs.SPLAT_FLOATS), buffer("colors", count, 3)
         self._backend.run(*source.projection(camera, state, splats, colors))

@@ -145,7 +145,7 @@ class FusedStep:
             blender.blend_backward(blend_backward)
             backend.update(update)
 
-        blender.prepare(blend, int(self._pairs * _HEADROOM))
+        blender.prepare(blend, self._pairs)
         is_kept = any(kept is pipeline for kept in self._pipelines.values())
         return backend.capture(work) if is_kept else work
 

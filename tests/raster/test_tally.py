@@ -5,6 +5,7 @@ import torch
 
 from splatkit.raster.checks import sample_camera, sample_model
 from splatkit.raster.project import project
+from splatkit.raster.surfels.project import project_surfels
 from splatkit.raster.tally import GradientTally
 
 
@@ -23,3 +24,12 @@ def test_dropped_gradients_are_counted(device, poison):
 
     project(model, sample_camera()).rows.backward(gradients)
     assert tally.take() == (0, 0)
+
+
+def test_a_surfels_dropped_plane_gradient_is_counted(device):
+    model, tally = sample_model(100).to(device).requires_grad_(), GradientTally(device)
+    with tally.counting():
+        surfels = project_surfels(model, sample_camera(), 3)
+    surfels.planes.backward(torch.full_like(surfels.planes, math.nan))
+    assert not model.means.grad.any()
+    assert tally.take() == (int(surfels.visible.sum()),) * 2

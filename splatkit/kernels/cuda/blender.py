@@ -15,8 +15,8 @@ from splatkit.kernels.cuda.grids import blocks_for, launch_rows
 
 MAX_PAIRS = 2**31 - 2**20
 _WARP = 32
-_HEADROOM = 1.25
-_FIRST_PAIRS_PER_SPLAT = 2
+_LEAST_HEADROOM, _HEADROOM = 1.2, 1.5
+_FIRST_PAIRS_PER_SPLAT, _MOST_FIRST_PAIRS = 2, 2**24
 _BLOCKS_THAT_FILL_A_GPU = 1024
 _TILE_PIXELS = constant("TILE_SIZE") ** 2
 _PIECE, _RUN = constant("PIECE_PAIRS"), constant("RUN_PAIRS")
@@ -40,11 +40,11 @@ class CudaBlender:
         tile = catalogue.REGION if playback else catalogue.TILE
         columns, rows = blocks_for(width, tile[0]), blocks_for(height, tile[1])
         capacity, channels = self._capacity, struct.feature_count + struct.with_depth
-        if pairs > capacity or capacity == 0:
-            wanted = _HEADROOM * max(pairs, _FIRST_PAIRS_PER_SPLAT * struct.count + columns * rows)
-            capacity = min(MAX_PAIRS, int(wanted))
+        if pairs * _LEAST_HEADROOM > capacity or capacity == 0:
+            guess = min(_FIRST_PAIRS_PER_SPLAT * struct.count, _MOST_FIRST_PAIRS) + columns * rows
+            capacity = min(MAX_PAIRS, max(guess, int(pairs * _HEADROOM)))
         if (shape := (columns, rows, channels, playback, capacity)) != self._shape:
-            self._shape = None  # until all is there, in case memory runs out
+            self._shape, self._capacity = None, 0  # until all is there, in case memory runs out
             self._binning, self._tiles = catalogue.binning(tile), columns * rows
             self._threads = _TILE_PIXELS // catalogue.pixels_per_lane(channels)
             self._has_checkpoints = not playback and channels <= constant(
@@ -134,12 +134,13 @@ class CudaBlender:
         self._driver.launch(kernel, (blocks, sharing), threads, bins)
 
     def _launch_pieces(self, kernel: Kernel, struct: Arguments) -> None:
+        """On the grid that `Patch::of_piece` expects."""
         blocks = self._stretches(_PIECE) if self._has_checkpoints else self._tiles
         self._driver.launch(kernel, blocks, self._threads, struct)
 
     @property
     def _forward_blocks(self) -> int:
-        """A crowded tile gets two."""
+        """The most that `Patch::of_forward_pass` can use: a crowded tile gets two."""
         return self._tiles + min(self._tiles, self._capacity >> constant("CROWDED_FROM_POWER"))
 
     def _stretches(self, size: int) -> int:

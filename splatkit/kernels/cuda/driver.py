@@ -46,7 +46,7 @@ class Driver(Protocol):
         """Do `work` now, as one graph if it queues the very commands that it has lately.
 
         That is usual in a loop, where torch hands out the same addresses again. `repeats` is the
-        caller's memory of that, and keeps alive no tensor that a kernel is given.
+        caller's memory of that, and keeps alive only the tensors that `work` zeroes.
         """
 
 
