@@ -12,13 +12,19 @@ import sys
 import tempfile
 import weakref
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from unittest import mock
 
+from splatkit.kernels.cuda.driver import CommandDriver
+from splatkit.kernels.cuda.gpu import GpuDriver
 from tests import pretend_streams as streams
 from tests.kernels.cuda.fake_gpu import FIRST_CONTEXT, FakeGpu
 from tests.pretend_gpu import pretend_gpu
 
 MOST_DECIBELS = 0.2
+# A graph of `Driver.repeat` serves whichever tensors lie at its addresses. Others keep their own.
+_repeating = ContextVar("repeating", default=False)
 
 
 class StandIn(FakeGpu):
@@ -27,15 +33,24 @@ class StandIn(FakeGpu):
     def _bind(self, spans, work):
         found = [streams.Allocation.at(*span) for span in spans]
         assert all(found), "a pointer to no memory of the GPU"
-        held = list(map(weakref.ref, found))
+        held, by_address = list(map(weakref.ref, found)), _repeating.get()
 
         def checked():
-            allocations = [each() for each in held]
+            there = (streams.Allocation.at(*span) for span in spans)
+            allocations = list(there) if by_address else [each() for each in held]
             assert all(allocations), "a graph is replayed onto memory that has been freed"
             streams.current_stream().work(allocations)
             work()
 
         return checked
+
+
+def _repeat(*arguments):
+    before = _repeating.set(True)
+    try:
+        CommandDriver.repeat(*arguments)
+    finally:
+        _repeating.reset(before)
 
 
 @functools.cache
@@ -53,7 +68,7 @@ def stand_in_gpu():
     library.calls.clear()
     library.violations.clear()
     try:
-        with pretend_gpu("driver"):
+        with pretend_gpu("driver"), mock.patch.object(GpuDriver, "repeat", _repeat):
             yield library
     finally:
         assert not library.violations, "The driver would refuse:\n" + "\n".join(library.violations)

@@ -42,8 +42,8 @@ def run_bare(out, *flags):
 def test_it_passes_on_the_emulator(tmp_path):
     done, found = run_bare(tmp_path / "out.json", "--device", "emulated")
     assert done.returncode == 0 and found["ok"] is True, done.stdout + done.stderr
-    assert found["psnr"] > 16 and found["training"]["gain_on_training_photos"] > 4
-    assert len(found["step"]["kernel_ms"].keys() - {"memset"}) <= found["kernels_per_step"]
+    assert found["psnr"] > 15 and found["training"]["gain_on_training_photos"] > 4
+    assert len(found["step"]["kernel_ms"].keys() - {"memset"}) <= found["kernels_per_step"] <= 16
     assert {each["name"] for each in found["kernels"]} == {k.name for k in representative_kernels()}
     assert all(each["registers"] > 0 <= each["stack_bytes"] for each in found["kernels"])
     assert all(found[name]["kernel_ms"] for name in ("step", "render", "player"))

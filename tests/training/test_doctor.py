@@ -1,5 +1,6 @@
 """doctor's checks reach every kernel, at a size that spans blocks, and fail when one is broken."""
 
+import dataclasses
 import math
 import time
 from collections import defaultdict
@@ -87,6 +88,29 @@ def test_each_check_fails_on_a_broken_kernel_and_each_kernel_fails_one(launched,
                 (missed if driver.spoiled else only_integers).add(name)
         assert fired, check.name
     assert missed - caught == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "right", "wrong", "name"),
+    [
+        ("binning.cu", "box.depth << 32", "~box.depth << 32", "a step on 20,000 Gaussians"),
+        ("sorting.cu", "(splat, cells)", "(splat, cells & ~1)", "playback"),
+        ("sorting.cu", "|| !is_long(piece)", "|| true", "a step on a long list"),
+    ],
+)
+def test_a_check_fails_on_wrong_lists(tmp_path, source, right, wrong, name):
+    text = read_sources(source)[source]
+    assert right in text
+    (tmp_path / source).write_text(text.replace(right, wrong))
+
+    class Altered(Watched):
+        def launch(self, kernel, *arguments):
+            if kernel.source == source:
+                kernel = dataclasses.replace(kernel, source=str(tmp_path / source))
+            super().launch(kernel, *arguments)
+
+    (check,) = (check for check in CHECKS if check.name == name)
+    assert Altered().error_of(check) > check.tolerance
 
 
 def test_a_step_of_real_size_on_the_emulator():

@@ -9,7 +9,7 @@ from splatkit.kernels.cuda.driver import Launch
 def run_wrongly(command, run, name):
     """`run` it. If it is the kernel `name`, the floats that it changes come out a fifth too small.
 
-    Returns whether any did.
+    Those that it only clears are not cleared. Returns whether it changed any.
     """
     if not isinstance(command, Launch) or command.kernel.name != name:
         run(command)
@@ -23,5 +23,5 @@ def run_wrongly(command, run, name):
     run(command)
     changes = [new.view("i4") != old.view("i4") for new, old in zip(outputs, before, strict=True)]
     for output, changed in zip(outputs, changes, strict=True):
-        output[changed] *= 0.8
+        output[changed] = 0.8 * output[changed] if output[changed].any() else 0.1
     return any(changed.any() for changed in changes)

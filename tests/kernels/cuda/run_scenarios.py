@@ -61,7 +61,7 @@ def train(scene, out, *flags):
 
 
 def test_a_run_that_grows_and_overflows_scores_as_on_the_cpu(tiny_scene, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_check, "require", lambda *_: None)
+    monkeypatch.setattr(self_check, "_gpu_driver", lambda _: None)  # Its graphs would count too.
     seeds = len(load_scene(tiny_scene).points)
     flags = f"--steps 40 --max-gaussians {seeds + 300} --splats.initial-scale 3 --scene".split()
     on_cpu, emulated, calls = train_on_both([*flags, str(tiny_scene), *QUICK_FLAGS], tmp_path)
