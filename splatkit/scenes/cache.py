@@ -164,7 +164,7 @@ class _Uploads:
     def send(self, photo: Photo) -> Photo:
         """Only pinned memory is copied in the background. Torch keeps it for the next photo."""
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            planes = [
+            planes: list[Any] = [
                 plane if plane is None else plane.pin_memory().to(self._device, non_blocking=True)
                 for plane in _planes(photo)
             ]
