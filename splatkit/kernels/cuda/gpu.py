@@ -33,7 +33,6 @@ _REMEDIES = {
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": _UPDATE,
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _UPDATE,
     "CUDA_ERROR_INVALID_IMAGE": _UPDATE,
-    "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER": _UPDATE,
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": _REBOOT,
     "CUDA_ERROR_ECC_UNCORRECTABLE": _HARDWARE,
     "CUDA_ERROR_DEVICE_UNAVAILABLE": "Another process holds this GPU: choose one with --device",
@@ -129,32 +128,32 @@ class GpuDriver(CommandDriver):
         return run_all
 
     def _instantiate(self, commands: Sequence[Command]) -> Any:
-        graph = self._record_graph(commands)
+        # Node by node: while a stream is being captured, no other thread may synchronise the GPU.
+        graph = self._call("cuGraphCreate", 0)
         try:
+            after: list[Any] = []
+            for command in commands:
+                if isinstance(command, Launch):
+                    after = [self._add_kernel(graph, after, command)]
+                else:
+                    after = [self._add_clearing(graph, after, command)]
             return self._call("cuGraphInstantiate", graph, 0)
         finally:
             self._api.cuGraphDestroy(graph)
 
-    def _record_graph(self, commands: Sequence[Command]) -> Any:
-        # The legacy stream cannot be captured. A stream that does not synchronise with it, in
-        # relaxed mode, also leaves other threads free to allocate and launch meanwhile.
-        flags = self._api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        stream = self._call("cuStreamCreate", flags)
-        try:
-            self._call("cuStreamBeginCapture", stream, mode)
-            try:
-                for command in commands:
-                    self._submit(command, stream)
-            except BaseException:
-                # Ending a capture that has failed is itself an error, which would hide the first.
-                status, unfinished = self._api.cuStreamEndCapture(stream)
-                if not status:
-                    self._api.cuGraphDestroy(unfinished)
-                raise
-            return self._call("cuStreamEndCapture", stream)
-        finally:
-            self._api.cuStreamDestroy(stream)
+    def _add_kernel(self, graph: Any, after: list[Any], launch: Launch) -> Any:
+        node, parameters = self._api.CUDA_KERNEL_NODE_PARAMS(), _Parameters(launch.struct)
+        node.func, node.kernelParams = self._functions[launch.kernel], ctypes.addressof(parameters)
+        node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = launch.block
+        name = launch.kernel.name
+        return self._call("cuGraphAddKernelNode", graph, after, len(after), node, about=name)
+
+    def _add_clearing(self, graph: Any, after: list[Any], zero: Zero) -> Any:
+        node = self._api.CUDA_MEMSET_NODE_PARAMS()
+        node.dst, node.value, node.elementSize = zero.tensor.data_ptr(), 0, 1
+        node.width, node.height = zero.tensor.nbytes, 1
+        return self._call("cuGraphAddMemsetNode", graph, after, len(after), node, self._context)
 
     def _submit(self, command: Command, stream: Any) -> None:
         if isinstance(command, Zero):

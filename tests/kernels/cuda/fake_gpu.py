@@ -31,6 +31,25 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
 }
 """
 _OUT = POINTER(c_void_p)
+
+
+class _KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("sizes", c_uint * 7),
+        ("parameters", _OUT),
+        *((name, c_void_p) for name in ("extra", "kernel", "context")),
+    )
+
+
+class _MemsetNode(ctypes.Structure):
+    _fields_ = (
+        *((name, c_size_t) for name in ("address", "pitch")),
+        *((name, c_uint) for name in ("value", "element_size")),
+        *((name, c_size_t) for name in ("width", "height")),
+    )
+
+
 _SIGNATURES = {
     "cuInit": [c_uint],
     "cuDriverGetVersion": [POINTER(c_int)],
@@ -43,10 +62,9 @@ _SIGNATURES = {
     "cuModuleGetFunction": [_OUT, c_void_p, c_char_p],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, _OUT, c_void_p],
     "cuMemsetD8Async": [c_ulonglong, c_ubyte, c_size_t, c_void_p],
-    "cuStreamCreate": [_OUT, c_uint],
-    "cuStreamDestroy": [c_void_p],
-    "cuStreamBeginCapture": [c_void_p, c_int],
-    "cuStreamEndCapture": [c_void_p, _OUT],
+    "cuGraphCreate": [_OUT, c_uint],
+    "cuGraphAddKernelNode": [_OUT, c_void_p, _OUT, c_size_t, POINTER(_KernelNode)],
+    "cuGraphAddMemsetNode": [_OUT, c_void_p, _OUT, c_size_t, POINTER(_MemsetNode), c_void_p],
     "cuGraphInstantiateWithFlags": [_OUT, c_void_p, c_ulonglong],
     "cuGraphDestroy": [c_void_p],
     "cuGraphLaunch": [c_void_p, c_void_p],
@@ -85,17 +103,12 @@ class FakeGpu:
         self.failures = {}  # the status to return from the next call of a function
         self.streams_used = []
         self.objects = {}  # handle: (kind, context, content)
-        self.captures = {}  # stream: the work recorded, or None once it has failed
         self.contexts.clear()
 
     @property
     def contexts(self):
         """The calling thread's stack of contexts."""
         return vars(self._thread).setdefault("contexts", [])
-
-    @property
-    def _is_capturing(self):
-        return vars(self._thread).get("captured") in self.captures
 
     def live(self, kind):
         return [content for found, _, content in self.objects.values() if found == kind]
@@ -127,7 +140,6 @@ class FakeGpu:
         def call(*arguments):
             self.calls.append(name)
             if name in self.failures:
-                self.captures = dict.fromkeys(self.captures)
                 return self.failures.pop(name).value
             try:
                 status = getattr(self, name)(*arguments)
@@ -143,13 +155,15 @@ class FakeGpu:
 
     def _enqueue(self, stream, work):
         assert self.contexts, "no current context"
-        if stream in self.captures:
-            self._get("stream", stream)
-            self.captures[stream].append(work)
-        else:
-            assert stream == (self._torch_stream() or LEGACY_STREAM), "not torch's current stream"
-            self.streams_used.append((self.contexts[-1] - FIRST_CONTEXT, stream))
-            work()
+        assert stream == (self._torch_stream() or LEGACY_STREAM), "not torch's current stream"
+        self.streams_used.append((self.contexts[-1] - FIRST_CONTEXT, stream))
+        work()
+
+    def _add_node(self, node, graph, after, count, work):
+        nodes = self._get("graph", graph)
+        assert after[:count] == list(nodes)[-1:], "nodes that are no chain may run side by side"
+        node[0] = next(self._handles)
+        nodes[node[0]] = work
 
     def cuInit(self, flags):
         assert flags == 0
@@ -175,20 +189,18 @@ class FakeGpu:
         context[0] = self.contexts.pop()
 
     def cuModuleLoadData(self, module, image):
-        assert not self._is_capturing, "loading may synchronise"
         kernel, whole = self._compiled[image]
         is_cubin = whole.startswith(b"\x7fELF")
         assert is_cubin or ctypes.string_at(image).rstrip().endswith(b"}")
         module[0] = self.make("module", (kernel, "cubin" if is_cubin else "ptx"))
 
     def cuModuleGetFunction(self, function, module, name):
-        assert not self._is_capturing, "loading may synchronise"
         kernel = dataclasses.replace(self._get("module", module)[0], name=name.decode())
         struct_name = kernel_entry(kernel).argument_type.decode()
         function[0] = self.make("function", (kernel, struct_name))
 
-    def cuLaunchKernel(self, function, *arguments):
-        *sizes, shared_bytes, stream, parameters, extra = arguments
+    def _kernel_work(self, function, sizes, parameters, extra):
+        *sizes, shared_bytes = sizes
         assert (shared_bytes, extra) == (0, None)
         kernel, struct_name = self._get("function", function)
         given = Arguments.__new__(Arguments)
@@ -196,33 +208,37 @@ class FakeGpu:
         given.struct = kind.from_buffer_copy(ctypes.string_at(parameters[0], ctypes.sizeof(kind)))
         launch = Launch(kernel, tuple(sizes[:3]), tuple(sizes[3:]), given, bytes(given.struct))
         spans = [(address, 0) for address in _pointers(given.struct)]
-        self._enqueue(stream, self._bind(spans, lambda: self._emulator._run(launch)))
+        return self._bind(spans, lambda: self._emulator._run(launch))
+
+    def _memset_work(self, address, value, size):
+        return self._bind([(address, size)], lambda: ctypes.memset(address, value, size))
+
+    def cuLaunchKernel(self, function, *arguments):
+        *sizes, stream, parameters, extra = arguments
+        self._enqueue(stream, self._kernel_work(function, sizes, parameters, extra))
 
     def cuMemsetD8Async(self, address, value, size, stream):
-        work = self._bind([(address, size)], lambda: ctypes.memset(address, value, size))
-        self._enqueue(stream, work)
+        self._enqueue(stream, self._memset_work(address, value, size))
 
-    def cuStreamCreate(self, stream, flags):
-        stream[0] = self.make("stream", flags)
+    def cuGraphCreate(self, graph, flags):
+        assert flags == 0
+        graph[0] = self.make("graph", {})
 
-    def cuStreamDestroy(self, stream):
-        assert stream not in self.captures
-        self._free("stream", stream)
+    def cuGraphAddKernelNode(self, node, graph, after, count, given):
+        given = given.contents
+        assert given.kernel is given.context is None
+        work = self._kernel_work(given.function, given.sizes, given.parameters, given.extra)
+        self._add_node(node, graph, after, count, work)
 
-    def cuStreamBeginCapture(self, stream, mode):
-        assert self._get("stream", stream) == 1, "would bar other threads from the legacy stream"
-        assert mode == 2, "would bar allocations"
-        self.captures[stream], self._thread.captured = [], stream
-
-    def cuStreamEndCapture(self, stream, graph):
-        recorded = self.captures.pop(stream)
-        if recorded is None:
-            return CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-        graph[0] = self.make("graph", recorded)
+    def cuGraphAddMemsetNode(self, node, graph, after, count, given, context):
+        given = given.contents
+        assert (given.element_size, given.height, context) == (1, 1, self.contexts[-1])
+        work = self._memset_work(given.address, given.value, given.width)
+        self._add_node(node, graph, after, count, work)
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
         assert flags == 0
-        executable[0] = self.make("executable", self._get("graph", graph))
+        executable[0] = self.make("executable", list(self._get("graph", graph).values()))
 
     def cuGraphDestroy(self, graph):
         self._free("graph", graph)

@@ -77,7 +77,8 @@ def test_a_graph_has_the_higher_degrees_compiled_before_they_are_needed(gpu, mon
     asked, driver = [], GpuDriver("cuda:0")
     monkeypatch.setattr(gpu_module, "compile_kernel", lambda kernel, _: asked.append(kernel))
     monkeypatch.setattr(driver, "load", list)
-    monkeypatch.setattr(driver, "_submit", lambda *_: None)
+    monkeypatch.setattr(driver, "_instantiate", lambda _: None)
+    monkeypatch.setattr(driver, "_destroy", id)
     driver._bundle([Launch(catalogue.update(1), (1, 1, 1), (1, 1, 1), None, b"")])
     driver._compilers.shutdown()
     assert set(asked) == {catalogue.update(2), catalogue.update(3)}
@@ -95,7 +96,7 @@ def test_threads_without_a_context(gpu):
 def test_a_capture_is_one_graph_that_lives_as_long_as_its_replay(gpu):
     work = Work(GpuDriver("cuda:0"))
     replay = work.driver.capture(work)
-    assert gpu.streams_used == gpu.live("stream") == []
+    assert gpu.streams_used == gpu.live("graph") == []
     gpu.calls.clear()
     replay()
     assert work.is_done()
@@ -122,8 +123,9 @@ def test_a_capture_leaves_other_threads_launching(gpu):
         "cuCtxPushCurrent",
         "cuModuleLoadData",
         "cuModuleGetFunction",
-        "cuStreamCreate",
-        "cuStreamBeginCapture",
+        "cuGraphCreate",
+        "cuGraphAddMemsetNode",
+        "cuGraphAddKernelNode",
         "cuMemsetD8Async",
         "cuLaunchKernel",
         "cuGraphInstantiateWithFlags",
@@ -134,12 +136,13 @@ def test_a_failed_call_is_named_and_leaves_nothing_behind(gpu, name):
     def run():
         work = Work(GpuDriver("cuda:0"))
         work.driver.capture(work)()
+        work()
         return work.is_done()
 
     gpu.failures[name] = CUresult.CUDA_ERROR_UNKNOWN
     with pytest.raises(CudaError, match=f"{name.removesuffix('WithFlags')}.*_UNKNOWN.*doctor"):
         run()
-    assert gpu.live("stream") == []
+    assert gpu.live("graph") == []
     assert run()
 
 
