@@ -98,7 +98,7 @@ def render(
 ) -> Any:
     """Render one camera to a Frame, or a list of them, of any sizes, to a list.
 
-    Gradients reach the model's columns, the camera's pose, the background and the features.
+    Gradients reach the model's columns, the camera's pose and K, the background and the features.
 
     Args:
         background: red, green and blue. The default is the model's own.

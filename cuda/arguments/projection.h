@@ -11,8 +11,11 @@ constexpr int SPLAT_FLOATS = 8;
 constexpr int SPLAT_OPACITY = 5;
 constexpr int SPLAT_DEPTH = 6;
 
-// Gradient of the pose's 12 entries, then of the position's 3.
-constexpr int CAMERA_GRADIENTS = 15;
+// The gradient to a camera: the first members of a CameraState, up to the principal point.
+constexpr int POSITION_GRADIENTS = 12;
+constexpr int FOCAL_GRADIENTS = 15;
+constexpr int PRINCIPAL_GRADIENTS = 17;
+constexpr int CAMERA_GRADIENTS = 19;
 
 // Lives in device memory, so that a captured step can change its view.
 struct CameraState {

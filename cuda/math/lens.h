@@ -116,3 +116,24 @@ MATH Vector3<Real> lens_backward(const ProjectArguments& args, const CameraState
       -d_s * t.inverse_distance2 + 2.f * d_first * inverse_distance4 + p.z * d_distance,
   };
 }
+
+// The gradients to the focal lengths and the principal point.
+template <class Real>
+MATH void intrinsics_backward(const ProjectArguments& args, const CameraState& camera,
+                              Vector3<Real> p, const LensImage<Real>& image, LensImage<Real> d,
+                              Real* d_focal, Real* d_principal) {
+  d_principal[0] = d.x, d_principal[1] = d.y;
+  if (args.lens == LENS_PINHOLE) {
+    // Beyond the margin, a row's z is the margin's distance from the principal point, over depth.
+    const PinholeTerms<Real> t(camera, args.width, args.height, p);
+    const Real within_x = keep_if(t.u == t.clamped_u, d.row_x.z);
+    const Real within_y = keep_if(t.v == t.clamped_v, d.row_y.z);
+    d_principal[0] = d.x + (d.row_x.z - within_x) * t.inverse_z;
+    d_principal[1] = d.y + (d.row_y.z - within_y) * t.inverse_z;
+    d.row_x.z = within_x, d.row_y.z = within_y;
+  }
+  d_focal[0] =
+      quotient(d.x * (image.x - camera.principal[0]) + dot(d.row_x, image.row_x), camera.focal[0]);
+  d_focal[1] =
+      quotient(d.y * (image.y - camera.principal[1]) + dot(d.row_y, image.row_y), camera.focal[1]);
+}

@@ -87,12 +87,12 @@ MATH MaskOf<Real> project_gaussian(const ProjectArguments& args, const CameraSta
          (splat.radius > args.min_radius);
 }
 
-// Writes the gradient of the stored values, and of the pose's 12 entries if they are wanted.
+// Writes the gradient of the stored values, and of the pose and intrinsics if they are wanted.
 // A pointer that might be null would keep those out of a GPU's registers.
 template <class Real>
 MATH void project_gaussian_backward(const ProjectArguments& args, const CameraState& camera,
                                     const Gaussian<Real>& g, const Splat<Real>& d_splat,
-                                    GaussianRow<Real>& d_row, bool wants_pose, Real* d_pose) {
+                                    GaussianRow<Real>& d_row, bool wants_camera, Real* d_camera) {
   const Projection<Real> p(args, camera, g);
   const Real inverse = p.inverse_determinant;
 
@@ -133,10 +133,12 @@ MATH void project_gaussian_backward(const ProjectArguments& args, const CameraSt
   d_point.z = d_point.z + d_splat.depth;
   put_vector(d_row.mean, view.transposed_times(d_point));
 
-  if (!wants_pose) return;
+  if (!wants_camera) return;
   const Vector3<Real> row_x = p.image.row_x, row_y = p.image.row_y;
-  put_vector(d_pose, g.mean * d_point.x + d_world_x * row_x.x + d_world_y * row_y.x);
-  put_vector(d_pose + 4, g.mean * d_point.y + d_world_x * row_x.y + d_world_y * row_y.y);
-  put_vector(d_pose + 8, g.mean * d_point.z + d_world_x * row_x.z + d_world_y * row_y.z);
-  d_pose[3] = d_point.x, d_pose[7] = d_point.y, d_pose[11] = d_point.z;
+  put_vector(d_camera, g.mean * d_point.x + d_world_x * row_x.x + d_world_y * row_y.x);
+  put_vector(d_camera + 4, g.mean * d_point.y + d_world_x * row_x.y + d_world_y * row_y.y);
+  put_vector(d_camera + 8, g.mean * d_point.z + d_world_x * row_x.z + d_world_y * row_y.z);
+  d_camera[3] = d_point.x, d_camera[7] = d_point.y, d_camera[11] = d_point.z;
+  intrinsics_backward(args, camera, p.point, p.image, d_image, d_camera + FOCAL_GRADIENTS,
+                      d_camera + PRINCIPAL_GRADIENTS);
 }

@@ -41,7 +41,7 @@ MATH void row_backward(const ProjectArguments& args, const CameraState& camera,
   const Harmonics<DEGREE, Real> harmonics(camera, gaussian.mean);
   const Vector3<Real> d_direction = harmonics.mean_gradient(sh_rest, vector_at<Real>(out.color));
   put_vector(d.mean, vector_at<Real>(d.mean) + d_direction);
-  put_vector(out.camera + 12, d_direction * -1.f);
+  put_vector(out.camera + POSITION_GRADIENTS, d_direction * -1.f);
 
   Real total = d.opacity + d.quaternion[3];
   UNROLL

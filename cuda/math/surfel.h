@@ -130,11 +130,15 @@ MATH MaskOf<Real> orient_backward(const CameraState& camera, const Gaussian<Real
   put_vector(d_camera + 4, g.mean * d_point.y + o.axis * d_normal.y);
   put_vector(d_camera + 8, g.mean * d_point.z + o.axis * d_normal.z + g.rotation.times(d_local_z));
   d_camera[3] = d_point.x, d_camera[7] = d_point.y, d_camera[11] = d_point.z;
+  put_vector(d_camera + POSITION_GRADIENTS, Vector3<Real>{0.f, 0.f, 0.f});
+  d_camera[FOCAL_GRADIENTS] = -quotient(d_plane[0] * plane.per_x, camera.focal[0]);
+  d_camera[FOCAL_GRADIENTS + 1] = -quotient(d_plane[1] * plane.per_y, camera.focal[1]);
+  d_camera[PRINCIPAL_GRADIENTS] = d_camera[PRINCIPAL_GRADIENTS + 1] = 0.f;
 
   const auto sound = visible & is_finite(d_row.quaternion[0] + d_point.z + d_range);
   UNROLL
   for (int i = 0; i < CAMERA_GRADIENTS; ++i) {
-    d_camera[i] = i < 12 ? keep_if(sound, d_camera[i]) : Real(0.f);
+    d_camera[i] = keep_if(sound, d_camera[i]);
     if (i < 3) d_row.mean[i] = keep_if(sound, d_row.mean[i]);
     if (i < 3) d_row.scale[i] = keep_if(sound, d_row.scale[i]);
     if (i < 4) d_row.quaternion[i] = keep_if(sound, d_row.quaternion[i]);

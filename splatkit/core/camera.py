@@ -28,7 +28,8 @@ class Camera:
         world_to_camera: a rotation and a translation as 4x4 (or its top 3x4), numpy or torch. A
             tensor that requires a gradient receives one. Float64 is kept, so that geo-referenced
             poses stay exact.
-        K: 3x3 intrinsics in pixels; for an orthographic lens, in pixels per world unit.
+        K: 3x3 intrinsics in pixels; for an orthographic lens, in pixels per world unit. It too
+            can receive a gradient.
         lens: `fisheye` is the equidistant model, radius = focal length * angle.
         near, far: Gaussians whose centre lies outside this range of camera z are not drawn.
         time: when it looks at a clip, from 0 to 1. Without one, a clip is at its start.
@@ -47,7 +48,7 @@ class Camera:
         time: float | None = None,
     ) -> None:
         self.world_to_camera = _checked_pose(_matrix("world_to_camera", world_to_camera))
-        self.K = _checked_intrinsics(_matrix("K", K).detach().cpu())
+        self.K = _checked_intrinsics(_matrix("K", K).cpu())
         self.width, self.height = _checked_side("width", width), _checked_side("height", height)
         if lens not in LENSES:
             raise InputError("Camera lens", f"{lens!r} is unknown", f"Use {', '.join(LENSES)}")
@@ -61,6 +62,12 @@ class Camera:
     def position(self) -> Tensor:
         """The camera's centre in world coordinates, [3]."""
         return torch.linalg.inv(self.world_to_camera)[:3, 3]
+
+    @property
+    def intrinsics(self) -> tuple[Any, Any, Any, Any]:
+        """fx, fy, cx and cy: numbers, or tensors where K requires a gradient."""
+        (fx, _, cx), (_, fy, cy), _ = self.K if self.K.requires_grad else self.K.tolist()
+        return fx, fy, cx, cy
 
     def replace(self, **changes: Any) -> Camera:
         """A copy with some of the constructor's arguments changed."""

@@ -13,12 +13,10 @@ def camera_rays(camera: Camera, device: torch.device) -> tuple[Tensor, Tensor]:
 
     Directions have z = 1, so a point at some depth is origin + depth * direction.
     """
-    (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
-    return _rays(camera.lens, (fx, fy, cx, cy), camera.width, camera.height, device)
+    rays = _rays if camera.K.requires_grad else _cached_rays
+    return rays(camera.lens, camera.intrinsics, camera.width, camera.height, device)
 
 
-@functools.lru_cache(maxsize=2)
-@torch.inference_mode(False)
 def _rays(
     lens: Lens, intrinsics: tuple[float, ...], width: int, height: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
@@ -30,6 +28,9 @@ def _rays(
     if lens == "orthographic":
         return torch.cat([offsets, zero[:1]]), torch.cat([zero[:2], zero[:1] + 1])
     if lens == "fisheye":
-        angles = torch.hypot(*offsets).clamp_min(1e-6)
+        angles = offsets.square().sum(0).clamp_min(1e-12).sqrt()
         offsets = offsets * angles.clamp_max(1.57).tan() / angles
     return zero, torch.cat([offsets, zero[:1] + 1])
+
+
+_cached_rays = functools.lru_cache(maxsize=2)(torch.inference_mode(False)(_rays))

@@ -119,7 +119,7 @@ class _Grid:
                     tensor(_unpacked(keys[start : start + 1024]).astype(np.int32)),
                     image(tensor.from_numpy(view.depth)),
                     image(tensor.from_numpy(view.rgb)),
-                    tensor(view.camera.K.double().numpy()),
+                    tensor(view.camera.K.detach().double().numpy()),
                     tensor(view.camera.world_to_camera.numpy()),
                     depth_scale=1.0,
                     depth_max=math.inf,

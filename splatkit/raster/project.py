@@ -46,7 +46,7 @@ class Splats:
 
 
 def project(model: Gaussians, camera: Camera, *, sh_degree: int | None = None) -> Splats:
-    """Project and colour a model, differentiably in its columns and in the camera's pose.
+    """Project and colour a model, differentiably in its columns and in the camera's pose and K.
 
     `camera` is in world coordinates. `sh_degree` leaves out the harmonics above it.
     """
@@ -71,7 +71,7 @@ def project_columns(
     device = columns[0].device
     named = zip(STANDARD_COLUMNS, columns, strict=False)
     inputs = [structs.kernel_input(name, column, device) for name, column in named]
-    rows, colors = _Project.apply(camera, settings, camera.world_to_camera, *inputs)
+    rows, colors = _Project.apply(camera, settings, camera.world_to_camera, camera.K, *inputs)
     return Splats(rows, colors, camera.width, camera.height)
 
 
@@ -82,7 +82,12 @@ def _padded(columns: Sequence[Tensor]) -> list[Tensor | None]:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, camera: Camera, settings: ProjectionSettings, pose: Tensor, *columns: Tensor
+        ctx: Any,
+        camera: Camera,
+        settings: ProjectionSettings,
+        pose: Tensor,
+        K: Tensor,
+        *columns: Tensor,
     ) -> tuple[Tensor, Tensor]:
         means, colored = columns[0], len(columns) == len(STANDARD_COLUMNS)
         rows = means.new_empty(len(means), SPLAT_FLOATS)
@@ -93,7 +98,7 @@ class _Project(torch.autograd.Function):
         ctx.arguments = structs.project_arguments(
             _padded(columns), camera, state, settings, *outputs
         )
-        ctx.backend = backend_for(means.device)
+        ctx.backend, ctx.camera = backend_for(means.device), camera
         ctx.backend.project(ctx.arguments)
         ctx.save_for_backward(rows, colors, pose, *columns)
         return rows, colors
@@ -101,10 +106,10 @@ class _Project(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_rows: Tensor, d_colors: Tensor) -> tuple[Tensor | None, ...]:
-        rows, _, pose, *columns = ctx.saved_tensors
+        rows, _, _, *columns = ctx.saved_tensors
         gradients = [torch.empty_like(column) for column in columns]
         sums = None
-        if ctx.needs_input_grad[2]:
+        if any(ctx.needs_input_grad[2:4]):
             sums = rows.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
         arguments = Arguments(
             "ProjectBackwardArguments",
@@ -116,4 +121,4 @@ class _Project(torch.autograd.Function):
             accumulate=False,
         )
         ctx.backend.project_backward(arguments)
-        return None, None, None if sums is None else structs.pose_gradient(pose, sums), *gradients
+        return None, None, *structs.camera_gradients(ctx.camera, sums), *gradients

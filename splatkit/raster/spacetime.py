@@ -25,7 +25,7 @@ _TIME_BYTES = 4
 
 
 def project_clip(model: Gaussians, camera: Camera, rows: Tensor | None = None) -> Splats:
-    """At the camera's time, differentiably in the model's columns and in the camera's pose.
+    """At the camera's time, differentiably in the model's columns and in the camera.
 
     `rows` is int32 and names no row twice. Only those are read, and there is a splat for each.
     """
@@ -35,7 +35,7 @@ def project_clip(model: Gaussians, camera: Camera, rows: Tensor | None = None) -
     columns = model.columns()
     inputs = [structs.kernel_input(name, columns[name], model.device) for name in COLUMNS]
     splats, colors = _Project.apply(
-        camera, model.antialiased, rows, camera.world_to_camera, *inputs
+        camera, model.antialiased, rows, camera.world_to_camera, camera.K, *inputs
     )
     return Splats(splats, colors, camera.width, camera.height)
 
@@ -81,6 +81,7 @@ class _Project(torch.autograd.Function):
         antialiased: bool,
         rows: Tensor | None,
         pose: Tensor,
+        K: Tensor,
         *columns: Tensor,
     ) -> tuple[Tensor, Tensor]:
         means = columns[0]
@@ -90,7 +91,7 @@ class _Project(torch.autograd.Function):
         # The outputs themselves would keep their own graph alive.
         outputs = splats.detach(), colors.detach()
         ctx.arguments = clip_arguments(camera, state, antialiased, rows, columns, *outputs)
-        ctx.backend = backend_for(means.device)
+        ctx.backend, ctx.camera = backend_for(means.device), camera
         ctx.backend.run("project_clip", ctx.arguments)
         ctx.save_for_backward(splats, colors, pose, *columns)
         return splats, colors
@@ -98,9 +99,9 @@ class _Project(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_splats: Tensor, d_colors: Tensor) -> tuple[Tensor | None, ...]:
-        splats, _, pose, *columns = ctx.saved_tensors
+        splats, _, _, *columns = ctx.saved_tensors
         gradients, sums = [torch.zeros_like(column) for column in columns], None
-        if ctx.needs_input_grad[3]:
+        if any(ctx.needs_input_grad[3:5]):
             sums = splats.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
         still, temporal = _parted(gradients)
         arguments = Arguments(
@@ -113,5 +114,4 @@ class _Project(torch.autograd.Function):
             camera_gradients=sums,
         )
         ctx.backend.run("project_clip_backward", arguments)
-        d_pose = None if sums is None else structs.pose_gradient(pose, sums)
-        return None, None, None, d_pose, *gradients
+        return None, None, None, *structs.camera_gradients(ctx.camera, sums), *gradients

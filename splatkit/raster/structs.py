@@ -66,9 +66,18 @@ def pose_gradient(pose: Tensor, camera_gradients: Tensor) -> Tensor:
     """The gradient of a 4x4 pose, from the kernels' sums for its entries and for its position."""
     sums = camera_gradients.to(pose.device)
     inverse = torch.linalg.inv(pose.detach().double())
-    gradient = -torch.outer(inverse[:3].T @ sums[12:], inverse[:, 3])
+    gradient = -torch.outer(inverse[:3].T @ sums[12:15], inverse[:, 3])
     gradient[:3] += sums[:12].view(3, 4)
     return gradient.to(pose.dtype)
+
+
+def camera_gradients(camera: Camera, sums: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Those of the pose and of K, from the kernels' sums if there are any."""
+    if sums is None:
+        return None, None
+    fx, fy, cx, cy = sums[constant("FOCAL_GRADIENTS") :].tolist()
+    d_intrinsics = camera.K.new_tensor([[fx, 0, cx], [0, fy, cy], [0, 0, 0]])
+    return pose_gradient(camera.world_to_camera, sums), d_intrinsics
 
 
 def gaussian_columns(columns: Sequence[Tensor | None]) -> Arguments:

@@ -98,9 +98,9 @@ def _decode(model: Gaussians, camera: Camera, features: Tensor) -> Tensor:
     """What the network adds to the base colours [H, W, 3], from the features and each ray."""
     weights = model.shared[clip.HIDDEN].float()
     by_feature, by_origin, by_direction, bias = weights.split([6, 3, 3, 1])
-    to_world = torch.linalg.inv(camera.world_to_camera.detach().cpu().double())
+    to_world = torch.linalg.inv(camera.world_to_camera.cpu().double())
     origin = (to_world[:3, 3] - to_world.new_tensor(model.offset)).to(weights)
-    (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
+    fx, fy, cx, cy = camera.intrinsics
     spread = camera.lens != "orthographic"
     x = (torch.arange(camera.width, device=weights.device) + (0.5 - cx)) * (spread / fx)
     y = (torch.arange(camera.height, device=weights.device)[:, None] + (0.5 - cy)) * (spread / fy)

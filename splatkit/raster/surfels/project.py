@@ -37,11 +37,11 @@ class Surfels(Splats):
 
 
 def project_surfels(model: Gaussians, camera: Camera, sh_degree: int) -> Surfels:
-    """Differentiable in the columns and the pose. `camera` is a pinhole in the model's frame."""
+    """Differentiable in the columns, the pose and K. `camera` is a pinhole in the model's frame."""
     columns = [structs.kernel_input(n, getattr(model, n), model.device) for n in STANDARD_COLUMNS]
     settings = ProjectionSettings(sh_degree, model.antialiased)
     rows, colors, normals, planes, outlines = _Project.apply(
-        camera, settings, camera.world_to_camera, *columns
+        camera, settings, camera.world_to_camera, camera.K, *columns
     )
     features = torch.cat([colors, normals], 1)
     return Surfels(rows, features, camera.width, camera.height, planes=planes, outlines=outlines)
@@ -50,7 +50,12 @@ def project_surfels(model: Gaussians, camera: Camera, sh_degree: int) -> Surfels
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, camera: Camera, settings: ProjectionSettings, pose: Tensor, *given: Tensor
+        ctx: Any,
+        camera: Camera,
+        settings: ProjectionSettings,
+        pose: Tensor,
+        K: Tensor,
+        *given: Tensor,
     ) -> tuple[Tensor, ...]:
         means, log_scales = given[0], given[1].clone()
         log_scales[:, 2] = FLAT_LOG_SCALE
@@ -71,7 +76,7 @@ class _Project(torch.autograd.Function):
             width=camera.width,
             height=camera.height,
         )
-        ctx.backend = backend_for(means.device)
+        ctx.backend, ctx.camera = backend_for(means.device), camera
         ctx.backend.run("project_surfels", ctx.arguments)
         ctx.mark_non_differentiable(outputs[-1])
         ctx.save_for_backward(pose, *given)
@@ -82,10 +87,10 @@ class _Project(torch.autograd.Function):
     def backward(
         ctx: Any, d_rows: Tensor, d_colors: Tensor, d_normals: Tensor, d_planes: Tensor, _: Tensor
     ) -> tuple[Tensor | None, ...]:
-        pose, *columns = ctx.saved_tensors
+        _, *columns = ctx.saved_tensors
         gradients = [torch.empty_like(column) for column in columns]
         sums = None
-        if ctx.needs_input_grad[2]:
+        if any(ctx.needs_input_grad[2:4]):
             sums = d_rows.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
         targets = {"gradients": structs.gaussian_columns(gradients), "camera_gradients": sums}
         splats = Arguments(
@@ -106,4 +111,4 @@ class _Project(torch.autograd.Function):
         ctx.backend.project_backward(splats)
         ctx.backend.run("orient_surfels_backward", planes)
         gradients[1][:, 2] = 0  # Adam would make a full step of the least remainder.
-        return None, None, None if sums is None else structs.pose_gradient(pose, sums), *gradients
+        return None, None, *structs.camera_gradients(ctx.camera, sums), *gradients

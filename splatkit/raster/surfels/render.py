@@ -84,7 +84,7 @@ def normal_inconsistency(frame: SurfelFrame, camera: Camera) -> Tensor:
     x, y = x[1:-1, 1:-1], y[1:-1, 1:-1]
     # Inverse depth is linear on a plane, so its differences give a plane's normal exactly.
     inverse = 1 / torch.where(frame.depth > 0, frame.depth, torch.inf)
-    (fx, _, _), (_, fy, _), _ = camera.K.tolist()
+    fx, fy, _, _ = camera.intrinsics
     along_x = (inverse[1:-1, :-2] - inverse[1:-1, 2:]) * (fx / 2)
     along_y = (inverse[:-2, 1:-1] - inverse[2:, 1:-1]) * (fy / 2)
     along_z = -(inverse[1:-1, 1:-1] + x * along_x + y * along_y)
