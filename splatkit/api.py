@@ -37,11 +37,13 @@ Color = Tensor | Sequence[float]
 def load(path: PathLike, device: str | torch.device = "cpu") -> Model | BlockedModel:
     """Read a run folder or a model file. `device` may also be `auto`: a GPU where there is one."""
     from splatkit.formats import read_any
+    from splatkit.offload.model import read_from_store
 
     chosen = choose_device(device)
     if (blocked := open_blocked(Path(path), chosen)) and not blocked.is_splats:
         return blocked
-    return read_any(Path(path)).to(chosen)
+    paged = read_from_store(Path(path))
+    return (read_any(Path(path)) if paged is None else paged).to(chosen)
 
 
 def save(model: Model, path: PathLike) -> None:

@@ -42,15 +42,20 @@ class _Round:
 
 
 class ShardedGradients(StagedGradients):
-    """`note` is told each round's views and their partition."""
+    """`note` is told each round's views and their partition.
+
+    Without `supplements`, calling a method's `supplement` is left to the caller.
+    """
 
     def __init__(
         self,
         method: Method,
         ranks: Ranks,
         note: Callable[[Sequence[Sample], Partition], None] = lambda *_: None,
+        supplements: bool = True,
     ) -> None:
         super().__init__(method, ranks.device)
+        self._supplemented = self._supplemented if supplements else None
         self._ranks, self._note = ranks, note
 
     def fuse(
@@ -62,16 +67,6 @@ class ShardedGradients(StagedGradients):
         state: Callable[[StepPlan], Arguments],
     ) -> None:
         self.supplement(table, [sample], clock)
-        self.fused_step(table, sample, clock, tensors, state)
-
-    def fused_step(
-        self,
-        table: Table,
-        sample: Sample,
-        clock: Clock,
-        tensors: AdamTensors,
-        state: Callable[[StepPlan], Arguments],
-    ) -> None:
         for view, gradients in self.splat_gradients(table, [sample], clock):
             self.update(view, gradients, tensors, state(view.plan))
         sum_shared_gradients(self._ranks, table)

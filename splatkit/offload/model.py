@@ -17,6 +17,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
+from splatkit.core.sizes import format_size
 from splatkit.core.table import Table
 from splatkit.core.transforms import merge
 from splatkit.formats.dispatch import read_model_parts
@@ -31,6 +32,7 @@ from splatkit.offload.store import Store, first_store, holding, store_folder
 from splatkit.products.drawable import Depth, Drawing, thickened
 from splatkit.raster import blend
 from splatkit.training import evaluation
+from splatkit.training.memory import free_bytes
 from splatkit.training.placement import WORKING_BYTES_PER_ROW
 from splatkit.training.run_folder import RunFolder
 
@@ -245,6 +247,21 @@ def open_paged(path: Path, device: torch.device) -> PagedModel | None:
         model.close()
         return None
     return model
+
+
+def read_from_store(path: Path) -> Gaussians | None:
+    """All of a paged model that has no model file, on the CPU. None for any other."""
+    if not path.is_dir() or RunFolder(path).model.is_file():
+        return None
+    if (model := open_paged(path, _CPU)) is None:
+        return None
+    with closing(model):
+        # Merging holds the rows twice.
+        size = 2 * len(model) * Table(model.empty.columns()).bytes_per_row
+        if size > free_bytes(_CPU):
+            cause = f"is safe in its store, and would need {format_size(size)} of memory to load"
+            raise InputError(path, cause, "Use splatkit eval, render or export, which page it")
+        return merge(list(model.parts()))
 
 
 def model_parts(path: Path) -> Iterator[Gaussians]:

@@ -63,7 +63,7 @@ def test_the_run_folder_is_that_of_any_run(four_ranks, tiny_scene):
     assert len(scene.points) < len(model) == metrics["gaussians"] <= 3000
     assert torch.equal(model.sh_rest, splatkit.load(run).sh_rest)
     alone = evaluate(model, scene, scene.split(True)[1], perceptual=False)
-    assert metrics["psnr"] == pytest.approx(alone["psnr"], abs=1e-3) and metrics["psnr"] > 18
+    assert metrics["psnr"] == pytest.approx(alone["psnr"], abs=1e-3) and metrics["psnr"] > 21
     assert sum(rank["gaussians"] for rank in metrics["ranks"]) == len(model)
 
 
@@ -80,10 +80,10 @@ def test_as_many_ranks_resume_bit_for_bit(four_ranks, tmp_path):
 def test_a_run_saved_on_four_ranks_resumes_on_two_and_on_one(four_ranks, tmp_path):
     whole, half, _ = four_ranks
     two, one = (shutil.copytree(half, tmp_path / name) for name in ("two", "one"))
-    train_on(2, {"steps": 40}, out=two, resume=True)
-    before, after = rows_of(half), rows_of(two)
+    train_on(2, {}, out=(again := shutil.copytree(whole, tmp_path / "again")), resume=True)
+    before, after = rows_of(whole), rows_of(again)
     assert before.keys() == after.keys() and all(torch.equal(before[k], after[k]) for k in before)
-    train_on(2, {"steps": 80}, out=two, resume=True)
+    train_on(2, {}, out=two, resume=True)
     splatkit.train(out=one, resume=True)
     for run in (two, one):
         assert metrics_of(run)["psnr"] == pytest.approx(metrics_of(whole)["psnr"], abs=0.3)
@@ -95,8 +95,10 @@ def test_a_run_saved_on_four_ranks_resumes_on_two_and_on_one(four_ranks, tmp_pat
 def test_other_recipes_keep_to_the_global_limit(tiny_scene, tmp_path, preset, extras):
     limit = len(load_scene(tiny_scene).points) + 60
     settings = {"scene": tiny_scene, "steps": 60, "max_gaussians": limit, "splats": QUICK | extras}
-    result = train_on(3, settings, config=preset, out=tmp_path)
-    assert limit - 60 < len(result.model) <= limit and result.model.finite_rows().all()
+    result = train_on(3, settings | {"eval": True}, config=preset, out=tmp_path / "three")
+    splatkit.train(config=preset, out=tmp_path / "one", eval=True, device="cpu", **settings)
+    assert result.metrics["psnr"] == pytest.approx(metrics_of(tmp_path / "one")["psnr"], abs=0.5)
+    assert limit - 60 < len(result.model) <= limit
 
 
 def test_a_batch_from_a_model_ends_as_on_one_rank(tiny_run, tiny_scene, tmp_path):

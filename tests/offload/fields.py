@@ -1,6 +1,7 @@
 """A wide field of Gaussians under a grid of cameras, trained in memory or paged, with no photos."""
 
 import functools
+import math
 from contextlib import closing
 from pathlib import Path
 
@@ -116,10 +117,10 @@ def paged(stack, folder, model, cameras, steps, budget, settings=None, half=Fals
     return Trainer(method, optimizer, placement, feed, Schedule(steps, 0))
 
 
-def trained(trainer):
+def trained(trainer, until=math.inf):
     """The losses, and every tensor with all deferred updates applied, by the rows' numbers."""
     steps, loss = 0, 0.0
-    for progress in trainer.run():
+    for progress in trainer.run(lambda: trainer.schedule.done >= until):
         steps, loss = progress.step, loss + progress.loss * (progress.step - steps)
     placement = trainer.placement
     if isinstance(placement, InMemory):

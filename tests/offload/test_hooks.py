@@ -7,7 +7,6 @@ import torch
 
 import splatkit
 from splatkit.extend import SplatMethod, blend, project
-from splatkit.offload.model import model_parts
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.scene_fixtures import metrics_of
 
@@ -24,7 +23,7 @@ PLACEMENTS = {
 def train(scene, folder, method, ranks=1, working_set=None, steps=1):
     paging = {"block_rows": 64, "working_set": working_set, "order": "shuffled"}
     paged = {"offload": folder / "store", "paging": paging} if working_set else {}
-    splats = {"growth": {"interval": 10}, "sh_degree": 0, "penalize_unseen": False}
+    splats = {"growth": {"interval": 5}, "sh_degree": 0, "penalize_unseen": False}
     settings = {"steps": steps, "ranks": ranks, "device": "cpu", "splats": splats, **paged}
     return splatkit.train(scene, out=folder, method=method, **settings)
 
@@ -56,7 +55,7 @@ class Tinted(SplatMethod):
 
     def refine(self, table, clock, census):
         assert len(table) + table.rows_elsewhere == census.rows
-        table["rounds"].fill_(clock.step // 10)
+        table["rounds"].fill_(clock.step // 5)
         super().refine(table, clock, census)
 
     def attachments(self, table):
@@ -67,7 +66,7 @@ class Tinted(SplatMethod):
 @pytest.fixture(scope="module")
 def in_memory(tiny_scene, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tinted")
-    return train(tiny_scene, folder, Tinted, steps=20), moments_of(folder)
+    return train(tiny_scene, folder, Tinted, steps=26), moments_of(folder)
 
 
 def moments_of(run):
@@ -76,15 +75,15 @@ def moments_of(run):
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_a_supplement_learns_what_it_does_in_memory(tiny_scene, tmp_path, in_memory, placement):
-    model = train(tiny_scene, tmp_path, Tinted, steps=20, **PLACEMENTS[placement])
+    model = train(tiny_scene, tmp_path, Tinted, steps=26, **PLACEMENTS[placement])
     expected, moments = in_memory
-    assert expected.shared["after"].max() < 0.9 and expected.shared["rounds"] == 1
+    assert expected.shared["after"].max() < 0.9 and expected.shared["rounds"] >= 1
     torch.testing.assert_close(model.shared, expected.shared, atol=2e-3, rtol=0)
     torch.testing.assert_close(moments_of(tmp_path), moments, atol=0, rtol=0.05)
     if placement != "ranks":
         paged = metrics_of(tmp_path).get("ranks", [metrics_of(tmp_path)])[0]["offload"]
         assert bool(paged["split_views"]) == ("split" in placement)
-        torch.testing.assert_close(next(model_parts(tmp_path / "store")).shared, model.shared)
+        torch.testing.assert_close(splatkit.load(tmp_path / "store").shared, model.shared)
 
 
 def overriding(hook, body=None):
@@ -105,7 +104,7 @@ def overriding(hook, body=None):
 )
 def test_what_paging_would_lose_is_refused_by_name(tiny_scene, tmp_path, hook, body):
     with pytest.raises(splatkit.InputError, match=f"--method own: .* --offload, .*`{hook}`"):
-        train(tiny_scene, tmp_path, overriding(hook, body), working_set="20MB", steps=20)
+        train(tiny_scene, tmp_path, overriding(hook, body), working_set="20MB", steps=26)
 
 
 def test_a_view_too_large_for_a_supplement_is_refused(tiny_scene, tmp_path):

@@ -77,14 +77,17 @@ def reopened(stack, store, trainer, sizes):
 @pytest.mark.parametrize("half", [False, True])
 def test_nor_while_blocks_come_and_go(stack, tmp_path, half):
     sizes, cameras = small_budget(CPU, capacity=12, cache_slots=99), [*PATH[:14], OVERVIEW]
-    settings = {"growth": {"warm_up": 0, "interval": 20, "density": 60}}
+    settings = {"growth": {"warm_up": 0, "interval": 10, "density": 60}}
     arguments = field(), cameras, 30, sizes, settings, half
     whole = paged(stack, tmp_path / "whole", *arguments)
     expected = trained(whole)[1]
-    assert 0.2 < whole.placement.metrics()["offload"]["device_hit_rate"] < 0.8
+    assert (
+        len(whole.placement) != 2500
+        and 0.2 < whole.placement.metrics()["offload"]["device_hit_rate"] < 0.8
+    )
 
     trainer = paged(stack, tmp_path / "cut", *arguments)
-    for stop in (2, 5, 9, 15, 18, 20, 23, 27):
+    for stop in (2, 5, 10, 12, 15, 18, 23, 27):
         list(trainer.run(lambda: trainer.schedule.done >= stop))  # noqa: B023
         trainer.placement.exact_until = 30
         record = Record(trainer.optimizer.state(), stop, 0.0, {})

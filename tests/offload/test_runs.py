@@ -76,6 +76,7 @@ def test_the_commands_work_without_model_files(finished, tmp_path, capsys):
     whole = splatkit.load(run)
     for name in ("scene.ply", "model.safetensors"):
         (run / name).unlink()
+    assert torch.equal(splatkit.load(run).sh_rest, whole.sh_rest)
 
     assert main(["eval", str(run), "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)

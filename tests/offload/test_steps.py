@@ -87,8 +87,9 @@ def test_a_view_of_nothing_trains_nothing(stack, tmp_path):
 def test_a_round_of_growth_picks_the_rows_that_it_does_in_memory(stack, tmp_path, strategy):
     growth = {"strategy": strategy, "warm_up": 0, "interval": 6, "density": 40, "min_opacity": 0.3}
     settings = FROZEN | {"growth": growth}
-    trainer = paged(stack, tmp_path, field(), PATH, 6, small_budget(CPU), settings)
-    ours, expected = trained(trainer)[1], trained(in_memory(field(), PATH, 6, CPU, settings))[1]
+    trainer = paged(stack, tmp_path, field(), PATH, 26, small_budget(CPU), settings)
+    ours = trained(trainer, until=6)[1]
+    expected = trained(in_memory(field(), PATH, 26, CPU, settings), until=6)[1]
     numbers = expected["columns/number"]
     assert len(numbers.unique()) < min(len(numbers), 2500)
     assert torch.equal(ours["columns/number"], numbers)
@@ -98,9 +99,9 @@ def test_a_round_of_growth_picks_the_rows_that_it_does_in_memory(stack, tmp_path
 
 def test_growth_leaves_blocks_that_it_does_not_change(stack, tmp_path):
     settings = {"growth": {"warm_up": 0, "interval": 5, "min_opacity": 1e-6}}
-    trainer = paged(stack, tmp_path, field(), PATH, 5, small_budget(CPU), settings)
+    trainer = paged(stack, tmp_path, field(), PATH, 25, small_budget(CPU), settings)
     before = trainer.placement.directory
-    trained(trainer)
+    trained(trainer, until=5)
     kept = set(before.blocks["key"]) & set(trainer.placement.directory.blocks["key"])
     assert kept == set(before.blocks["key"][~before.blocks["trained"]]) and len(kept) > 40
     assert len(trainer.placement) > 2500

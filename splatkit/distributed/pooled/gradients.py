@@ -41,7 +41,8 @@ class PooledGradients(PagedGradients):
         tensors: AdamTensors,
         step: Arguments,
     ) -> float:
-        sharded = self._sharded = self._sharded or ShardedGradients(self._method, self._ranks)
+        sharded = self._sharded or ShardedGradients(self._method, self._ranks, supplements=False)
+        self._sharded = sharded
         self._placement.look_ahead()
-        sharded.fused_step(table, sample, clock, tensors, lambda _: step)
+        sharded.fuse(table, sample, clock, tensors, lambda _: step)
         return sharded.settle().loss
