@@ -82,6 +82,7 @@ _PRODUCTS: dict[str, Callable[[Subject, Flags], Facts]] = {
     ".html": _page,
 }
 _UNSIZED = (*MAP_SUFFIXES, COLMAP_SUFFIX)
+_SAID_OTHERWISE = ("shows_place", "test_sizes", "background")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -212,15 +213,17 @@ def _readable(facts: Facts) -> Facts:
         "ratio": "{:.1f}x".format,
         "gaussians": "{:,}".format,
         "psnr": "{:.2f} dB".format,
+        "psnr_worst": "{:.2f} dB".format,
         "ssim": "{:.3f}".format,
         "seconds": "{:.1f}".format,
     }
     names = {"bytes": "size", "psnr": "PSNR", "ssim": "SSIM", "sh_degree": "SH degree"}
+    names["psnr_worst"] = "worst photo" if facts.get("psnr_before") else "worst part"
     lines = {}
     for name, value in facts.items():
         if name in forms and value is not None:
             before = facts.get(f"{name}_before")
             value = forms[name](value) + ("" if before is None else f" (was {forms[name](before)})")
-        if not name.endswith("_before") and name != "shows_place":  # That one is a warning.
+        if not name.endswith("_before") and name not in _SAID_OTHERWISE:
             lines[names.get(name, name)] = value
     return lines

@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 
 MAP_SUFFIXES = (".tif", ".tiff")
 COLMAP_SUFFIX = ".colmap"
+_PROBING_CAMERAS = 32
 
 
 def export_map(subject: Subject, flags: Flags) -> dict[str, Any]:
+    from splatkit.compress.cameras import made_up_cameras
     from splatkit.products.drawable import DrawableSplats
     from splatkit.products.poses import recorded_georeference, world_cameras
     from splatkit.products.survey import write_map
@@ -28,7 +30,8 @@ def export_map(subject: Subject, flags: Flags) -> dict[str, Any]:
         georeference = (scene and scene.georeference) or recorded_georeference(flags.model)
     model = DrawableSplats(subject.model)
     if scene is None or subject.merged:
-        return write_map(flags.out, model, [], georeference, flags.map)
+        made_up = made_up_cameras(subject.model, _PROBING_CAMERAS, views=1)
+        return write_map(flags.out, model, [], georeference, flags.map, made_up=made_up)
     points = scene.points.double().numpy() + scene.offset
     return write_map(flags.out, model, world_cameras(scene), georeference, flags.map, points)
 

@@ -18,7 +18,6 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import SH_C0
 from splatkit.raster.blend import blend
 from splatkit.raster.project import project, project_columns
-from splatkit.raster.render import render_view
 from splatkit.raster.structs import ProjectionSettings
 
 Posing = Callable[[Gaussians, int], Gaussians]
@@ -99,12 +98,17 @@ def measure_sensitivity(
 
 def coverage(model: Gaussians, camera: Camera) -> Tensor:
     """[N]: each Gaussian's blending weights, summed over the camera's pixels."""
-    # That sum is the image's gradient by the colour, where the colour is not clamped.
-    grey = torch.zeros_like(model.sh0, requires_grad=True)
-    probe = dataclasses.replace(model.map_columns(Tensor.detach), sh0=grey).with_sh_degree(0)
+    return shared_out(model, camera, model.means.new_ones(camera.height, camera.width, 1))[:, 0]
+
+
+def shared_out(model: Gaussians, camera: Camera, image: Tensor) -> Tensor:
+    """[N, C]: the pixels of `image` [H, W, C], summed by each Gaussian's blending weights."""
+    with torch.no_grad():
+        splats = project(model, camera, sh_degree=0)
+    # That sum is the gradient by the Gaussian's features.
+    splats.features = features = image.new_zeros(len(model), image.shape[2], requires_grad=True)
     with torch.enable_grad():
-        (gradient,) = torch.autograd.grad(render_view(probe, camera).rgb[..., 0].sum(), grey)
-    return gradient[:, 0] / SH_C0
+        return torch.autograd.grad(blend(splats).image, features, image)[0]
 
 
 class _Signs:

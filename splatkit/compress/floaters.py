@@ -34,6 +34,8 @@ def find_floaters(model: Gaussians) -> Tensor:
         ends = joined.nonzero()[0], others[joined]
         links = coo_array((np.ones(len(ends[0]), bool), ends), shape=(len(rows), len(rows)))
         _, clumps = connected_components(links, directed=False)
-        largest = min(_LARGEST_CLUMP, _LARGEST_SHARE * len(rows))
-        floaters[rows] = torch.from_numpy(np.bincount(clumps)[clumps] <= largest)
+        counts = np.bincount(clumps)[clumps]
+        # Against the clump that a typical row is in, since a model may be many small things.
+        largest = min(_LARGEST_CLUMP, _LARGEST_SHARE * np.median(counts))
+        floaters[rows] = torch.from_numpy(counts <= largest)
     return floaters.to(model.device)

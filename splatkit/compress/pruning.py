@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from splatkit.compress.contribution import measure_sensitivity
-from splatkit.compress.views import evenly
 from splatkit.core import clip
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
 
-MOST_CAMERAS = 1000
 _KEPT_PER_ROUND, _MOST_ROUNDS = 0.55, 5
 
 
@@ -33,7 +31,7 @@ def next_count(count: int, wanted: int, rounds_left: int) -> int:
 
 def ranking(model: Gaussians, cameras: Sequence[Camera], count: int) -> Tensor:
     """All rows' indices, the most important first, found in rounds that narrow down to `count`."""
-    cameras, kept = evenly(cameras, MOST_CAMERAS), len(model)
+    kept = len(model)
 
     def at_camera_time(rows: Gaussians, index: int) -> Gaussians:
         time = cameras[index].time

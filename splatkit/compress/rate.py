@@ -32,10 +32,13 @@ def worth_keeping(sensitivity: Sensitivity, price: float) -> int:
     return max(1, int((sensitivity.importance > _ROW_BITS * price).sum()))
 
 
-def default_price(sensitivity: Sensitivity) -> float:
-    """Where pruning and rounding are predicted to add an error that is hard to see."""
+def default_price(sensitivity: Sensitivity, share: float) -> float:
+    """Where pruning and rounding are predicted to add an error that is hard to see.
+
+    Only `share` of that error may be spent.
+    """
     importance = sensitivity.importance.double()
-    limit = min(_DEFAULT_ERROR, 0.02 * importance.sum().item())
+    limit = min(_DEFAULT_ERROR, 0.02 * importance.sum().item()) * share
 
     def error(price: float) -> float:
         return importance.clamp_max(_ROW_BITS * price).sum().item()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from splatkit.compress.allocation import allocate, color_steps
 from splatkit.compress.contribution import Sensitivity, measure_sensitivity
-from splatkit.compress.pruning import MOST_CAMERAS, most_important, next_count, rounds_between
+from splatkit.compress.pruning import most_important, next_count, rounds_between
 from splatkit.compress.rate import Encoder, default_price, worth_keeping
 from splatkit.compress.tuning import tuning
 from splatkit.compress.views import RenderedView, evenly
@@ -19,14 +20,18 @@ from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.skz.values import with_sorted_axes
 from splatkit.formats.skz.writer import storable
+from splatkit.raster.render import render_view
 from splatkit.scenes import View
 from splatkit.scenes.identity import seen_in
 
 # Shares of the fine-tuning by which pruning is over, and at which rounding begins.
 _PRUNED_BY, _ROUNDED_AT = 0.4, 0.8
 _ROUNDED_LAST = ("opacity_logits", "sh0")
-_CAMERAS_AGAIN = 64
+_CAMERAS_AGAIN, _CAMERAS_FOR_FILL = 64, 32
 _STEPS_PER_ROUND = {"cpu": 400, "cuda": 1000}
+_VISITS_PER_RENDER = 2
+# The views that nobody guessed lose more than those that the file was fitted to.
+_MADE_UP_MARGIN = 1 / 4
 
 
 def compress_skz(
@@ -37,6 +42,7 @@ def compress_skz(
     size: int | None = None,
     count: int | None = None,
     steps: int | None = None,
+    made_up: bool = False,
 ) -> None:
     """Write a .skz that looks like `views`, whose cameras are in world coordinates.
 
@@ -45,15 +51,18 @@ def compress_skz(
         count: exactly how many Gaussians to keep, if `size` allows it.
         steps: of fine-tuning, the only part that reads the views' photos. By default, the more
             is pruned, the more steps.
+        made_up: whether the cameras only stand in for unknown ones.
     """
     model = storable(model, path).to(model.device)
-    if steps != 0:
-        photos = [view for view in views if not isinstance(view, RenderedView)]
+    photos = [view for view in views if not isinstance(view, RenderedView)]
+    if photos and steps != 0:
         model = replace(model, seen=model.seen | seen_in(photos))
-    cameras = evenly([view.camera for view in views], MOST_CAMERAS)
+    cameras = [view.camera for view in views]
     log.info(f"Measuring {len(model):,} Gaussians from {len(cameras)} cameras.")
     sensitivity = measure_sensitivity(model, cameras)
-    price = default_price(sensitivity)
+    # All of the error falls on the pixels where something is drawn.
+    error_share = _filled_share(model, cameras) * (_MADE_UP_MARGIN if made_up else 1)
+    price = default_price(sensitivity, error_share)
 
     def wanted() -> int:
         nonlocal price
@@ -66,7 +75,9 @@ def compress_skz(
     with ExitStack() as stack:
         tuner, target = None, wanted()
         rounds = rounds_between(len(model), target)
-        steps = _STEPS_PER_ROUND[model.device.type] * rounds if steps is None else steps
+        if steps is None:  # Or some part would be pruned, and no step would make up for it.
+            visits = len(views) * (1 if photos else _VISITS_PER_RENDER)
+            steps = rounds * max(_STEPS_PER_ROUND[model.device.type], visits)
         for done in range(1, rounds + 1):
             rows = most_important(
                 sensitivity.importance, next_count(len(model), target, rounds - done + 1)
@@ -84,7 +95,7 @@ def compress_skz(
 
         encoder = _sorted(model, sensitivity)
         if size is not None:
-            price = encoder.price_for(int(0.995 * size), price, prune=False, tolerance=0.015)
+            price = encoder.price_for(int(0.997 * size), price, prune=False, tolerance=0.008)
         model, precision = allocate(encoder.model, encoder.sensitivity, price)
         if tuner is not None:
             tuner.hold(precision.rounded(model), free=_ROUNDED_LAST)
@@ -93,6 +104,11 @@ def compress_skz(
     content = encoder.fitted(model, precision, size)
     with atomic_path(path) as partial:
         partial.write_bytes(content)
+
+
+def _filled_share(model: Gaussians, cameras: Sequence[Camera]) -> float:
+    some = evenly(cameras, _CAMERAS_FOR_FILL)
+    return statistics.fmean(render_view(model, camera).alpha.mean().item() for camera in some)
 
 
 def _measured_again(

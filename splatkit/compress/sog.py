@@ -14,7 +14,6 @@ from splatkit.formats.sog.kmeans import kmeans
 
 # Harmonics of degree 3 vary slowly, so more viewpoints add little. Each costs 4 bytes a Gaussian.
 _MOST_VIEWPOINTS = 64
-_MOST_CAMERAS = 128
 
 
 def write_sog_for_cameras(model: Gaussians, path: Path, cameras: Sequence[Camera]) -> None:
@@ -23,7 +22,6 @@ def write_sog_for_cameras(model: Gaussians, path: Path, cameras: Sequence[Camera
         raise InputError("cameras", "is empty", "Pass the cameras that the model was trained on")
     if model.sh_degree == 0:
         return write_sog(model, path)
-    cameras = cameras[:: -(-len(cameras) // _MOST_CAMERAS)]
     positions = torch.stack([c.with_origin(model.offset).position.detach().cpu() for c in cameras])
     viewpoints, labels = kmeans(positions, _MOST_VIEWPOINTS)
     importance = torch.zeros(len(model), len(viewpoints), device=model.device)

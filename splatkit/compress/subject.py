@@ -10,20 +10,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from splatkit.compress.cameras import made_up_cameras
 from splatkit.compress.edits import Edits
 from splatkit.compress.floaters import find_floaters
-from splatkit.compress.views import evenly, made_up_cameras, rendered_views, scene_of
+from splatkit.compress.parts import placed_rows
+from splatkit.compress.scoring import score_on_photos, score_on_renders
+from splatkit.compress.views import evenly, rendered_views
 from splatkit.core import transforms
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats import read_model
+from splatkit.raster.project import project
 from splatkit.scenes import Scene, View
-from splatkit.training.evaluation import evaluate, render_bytes, world_camera
+from splatkit.training.evaluation import render_bytes, world_camera
+from splatkit.training.held_out import unseen
 
-_MADE_UP_CAMERAS = 255
-_SCORED_RENDERS = 12
-_CHECKED_PHOTOS = 5
+# How many are made up at least, and how many are to show each patch of the model.
+_FITTED_CAMERAS, _SCORED_CAMERAS = (300, 8), (24, 2)
+_CHECKED_PHOTOS, _CHECKED_ROWS = 5, 50_000
+_STRAY_SHARE = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,51 +58,67 @@ class Subject:
 
     @cached_property
     def cameras(self) -> list[Camera]:
-        """The training cameras, or made-up ones."""
+        """The training cameras, and made-up ones where those leave a part out."""
         known = [view.camera for view in self._views("train")]
-        if known and not self.merged:
-            return known
-        return known + made_up_cameras(self.original, _MADE_UP_CAMERAS)
+        if self.needs_made_up_cameras:
+            return known + made_up_cameras(self.original, *_FITTED_CAMERAS)
+        return known
+
+    @property
+    def needs_made_up_cameras(self) -> bool:
+        return not (self._views("train") and self._is_covered)
 
     @property
     def training_views(self) -> list[View]:
         """The training photos, or renders of the original. Never a held-out photo."""
-        photos = self._views("train") if self.use_photos and self.tune_on_photos else []
+        use_photos = self.use_photos and self.tune_on_photos and self._is_covered
+        photos = self._views("train") if use_photos else []
         return photos or rendered_views(self.original, self.cameras, with_alpha=True)
 
     def score(self, decoded: Gaussians) -> dict[str, Any]:
         """Against the held-out photos, or else the original, from cameras not used before."""
-        views = self._views("test")
-        if views and self.use_photos:
-            before, after = (_evaluate(model, views) for model in (self.whole, decoded))
-            if after["test_images"]:
-                return {
-                    "psnr": after["psnr"],
-                    "psnr_before": before["psnr"],
-                    "ssim": after["ssim"],
-                    "ssim_before": before["ssim"],
-                    "scored_on": f"{after['test_images']} photos that the export did not use",
-                }
-        cameras = evenly([view.camera for view in views], _SCORED_RENDERS)
-        if self.merged or not cameras:
-            cameras += made_up_cameras(self.original, _SCORED_RENDERS, seed=1)
-        after = _evaluate(decoded, rendered_views(self.original, cameras))
-        return {
-            "psnr": after["psnr"],
-            "psnr_before": None,
-            "ssim": after["ssim"],
-            "ssim_before": None,
-            "scored_on": f"{len(cameras)} renders of the original",
-        }
+        if self.scene is not None and self.use_photos and self._is_covered:
+            tests = [view for view in self.scene.views if view.split == "test"]
+            views = self._views("test", unseen(self.scene, tests, self.whole.seen))
+            if views and (scores := score_on_photos(self.whole, decoded, views)):
+                return scores
+        cameras = [view.camera for view in self._views("test")]
+        if not (cameras and self._is_covered):
+            # Where nothing was rounded or dropped, no part can have suffered.
+            wanted = (2, 0) if _is_unchanged(self.original, decoded) else _SCORED_CAMERAS
+            cameras += made_up_cameras(self.original, *wanted, seed=1)
+        return score_on_renders(self.original, decoded, cameras)
 
-    def _views(self, split: str) -> list[View]:
+    @cached_property
+    def _is_covered(self) -> bool:
+        """Whether the capture takes in the whole model, which one merged earlier may exceed."""
+        if self.scene is None or self.merged:
+            return False
+        outside = self.whole[:: 1 + len(self.whole) // _CHECKED_ROWS]
+        most = _STRAY_SHARE * len(outside)
+        outside = outside[placed_rows(outside) & (outside.opacities > 0.2)]
+        for view in self.scene.views:
+            outside = outside[~project(outside, world_camera(self.scene, view)).visible]
+            if len(outside) <= most:
+                return True
+        log.info(
+            f"Parts of the model lie outside all photos of {self.scene.path}, so it is "
+            "fitted to its own renders."
+        )
+        return False
+
+    def _views(self, split: str, among: Sequence[View] | None = None) -> list[View]:
         if (scene := self.scene) is None:
             return []
-        return [replace(v, camera=world_camera(scene, v)) for v in scene.views if v.split == split]
+        views = scene.views if among is None else among
+        return [replace(v, camera=world_camera(scene, v)) for v in views if v.split == split]
 
 
-def _evaluate(model: Gaussians, views: Sequence[View]) -> dict[str, Any]:
-    return evaluate(model, scene_of(views), views, perceptual=False)
+def _is_unchanged(model: Gaussians, decoded: Gaussians) -> bool:
+    columns = decoded.columns()
+    return all(
+        name in columns and column.equal(columns[name]) for name, column in model.columns().items()
+    )
 
 
 def is_shown_by(model: Gaussians, scene: Scene) -> bool:

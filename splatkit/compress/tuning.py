@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splatkit.compress.parts import neighbourhoods
 from splatkit.compress.views import RenderCache, RenderedView, scene_of
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.table import Table
@@ -37,6 +38,7 @@ _RATES = {
 _FINAL_SHARE = 0.1
 # Adam's first steps move a row by the whole rate, however little it was seen.
 _WARM_UP = 0.05
+_MOST_SIZE_RATIO = 8
 _SHRINK_INTERVAL = 10
 _SHRINKAGE = 0.3
 
@@ -52,7 +54,10 @@ class _TuningMethod(SplatMethod):
         super().__init__(setup)
         self.held: set[str] = set()
         self.color_steps: Tensor | None = None
-        self._size = model.scales.amax(1).median().item()
+        # One rate serves all rows, and a part of a much finer scale must not be shaken apart.
+        sizes = model.scales.amax(1)
+        finest = min(sizes[rows].median().item() for rows in neighbourhoods(model))
+        self._size = min(sizes.median().item(), _MOST_SIZE_RATIO * finest)
 
     def rates(self, clock: Clock) -> dict[str, float]:
         share = _FINAL_SHARE ** (clock.progress**2) * min(1, 0.1 + clock.progress / _WARM_UP)

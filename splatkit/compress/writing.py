@@ -40,8 +40,8 @@ def write_within(subject: Subject, path: Path, budget: Budget) -> None:
     is_final |= subject.is_subset and size is None
     if is_skz and not is_final and (is_standard or size or count):
         steps = budget.steps if is_standard else 0
-        views = subject.training_views
-        compress_skz(model, path, views, size=size, count=count, steps=steps)
+        views, made_up = subject.training_views, subject.needs_made_up_cameras
+        compress_skz(model, path, views, size=size, count=count, steps=steps, made_up=made_up)
     else:
         if count is not None:
             model = prune(model, subject.cameras, count)

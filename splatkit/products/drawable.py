@@ -15,6 +15,7 @@ from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.methods.drawing import draw_model
 from splatkit.methods.player import Player, can_play
+from splatkit.training import evaluation
 
 Depth = Literal["expected", "median", "surface"]
 BLACK: Vector = (0.0, 0.0, 0.0)
@@ -89,4 +90,4 @@ def thickened(model: Gaussians) -> Gaussians:
 
 def to_bytes(values: Tensor) -> Tensor:
     """On the host."""
-    return values.clamp(0, 1).mul_(255).round_().byte().cpu()
+    return evaluation.to_bytes(values).cpu()

@@ -10,6 +10,7 @@ import numpy as np
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
+from splatkit.core.transforms import even_directions
 from splatkit.products.drawable import Drawable
 from splatkit.scenes import Scene
 from splatkit.scenes.clearance import clearances, face_one_way
@@ -83,7 +84,11 @@ def choose_region(
 def probe(model: Drawable, cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
     """Surface points [N, 3] that some cameras see well, and a photo pixel's size at each."""
     points, depths, pixel_sizes = [], [], []
-    for camera in cameras[:: len(cameras) // _PROBE_VIEWS + 1]:
+    # The outermost too, or the rim of a large survey would be cut off.
+    positions = np.array([camera.position.tolist() for camera in cameras])
+    outermost = (positions @ even_directions(_PROBE_VIEWS).numpy().T).argmax(0)
+    chosen = {*range(0, len(cameras), len(cameras) // _PROBE_VIEWS + 1), *outermost.tolist()}
+    for camera in (cameras[index] for index in sorted(chosen)):
         small = with_longer_side(camera, _PROBE_SIDE)
         depth = model.draw(small, depth="surface").depth.cpu().numpy()
         points.append(back_project(small, depth)[depth > 0])

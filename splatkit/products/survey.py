@@ -31,9 +31,10 @@ def write_map(
     georeference: Mapping[str, Any] | None,
     options: MapOptions,
     solved_points: np.ndarray | None = None,
+    made_up: Sequence[Camera] = (),
 ) -> dict[str, Any]:
-    """Write a GeoTIFF and describe it. There may be no `cameras`."""
-    survey = _plan(model, cameras, georeference, options, solved_points)
+    """Write a GeoTIFF and describe it. Without `cameras`, `made_up` ones find what to map."""
+    survey = _plan(model, cameras, georeference, options, solved_points, made_up)
     write_geotiff(
         path,
         survey.tiles(path),
@@ -65,10 +66,11 @@ def _plan(
     georeference: Mapping[str, Any] | None,
     options: MapOptions,
     solved_points: np.ndarray | None,
+    made_up: Sequence[Camera],
 ) -> MapStrips:
     framing = model.framing(cameras)
     frame = map_frame(georeference, framing, cameras, options)
-    points, pixel_sizes = probe(model, cameras or [framing.camera(i / 12) for i in range(12)])
+    points, pixel_sizes = probe(model, cameras or made_up)
     points = points @ frame.axes.T + frame.shift
     solved = points if solved_points is None else solved_points @ frame.axes.T + frame.shift
     floor, ceiling = _height_range(points, solved, options)

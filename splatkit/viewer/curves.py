@@ -85,7 +85,7 @@ class PsnrProbe:
 
     def measure(self, model: Gaussians) -> float:
         """As `splatkit eval` would score them; NaN if there is no memory to spare for it."""
-        scores = []
+        scores, weights = [], []
         for camera, photo in self._photos:
             try:
                 image, photo = render_bytes(model, camera) / 255, photo.to(model.device)
@@ -95,7 +95,8 @@ class PsnrProbe:
             mask = photo.mask
             error = errors.mean() if mask is None else (errors * mask).sum() / mask.sum()
             scores.append(-10 * math.log10(max(error.item(), 1e-10)))
-        return statistics.fmean(scores)
+            weights.append(1.0 if mask is None else mask.float().mean().item() / 255)
+        return statistics.fmean(scores, weights)
 
     def close(self) -> None:
         self._reader.join()

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,15 +17,16 @@ from splatkit.compress.floaters import find_floaters
 from splatkit.core.errors import InputError
 from splatkit.formats import read_model, write_model
 from splatkit.scenes import View, load_scene
-from tests.compress.scenery import ball
+from splatkit.scenes.identity import seen_in
+from tests.compress.scenery import ball, psnr
 from tests.formats.models import random_model
 from tests.scene_fixtures import metrics_of
 
 
 @pytest.fixture(autouse=True)
 def few_views(monkeypatch):
-    monkeypatch.setattr(subject, "_MADE_UP_CAMERAS", 12)
-    monkeypatch.setattr(subject, "_SCORED_RENDERS", 3)
+    monkeypatch.setattr(subject, "_FITTED_CAMERAS", (12, 1))
+    monkeypatch.setattr(subject, "_SCORED_CAMERAS", (3, 0))
 
 
 @pytest.fixture
@@ -70,6 +72,15 @@ def test_held_out_photos_do_not_change_the_file(export, tiny_run, tiny_scene, tm
     assert written() != first
 
 
+def test_photos_that_the_model_trained_on_are_not_scored(export, tiny_run, tiny_scene, tmp_path):
+    model, views = read_model(tiny_run), load_scene(tiny_scene).views
+    assert "held-out photos" in export(tiny_run, tmp_path / "a.skz", "--steps", 5)["scored_on"]
+    assert read_model(tmp_path / "a.skz").seen == model.seen and model.seen
+    write_model(replace(model, seen=seen_in(views)), tmp_path / "all.ply")
+    facts = export(tmp_path / "all.ply", tmp_path / "a.spz", "--scene", tiny_scene)
+    assert "renders" in facts["scored_on"] and facts["psnr_before"] is None
+
+
 def test_a_run_that_learned_exposure_is_not_tuned_on_photos(
     export, tiny_run, tmp_path, monkeypatch
 ):
@@ -85,7 +96,7 @@ def test_a_run_that_learned_exposure_is_not_tuned_on_photos(
 def test_a_size_is_met_from_below_without_photos(export, source, name):
     facts = export(source, source.with_name(name), "--size", "9kB", "--steps", 0)
     assert 0.95 * 9000 <= facts["bytes"] <= 9000
-    assert facts["psnr_before"] is None and facts["scored_on"] == "3 renders of the original"
+    assert facts["psnr_before"] is None and "renders of the original" in facts["scored_on"]
     assert sorted(path.name for path in source.parent.iterdir()) == [name, "ball.ply"]
 
 
@@ -94,6 +105,7 @@ def test_text_gives_size_ratio_and_psnr(source, capsys):
     out, err = capsys.readouterr()
     lines = dict(line.split(maxsplit=1) for line in out.splitlines())
     assert lines["size"].endswith("kB)") and lines["ratio"] == "1.0x"
+    assert psnr(read_model(source.with_suffix(".glb")), read_model(source)) > 70
     assert float(lines["PSNR"].split()[0]) > 70 and "needs no more" in err
 
 

@@ -6,8 +6,10 @@ import pytest
 import tifffile
 from scipy.spatial.transform import Rotation
 
+from splatkit.compress.cameras import made_up_cameras
 from splatkit.core.errors import InputError
-from splatkit.core.transforms import merge, transform
+from splatkit.core.transforms import merge, move, transform
+from splatkit.formats import write_model
 from splatkit.products import map_strips, survey
 from splatkit.products.drawable import DrawableSplats
 from splatkit.products.map_options import MapOptions
@@ -48,7 +50,9 @@ def draw(tmp_path):
         drawable = DrawableSplats(transform(model, matrix))
         cameras = [moved(camera, matrix) for camera in cameras]
         path = tmp_path / "map.tif"
-        survey.write_map(path, drawable, cameras, georeference, MapOptions(**options), points)
+        made_up = () if cameras else made_up_cameras(drawable.model, 12, 1)
+        chosen = MapOptions(**options)
+        survey.write_map(path, drawable, cameras, georeference, chosen, points, made_up)
         return Map(path)
 
     return draw
@@ -181,3 +185,18 @@ def test_bad_flags_are_named(splatkit, ball_files, tmp_path, name, flags, words)
     printed = splatkit("export", model, tmp_path / name, "--scene", scene, *flags, status=2)
     assert words in printed.err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_map_without_cameras_holds_every_part(splatkit, tmp_path):
+    write_model(merge([move(TOWN, (40 * x, 0, 0)) for x in range(4)]), tmp_path / "row.ply")
+    splatkit("export", tmp_path / "row.ply", tmp_path / "a.tif")
+    found = Map(tmp_path / "a.tif")
+    for x in range(4):
+        assert found.at(40 * x - 5, -5) / 255 == pytest.approx((*GREEN, 1), abs=0.04)
+        assert found.at(*MARKS[0, :2] + (40 * x, 0))[0] > 150
+
+
+def test_the_rim_of_a_survey_of_many_photos_is_mapped(draw):
+    flight = [looking((0, -0.1, 3), (0, 0, 0), up=(0, 1, 0), size=(24, 24), focal=40)] * 200
+    flight[101:103] = [looking((x, 4.9, 3), (x, 5, 0), up=(0, 1, 0)) for x in (4.9, 5)]
+    assert draw(cameras=flight, pixel_size=0.1).at(5, 5)[3] == 255
