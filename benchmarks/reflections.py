@@ -21,8 +21,7 @@ from torch import Tensor
 import splatkit
 from splatkit.cli.main import main as splatkit_main
 from splatkit.core.images import write_png
-from splatkit.methods.drawing import painter_of
-from splatkit.products.drawable import to_bytes
+from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene, SceneOptions, View, load_scene
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_config
@@ -51,7 +50,7 @@ def regions(scene: Scene, view: View, mask: Tensor | None) -> dict[str, Tensor]:
 def scores(model: splatkit.Gaussians, scene: Scene) -> str:
     each: dict[str, list[float]] = {}
     for view in scene.split(True)[1]:
-        photo, image = view.read(), to_bytes(splatkit.render(model, world_camera(scene, view)).rgb)
+        photo, image = view.read(), splatkit.render(model, world_camera(scene, view)).as_bytes()
         errors = (image / 255 - photo.over(torch.tensor(model.background))).square().mean(-1)
         for name, weights in regions(scene, view, photo.mask).items():
             mean = (errors * weights).sum() / weights.sum()
@@ -64,9 +63,9 @@ def comparison(models: list[splatkit.Gaussians], scene: Scene) -> Tensor:
     for view in (views[0], views[len(views) * 3 // 8]):
         photo, camera = view.read(), world_camera(scene, view)
         frames = [splatkit.render(model, camera) for model in models]
-        extra = painter_of(models[-1]).extra_views
-        frames += [draw(models[-1], camera) for name, draw in extra.items() if name != "Base"]
-        images = torch.stack([photo.rgb, *(to_bytes(frame.rgb) for frame in frames)])
+        extra = renderer_for(models[-1]).extra_views()
+        frames += [extra[name](camera) for name in ("Reflections", "Normals") if name in extra]
+        images = torch.stack([photo.rgb, *(frame.as_bytes() for frame in frames)])
         images = images if photo.mask is None else images * (photo.mask > 127)[..., None]
         rows.append(torch.hstack(list(images)))
     return torch.vstack(rows)

@@ -31,8 +31,7 @@ from splatkit.kernels.cuda.driver import Command, Launch
 from splatkit.kernels.cuda.gpu import GpuDriver
 from splatkit.kernels.loading import loading_seconds
 from splatkit.methods.context import Clock, Setup
-from splatkit.methods.drawing import draw_model
-from splatkit.methods.player import Player
+from splatkit.methods.drawing import Player, draw_model
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
 from splatkit.offload.checks import paging_checks

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from splatkit.core.gaussians import Gaussians
     from splatkit.fields.fitted import FittedField
     from splatkit.fields.radiance import RadianceField
-    from splatkit.methods.player import Player
+    from splatkit.methods.drawing import Player
     from splatkit.raster.render import Frame
 
 __version__ = "0.1.0"

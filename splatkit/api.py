@@ -16,12 +16,13 @@ from splatkit.blocks.model import BlockedModel, open_blocked
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.images import Rendering
 from splatkit.fields.fitted import FittedField
 from splatkit.fields.radiance import RadianceField
-from splatkit.fields.render import FieldFrame, render_field
+from splatkit.fields.render import render_field
 from splatkit.kernels.backend import choose_device
-from splatkit.methods.drawing import draw_model, for_format, painter_of
-from splatkit.methods.player import Player as Player
+from splatkit.methods.drawing import Player as Player
+from splatkit.methods.drawing import SplatRenderer, draw_model, for_format
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame
 from splatkit.tracing.rays import Traced, trace_world_rays
@@ -84,7 +85,7 @@ def render(
     *,
     background: Color | None = None,
     depth: Depth = "expected",
-) -> FieldFrame: ...
+) -> Rendering: ...
 @overload
 def render(
     model: RadianceField | BlockedModel,
@@ -92,7 +93,7 @@ def render(
     *,
     background: Color | None = None,
     depth: Depth = "expected",
-) -> list[FieldFrame]: ...
+) -> list[Rendering]: ...
 def render(
     model: Gaussians | RadianceField | BlockedModel,
     camera: Camera | Sequence[Camera],
@@ -122,13 +123,9 @@ def render(
     if (time := options.pop("time", None)) is not None:
         cameras = [one.replace(time=time) for one in cameras]
     draw: Any = draw_model if isinstance(model, Gaussians) else render_field
-    draw = _render_blocks if isinstance(model, BlockedModel) else draw
+    draw = BlockedModel.draw if isinstance(model, BlockedModel) else draw
     frames = [draw(model, one, **options) for one in cameras]
     return frames[0] if isinstance(camera, Camera) else frames
-
-
-def _render_blocks(model: BlockedModel, camera: Camera, **options: Any) -> FieldFrame:
-    return FieldFrame(**vars(model.draw(camera, **options)))
 
 
 def trace(
@@ -154,7 +151,7 @@ def trace(
     if not isinstance(model, Gaussians):
         cause = f"was given a {type(model).__name__}"
         raise InputError("trace", cause, "Pass a splat model from splatkit.load")
-    tracer = painter_of(model).trace
+    tracer = SplatRenderer.of(model).tracer
     return trace_world_rays(tracer, model, origins, directions, background, distance, near, far)
 
 

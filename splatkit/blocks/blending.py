@@ -11,7 +11,8 @@ from splatkit.blocks.cells import Cells
 from splatkit.blocks.ground import rays
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Vector
-from splatkit.products.drawable import BLACK, Depth, Drawable, Drawing
+from splatkit.core.images import Rendering
+from splatkit.methods.drawing import BLACK, Depth, Renderer
 
 # Rays are judged on a grid of this many a side.
 _GRID = 33
@@ -21,28 +22,28 @@ _REACH = 20
 
 
 def blended(
-    blocks: Mapping[int, Drawable],
+    blocks: Mapping[int, Renderer],
     cells: Cells,
     camera: Camera,
     local: Camera,
     background: Vector,
     depth: Depth,
     device: torch.device,
-) -> Drawing:
+) -> Rendering:
     """`local` is `camera` in the cells' coordinates. A block draws only its own window."""
     sums = torch.zeros(camera.height, camera.width, 6, device=device)
     firsts, lasts = _passages(cells, local)
-    for block, drawable in blocks.items():
+    for block, renderer in blocks.items():
         if not (is_near := _is_near(cells, block, firsts, lasts)).any():
             continue
         rows, columns = _span(is_near.max(1), camera.height), _span(is_near.max(0), camera.width)
-        drawn = drawable.draw(_window(camera, rows, columns), BLACK, depth)
+        drawn = renderer.draw(_window(camera, rows, columns), BLACK, depth)
         weights = _weights(cells, block, _window(local, rows, columns), drawn).to(device)
         planes = drawn.rgb, drawn.alpha[..., None], drawn.depth[..., None]
         sums[rows, columns] += torch.cat([*planes, torch.ones_like(planes[1])], 2) * weights
     means = sums[..., :5] / sums[..., 5:].clamp_min(1e-30)
     rgb = means[..., :3] + (1 - means[..., 3:4]) * means.new_tensor(background)
-    return Drawing(rgb, means[..., 3], means[..., 4])
+    return Rendering(rgb, means[..., 3], means[..., 4])
 
 
 def _passages(cells: Cells, camera: Camera) -> np.ndarray:
@@ -68,7 +69,7 @@ def _is_near(cells: Cells, block: int, firsts: np.ndarray, lasts: np.ndarray) ->
     return is_near
 
 
-def _weights(cells: Cells, block: int, camera: Camera, drawn: Drawing) -> torch.Tensor:
+def _weights(cells: Cells, block: int, camera: Camera, drawn: Rendering) -> torch.Tensor:
     x, y = ((np.arange(side) + 0.5) / side for side in (camera.width, camera.height))
     origins, directions = rays(camera, np.stack(np.meshgrid(x, y), 2).reshape(-1, 2))
     depths = drawn.depth.flatten().cpu().numpy()

@@ -18,10 +18,9 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
+from splatkit.core.images import Rendering
 from splatkit.formats import read_any
-from splatkit.products.drawable import Depth, Drawable, DrawableSplats, Drawing
-from splatkit.products.drawable_field import DrawableField
-from splatkit.training import evaluation
+from splatkit.methods.drawing import Depth, Renderer, renderer_for
 from splatkit.training.run_folder import RunFolder
 
 # Beyond those in view, so that a camera that turns back does not wait for the disk.
@@ -29,7 +28,7 @@ _SPARE_BLOCKS = 2
 _OUTLINE_SIDE = 5
 
 
-class BlockedModel:
+class BlockedModel(Renderer):
     """Blocks are drawn apart and feathered. To merge, each gives the Gaussians in its cell.
 
     Attributes:
@@ -39,21 +38,21 @@ class BlockedModel:
     def __init__(
         self, folder: Path, device: torch.device, manifest: Manifest | None = None
     ) -> None:
-        self._folder, self.device, self.loads = folder, device, 0
+        self.folder, self.device, self.loads = folder, device, 0
         self.manifest = manifest or Manifest.read(folder)
         self._lock, first = threading.Lock(), self._read(0)
-        self._held = OrderedDict({0: self._drawable(first)})
+        self._held = OrderedDict({0: renderer_for(first.to(device))})
         self.is_splats, self.background = isinstance(first, Gaussians), first.background
         self.method: str = first.method
 
     def draw(
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
-    ) -> Drawing:
+    ) -> Rendering:
         cells, local = self.manifest.cells, camera.with_origin(self.manifest.offset)
         with self._lock:
-            drawables = self._blocks(cells.needed_by(local).tolist())
+            renderers = self._blocks(cells.needed_by(local).tolist())
         color = self.background if background is None else background
-        return blended(drawables, cells, camera, local, color, depth, self.device)
+        return blended(renderers, cells, camera, local, color, depth, self.device)
 
     def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
         """By the ground alone, so that no block is loaded."""
@@ -73,13 +72,6 @@ class BlockedModel:
         )
         return frame_model(outline, cameras, up=up or tuple(cells.ground.axes[2]))
 
-    def to_score(self) -> evaluation.Drawing:
-        return evaluation.Drawing(
-            lambda camera: self.draw(camera).as_bytes().to(self.device),
-            self.background,
-            self.device,
-        )
-
     def describe(self) -> dict[str, Any]:
         manifest = self.manifest
         facts = {"method": self.method, "blocks": len(manifest.folders)}
@@ -94,22 +86,18 @@ class BlockedModel:
             owners = cells.owners(cells.ground.places(np.nan_to_num(means)))
             yield replace(model[torch.from_numpy(owners == block)], shared={})
 
-    def _blocks(self, needed: Sequence[int]) -> dict[int, Drawable]:
+    def _blocks(self, needed: Sequence[int]) -> dict[int, Renderer]:
         spare = [block for block in self._held if block not in needed]
         for block in spare[:-_SPARE_BLOCKS]:
             del self._held[block]
         for block in needed:
             if block not in self._held:
-                self._held[block] = self._drawable(self._read(block))
+                self._held[block] = renderer_for(self._read(block).to(self.device))
             self._held.move_to_end(block)
         return {block: self._held[block] for block in needed}
 
-    def _drawable(self, model: Any) -> Drawable:
-        kind = DrawableSplats if isinstance(model, Gaussians) else DrawableField
-        return kind(model.to(self.device))
-
     def _read(self, block: int) -> Any:
-        path = self.manifest.folder_of(self._folder, block) / "model.safetensors"
+        path = self.manifest.folder_of(self.folder, block) / "model.safetensors"
         if not path.is_file():
             remedy = "Put it back; if an update has just replaced it, open the model again"
             raise InputError(path, "is missing, and the model lists it", remedy)

@@ -173,8 +173,8 @@ def publish(
             remedy = "Give --out a folder that every host shares, and add --resume"
             raise InputError(run.path, "was trained on another host, and is not here", remedy)
     model, each = BlockedModel(folder.path, device, manifest), [_metrics(run) for run in runs]
-    drawing, count = model.to_score(), sum(map(len, model.parts())) if model.is_splats else None
-    preview = drawing.draw(world_camera(scene, (test_views or scene.views)[0]))
+    count = sum(map(len, model.parts())) if model.is_splats else None
+    preview = model.draw(world_camera(scene, (test_views or scene.views)[0])).as_bytes()
     facts = {
         "gaussians": count,
         "blocks": len(runs),
@@ -196,7 +196,7 @@ def publish(
             native, ply = (stack.enter_context(atomic_path(p)) for p in (folder.model, folder.ply))
             write_native_parts((replace(part, seen=seen) for part in model.parts()), count, native)
             write_ply_parts((replace(part, seen=seen) for part in model.parts()), count, ply)
-        scores = score_held_out(drawing, scene, test_views, seen, ply)
+        scores = score_held_out(model, scene, test_views, seen, ply)
         facts["total_seconds"] = time.perf_counter() - began
         metrics = {"version": METRICS_VERSION, **scores, **facts}
         write_text(metrics_file, json.dumps(metrics, indent=2) + "\n")

@@ -1,9 +1,9 @@
 """splatkit eval"""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -13,9 +13,6 @@ from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
-
-if TYPE_CHECKING:
-    from splatkit.training.evaluation import Drawing
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,7 @@ class Flags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "eval", arguments)
     from splatkit.core.gaussians import Gaussians
-    from splatkit.fields.radiance import RadianceField
-    from splatkit.training.evaluation import Drawing
+    from splatkit.methods.drawing import renderer_for
     from splatkit.training.held_out import score_held_out, seen_by
     from splatkit.training.own_render import stored_drawing
 
@@ -68,12 +64,10 @@ def main(arguments: Sequence[str]) -> None:
     seen = seen_by(flags.model, scene, getattr(model, "seen", None))
     if isinstance(model, Gaussians):
         model = kept(model, keep, scene)
-    if isinstance(model, Gaussians | RadianceField):
-        drawing = drawing or Drawing.of(model, flags.background)
-    else:
-        drawing = _on_background(model, flags.background)
     views = [view for view in scene.views if view.split == "test"]
-    scores = score_held_out(drawing, scene, views, seen)
+    scores = score_held_out(
+        drawing or renderer_for(model), scene, views, seen, background=flags.background
+    )
     if not scores["test_sizes"]:
         remedy = "Pass --capture.test-every 8, or a scene with test photos"
         raise InputError(scene.path, "has no readable photo to test on", remedy)
@@ -83,14 +77,3 @@ def main(arguments: Sequence[str]) -> None:
         )
     scores["gaussians"] = len(model) if isinstance(model, Sized) else None
     print_facts(scores, flags.json)
-
-
-def _on_background(model: Any, background: tuple[float, float, float] | None) -> "Drawing":
-    """Of a model in blocks or in a store."""
-    own: Drawing = model.to_score()
-    color = background or own.background
-    return replace(
-        own,
-        draw=lambda camera: model.draw(camera, color).as_bytes().to(own.device),
-        background=color,
-    )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
+from splatkit.core.images import Rendering
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.samplers import ProposalSampler
 
@@ -21,22 +21,13 @@ _PROPOSALS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 _RAYS_AT_ONCE = {"cpu": 2**16, "cuda": 2**22}
 
 
-@dataclass(frozen=True, eq=False)
-class FieldFrame:
-    """`rgb` [H, W, 3] in front of the background, `alpha` [H, W], and camera z, 0 where empty."""
-
-    rgb: Tensor
-    alpha: Tensor
-    depth: Tensor
-
-
 def render_field(
     field: RadianceField,
     camera: Camera,
     *,
     background: Tensor | Sequence[float] | None = None,
     depth: str = "expected",
-) -> FieldFrame:
+) -> Rendering:
     """Differentiable where the field or the pose asks for it; else the fused kernel draws it."""
     color = torch.as_tensor(field.background if background is None else background)
     if color.shape != (3,):
@@ -57,7 +48,7 @@ def render_field(
     ]
     traced = torch.cat(parts).view(camera.height, camera.width, -1)
     alpha = traced[..., 3]
-    return FieldFrame(
+    return Rendering(
         traced[..., :3] + (1 - alpha[..., None]) * color.to(traced), alpha, traced[..., 4]
     )
 

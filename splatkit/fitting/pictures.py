@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splatkit.core.images import to_bytes
 from splatkit.fields.fitted import FittedField
 from splatkit.fields.volume import Samples, composite
-from splatkit.products.drawable import to_bytes
 
 Distance = Callable[[Tensor], Tensor]
 _EYE, _LIGHT = (1.9, -1.3, 1.7), (0.45, -0.35, 0.82)
@@ -45,7 +45,7 @@ def traced_surface(distance: Distance, device: torch.device) -> Tensor:
     lit = 0.2 + 0.75 * (normals @ eye.new_tensor(_LIGHT)).clamp_min(0)
     picture = torch.ones_like(directions)
     picture[hits] = lit[:, None] * eye.new_tensor([1.0, 0.85, 0.65])
-    return to_bytes(picture.view(_SURFACE_SIDE, _SURFACE_SIDE, 3))
+    return to_bytes(picture.view(_SURFACE_SIDE, _SURFACE_SIDE, 3)).cpu()
 
 
 @torch.no_grad()
@@ -76,7 +76,7 @@ def lit_volume(model: FittedField, field: Distance | None = None) -> Tensor:
         colors.append(
             segment.color + (1 - segment.opacity[:, None]) * eye.new_tensor([0.1, 0.2, 0.4])
         )
-    return to_bytes(torch.cat(colors).view(_VOLUME_SIDE, _VOLUME_SIDE, 3))
+    return to_bytes(torch.cat(colors).view(_VOLUME_SIDE, _VOLUME_SIDE, 3)).cpu()
 
 
 def _rays(side: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:

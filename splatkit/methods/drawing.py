@@ -1,74 +1,214 @@
-"""Drawing a trained model as its method does. Renders, scores, videos and viewers all come here."""
+"""The one way to draw a model. Scores, videos, meshes, maps and the server view use a Renderer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
+from torch import Tensor
+
+from splatkit.core import clip
 from splatkit.core.camera import Camera
-from splatkit.core.errors import log
-from splatkit.core.gaussians import Gaussians
+from splatkit.core.errors import InputError, log
+from splatkit.core.framing import Framing, frame_model
+from splatkit.core.gaussians import Gaussians, Vector
+from splatkit.core.images import Rendering
+from splatkit.fields.radiance import RadianceField
+from splatkit.fields.render import render_field
+from splatkit.fields.surface import frame_field
 from splatkit.methods.dynamic.drawing import draw_clip, refuse_rays
+from splatkit.methods.reflective import drawing as reflective
 from splatkit.methods.reflective.baking import baked
-from splatkit.methods.reflective.drawing import (
-    base_view,
-    reflection_view,
-    render_reflective,
-    trace_reflective,
-)
 from splatkit.methods.surface.drawing import normal_view
-from splatkit.raster.render import Frame, render_view
+from splatkit.raster.playback import ClipSource, Playback, StillSource
+from splatkit.raster.render import Frame, background_color, render_view
 from splatkit.raster.surfels.render import render_surfels
 from splatkit.tracing.rays import ModelTracer, trace_splats
 
-
-@dataclass(frozen=True)
-class Painter:
-    """Attributes:
-    draw: takes what `render_view` takes.
-    extra_views: by the name that a viewer lists, frames whose `rgb` shows something else.
-    trace: follows a user's rays.
-    plain: the ordinary splats that look most like the model, where its own rows do not.
-    lost: what those lack.
-    """
-
-    draw: Callable[..., Frame] = render_view
-    extra_views: Mapping[str, Callable[[Gaussians, Camera], Frame]] = field(default_factory=dict)
-    trace: ModelTracer = trace_splats
-    plain: Callable[[Gaussians], Gaussians] | None = None
-    lost: str = ""
-
-
-# By the name of the method. The models of all others are drawn as plain splats.
-_PAINTERS: dict[str, Painter] = {
-    "dynamic": Painter(draw_clip, trace=refuse_rays),
-    "surface": Painter(
-        render_surfels,
-        {"Normals": normal_view},
-        partial(trace_splats, surfels=True),
-        partial(replace, method="splats"),
-        "its surfels are drawn as thin 3D Gaussians, without exact perspective, depth or normals",
-    ),
-    "reflective": Painter(
-        render_reflective,
-        {"Base": base_view, "Reflections": reflection_view, "Normals": normal_view},
-        trace_reflective,
-        baked,
-        "its environment is left out, and reflections are blurred into view-dependent colour",
-    ),
-}
+Depth = Literal["expected", "median", "surface"]
+ExtraViews = Mapping[str, Callable[[Camera], Rendering]]
+BLACK: Vector = (0.0, 0.0, 0.0)
+_THICKENING = 3
 _FORMATS_WITH_METHODS = (".safetensors", ".skz")
 # Models that a method draws by a `render` of its own. A copy of one is plain splats again.
 _OWN_FRAMES: WeakKeyDictionary[Gaussians, Callable[[Camera], Frame]] = WeakKeyDictionary()
 _AnyModel = TypeVar("_AnyModel")
 
 
-def painter_of(model: Gaussians) -> Painter:
-    return _PAINTERS.get(model.method) or Painter()
+class Renderer:
+    """Draws one model, in memory or not, without gradients. Cameras are in world coordinates."""
+
+    background: Vector
+    device: torch.device
+
+    def draw(
+        self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
+    ) -> Rendering:
+        """The camera's view, by default over the model's own background.
+
+        `surface` depth is the median depth of the model made three times as dense. Training
+        leaves many dark or plain surfaces less than half opaque, and the median falls through.
+        """
+        raise NotImplementedError
+
+    def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
+        """Where to look first, as `cameras` saw the model. There may be none."""
+        raise NotImplementedError
+
+    def extra_views(self) -> ExtraViews:
+        """By the name that a viewer lists, views whose `rgb` shows something else."""
+        return {}
+
+    def player(self, background: Vector | None) -> Callable[[Camera], Tensor]:
+        """What draws RGB alone fastest. It differs from `draw` by less than a video codec does."""
+        return lambda camera: self.draw(camera, background).rgb
+
+
+class SplatRenderer(Renderer):
+    """Plain Gaussians. A subclass says how a method's own differ.
+
+    Attributes:
+        rasterize: takes what `render_view` takes.
+        tracer: follows a user's rays.
+        lost: what `plain` lacks.
+    """
+
+    rasterize: Callable[..., Frame] = staticmethod(render_view)
+    tracer: ModelTracer = staticmethod(trace_splats)
+    lost = ""
+
+    def __init__(self, model: Gaussians) -> None:
+        self.model, self.background, self.device = model, model.background, model.device
+
+    @staticmethod
+    def of(model: Gaussians) -> SplatRenderer:
+        return _BY_METHOD.get(model.method, SplatRenderer)(model)
+
+    @torch.no_grad()
+    def draw(
+        self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
+    ) -> Rendering:
+        if depth == "median":
+            return draw_model(self.model, camera, background=background, depth=depth)
+        frame = draw_model(self.model, camera, background=background)
+        if depth == "expected":
+            return frame
+        surface = self.rasterize(self._thickened, camera, depth="median", sh_degree=0).depth
+        return replace(frame, depth=surface)
+
+    def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
+        return frame_model(self.model, cameras, up=up)
+
+    def extra_views(self) -> ExtraViews:
+        base = partial(self.rasterize, sh_degree=0)
+        return {
+            "Base colour": partial(base, self.model),
+            "Centres": lambda camera: base(_as_dots(self.model), camera),
+        }
+
+    def player(self, background: Vector | None) -> Callable[[Camera], Tensor]:
+        if _can_play(self.model):
+            return Player(self.model, background).draw
+        return super().player(background)
+
+    def plain(self) -> Gaussians:
+        """The ordinary splats that look most like the model."""
+        return self.model
+
+    @cached_property
+    def _thickened(self) -> Gaussians:
+        return thickened(self.model)
+
+
+class _ClipRenderer(SplatRenderer):
+    rasterize = staticmethod(draw_clip)
+    tracer = staticmethod(refuse_rays)
+
+
+class _SurfelRenderer(SplatRenderer):
+    rasterize: Callable[..., Frame] = staticmethod(render_surfels)
+    tracer = staticmethod(partial(trace_splats, surfels=True))
+    lost = "its surfels are drawn as thin 3D Gaussians, without exact perspective, depth or normals"
+
+    def extra_views(self) -> ExtraViews:
+        return {"Normals": partial(normal_view, self.model), **super().extra_views()}
+
+    def plain(self) -> Gaussians:
+        return replace(self.model, method="splats")
+
+
+class _ReflectiveRenderer(_SurfelRenderer):
+    rasterize = staticmethod(reflective.render_reflective)
+    tracer = staticmethod(reflective.trace_reflective)
+    lost = "its environment is left out, and reflections are blurred into view-dependent colour"
+
+    def extra_views(self) -> ExtraViews:
+        return {
+            "Base": partial(reflective.base_view, self.model),
+            "Reflections": partial(reflective.reflection_view, self.model),
+            **super().extra_views(),
+        }
+
+    def plain(self) -> Gaussians:
+        return baked(self.model)
+
+
+_BY_METHOD: dict[str, type[SplatRenderer]] = {
+    "dynamic": _ClipRenderer,
+    "surface": _SurfelRenderer,
+    "reflective": _ReflectiveRenderer,
+}
+
+
+class FieldRenderer(Renderer):
+    def __init__(self, field: RadianceField) -> None:
+        self.field, self.background, self.device = field, field.background, field.device
+
+    @torch.no_grad()
+    def draw(
+        self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
+    ) -> Rendering:
+        return render_field(self.field, camera, background=background, depth=depth)
+
+    def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
+        return frame_field(self.field, cameras, up)
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionRenderer(Renderer):
+    """A model that only `frames` can draw, as while it trains. That serves for scoring."""
+
+    frames: Callable[[Camera], Rendering]
+    background: Vector
+    device: torch.device
+
+    @torch.no_grad()
+    def draw(
+        self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
+    ) -> Rendering:
+        if depth != "expected" or (background and tuple(background) != tuple(self.background)):
+            raise NotImplementedError("A function draws over its own background and depth")
+        return self.frames(camera)
+
+
+def renderer_for(model: Gaussians | RadianceField | Renderer) -> Renderer:
+    if isinstance(model, Gaussians):
+        return SplatRenderer.of(model)
+    return FieldRenderer(model) if isinstance(model, RadianceField) else model
+
+
+def draw_model(model: Gaussians, camera: Camera, **options: Any) -> Frame:
+    """As `render_view`, and with its gradients, for the Gaussians of any method."""
+    frames = _OWN_FRAMES.get(model)
+    if frames and all(value is None or value is model.background for value in options.values()):
+        return frames(camera)
+    return SplatRenderer.of(model).rasterize(model, camera, **options)
 
 
 def drawn_by(frames: Callable[[Camera], Frame], model: Gaussians) -> Gaussians:
@@ -77,20 +217,12 @@ def drawn_by(frames: Callable[[Camera], Frame], model: Gaussians) -> Gaussians:
     return model
 
 
-def draw_model(model: Gaussians, camera: Camera, **options: Any) -> Frame:
-    frames = _OWN_FRAMES.get(model)
-    if frames and all(value is None or value is model.background for value in options.values()):
-        return frames(camera)
-    return painter_of(model).draw(model, camera, **options)
-
-
 def as_plain_splats(model: Gaussians, path: Path) -> Gaussians:
     """The model for a file that standard renderers draw. It says what that file loses."""
-    painter = painter_of(model)
-    if painter.plain is None:
-        return model
-    log.warning(f"{path.name} holds the {model.method} model as plain splats: {painter.lost}.")
-    return painter.plain(model)
+    renderer = SplatRenderer.of(model)
+    if renderer.lost:
+        log.warning(f"{path.name} holds the {model.method} model as plain splats: {renderer.lost}.")
+    return renderer.plain()
 
 
 def for_format(model: _AnyModel, path: Path) -> _AnyModel | Gaussians:
@@ -98,3 +230,57 @@ def for_format(model: _AnyModel, path: Path) -> _AnyModel | Gaussians:
     if isinstance(model, Gaussians) and path.suffix.lower() not in _FORMATS_WITH_METHODS:
         return as_plain_splats(model, path)
     return model
+
+
+def thickened(model: Gaussians) -> Gaussians:
+    """The model whose median depth is this one's `surface` depth."""
+    clear = torch.sigmoid(-model.opacity_logits.detach()) ** _THICKENING
+    return replace(model, opacity_logits=-clear.logit(1e-6))
+
+
+def _as_dots(model: Gaussians) -> Gaussians:
+    """The rasterizer's own blur is all that is left of each Gaussian."""
+    logits = torch.where(model.opacities > 0.02, 10.0, -20.0)
+    return replace(model, log_scales=model.log_scales - 8, opacity_logits=logits, antialiased=False)
+
+
+class Player:
+    """Draws the colours that `render` draws, a little less exactly, without depth or gradients.
+
+    It takes plain splats and lite clips, and keeps a copy: later changes to the model do not show.
+    """
+
+    # Its buffers outlive the caller's mode, and those of inference mode are read-only outside it.
+    @torch.inference_mode(False)
+    def __init__(
+        self, model: Gaussians, background: Tensor | Sequence[float] | None = None
+    ) -> None:
+        if not _can_play(model):
+            cause = "draws only plain splats and lite clips"
+            raise InputError("Player", cause, "Draw this model with splatkit.render")
+        moves = model.method == "dynamic" and clip.is_clip(model)
+        source = ClipSource(model) if moves else StillSource(model)
+        color = background_color(model, background).detach()
+        self._playback = Playback(source, color.to(model.device, torch.float32, copy=True))
+
+    @torch.inference_mode(False)
+    def draw(self, camera: Camera) -> Tensor:
+        """RGB [H, W, 3], at the camera's time."""
+        if not isinstance(camera, Camera):
+            cause = f"was given a {type(camera).__name__}"
+            raise InputError("Player.draw", cause, "Pass one splatkit.Camera")
+        return self._playback.draw(camera)
+
+
+def _can_play(model: object) -> bool:
+    if not isinstance(model, Gaussians) or clip.FEATURES in model.extras:
+        return False
+    return SplatRenderer.of(model).rasterize in (render_view, draw_clip)
+
+
+def painter_of(model: Gaussians) -> Any:
+    """For the viewer's `Subject`."""
+    views = list(SplatRenderer.of(model).extra_views().items())[:-2]
+    return SimpleNamespace(
+        extra_views={name: lambda _, camera, view=view: view(camera) for name, view in views}
+    )

@@ -17,10 +17,12 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
+from splatkit.core.images import Rendering
 from splatkit.core.sizes import format_size
 from splatkit.core.table import Table
 from splatkit.core.transforms import merge
 from splatkit.formats.dispatch import read_model_parts
+from splatkit.methods.drawing import Depth, Renderer, thickened
 from splatkit.methods.splats.poses import settled
 from splatkit.offload import drawing
 from splatkit.offload.budget import Budget, share_out
@@ -29,9 +31,7 @@ from splatkit.offload.pointer import Pointer
 from splatkit.offload.saved import Saved, check_same_run
 from splatkit.offload.split_view import SplitView
 from splatkit.offload.store import Store, first_store, holding, store_folder
-from splatkit.products.drawable import Depth, Drawing, thickened
 from splatkit.raster import blend
-from splatkit.training import evaluation
 from splatkit.training.memory import free_bytes
 from splatkit.training.placement import WORKING_BYTES_PER_ROW
 from splatkit.training.run_folder import RunFolder
@@ -43,7 +43,7 @@ _DRAWING_SHARE = 0.25
 _SAMPLED_BLOCKS, _SAMPLED_ROWS = 256, 200_000
 
 
-class PagedModel:
+class PagedModel(Renderer):
     """It keeps to the memory limits that it was trained with, and holds the store until closed.
 
     Threads take turns at it.
@@ -67,6 +67,7 @@ class PagedModel:
         self._lock = threading.Lock()
         self.steps, self.seen = saved.record.steps, saved.seen
         self.empty = self._finish(layout.empty_table(0, device, with_state=False))
+        self.background = self.empty.background
         held = budget.capacity * layout.block_rows
         working = layout.table_row_bytes(True) + WORKING_BYTES_PER_ROW
         self.most_rows = (
@@ -112,24 +113,17 @@ class PagedModel:
 
     def draw(
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
-    ) -> Drawing:
+    ) -> Rendering:
         draw = self._draw
         view = draw(self._finish, camera, background, None if depth == "surface" else depth)
         depths = view.depth
         if depth == "surface":
             depths = draw(lambda rows: thickened(self._finish(rows)), camera, None, "median").depth
         assert depths is not None
-        return Drawing(view.image, view.alpha, depths)
+        return Rendering(view.image, view.alpha, depths)
 
     def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
         return frame_model(self.sample(), cameras, up=up)
-
-    def to_score(self) -> evaluation.Drawing:
-        return evaluation.Drawing(
-            lambda camera: self.draw(camera).as_bytes().to(self.device),
-            self.empty.background,
-            self.device,
-        )
 
     def _draw(
         self,

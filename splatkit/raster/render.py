@@ -11,25 +11,20 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.images import Rendering
 from splatkit.raster.blend import Depth, blend
 from splatkit.raster.project import Splats, project
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
-    """One rendered view.
+class Frame(Rendering):
+    """One view of Gaussians: `rgb`, `alpha`, `depth`, and these.
 
     Attributes:
-        rgb: [H, W, 3], in front of the background. Not clamped: it can pass 1.
-        alpha: [H, W].
-        depth: [H, W] camera z, 0 where nothing is drawn.
         features: [H, W, C], the blend of the features asked for; C is 0 without any.
         splats: the projected Gaussians.
     """
 
-    rgb: Tensor
-    alpha: Tensor
-    depth: Tensor
     features: Tensor
     splats: Splats
 

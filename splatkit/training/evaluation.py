@@ -16,11 +16,11 @@ from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.core.gaussians import Gaussians
+from splatkit.core.gaussians import Gaussians, Vector
+from splatkit.core.images import Rendering, to_bytes
 from splatkit.core.photo import Photo
 from splatkit.fields.radiance import RadianceField
-from splatkit.fields.render import render_field
-from splatkit.methods.drawing import draw_model
+from splatkit.methods.drawing import FunctionRenderer, Renderer, renderer_for
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import PhotoCache, Scene, View
 from splatkit.training.perceptual import Lpips
@@ -34,53 +34,50 @@ def world_camera(scene: Scene, view: View) -> Camera:
     return view.camera.with_origin(np.negative(scene.offset)) if any(scene.offset) else view.camera
 
 
-@torch.no_grad()
-def render_bytes(
-    model: Gaussians | RadianceField, camera: Camera, background: Sequence[float] | None = None
-) -> Tensor:
-    """[H, W, 3] uint8, as a viewer would show it."""
-    draw: Any = draw_model if isinstance(model, Gaussians) else render_field
-    return to_bytes(draw(model, camera, background=background).rgb)
-
-
-def to_bytes(rgb: Tensor) -> Tensor:
-    return rgb.clamp(0, 1).mul_(255).round_().byte()
+def render_bytes(model: Gaussians | RadianceField, camera: Camera) -> Tensor:
+    return to_bytes(renderer_for(model).draw(camera).rgb)
 
 
 @dataclass(frozen=True, eq=False)
 class Drawing:
-    """A model that need not be in memory. `draw` does what `render_bytes` does."""
+    """What a placement draws: `draw` does what `render_bytes` does."""
 
     draw: Callable[[Camera], Tensor]
-    background: Sequence[float]
+    background: Vector
     device: torch.device
 
     @classmethod
-    def of(
-        cls, model: Gaussians | RadianceField, background: Sequence[float] | None = None
-    ) -> Drawing:
-        color = background or model.background
-        return cls(partial(render_bytes, model, background=color), color, model.device)
+    def of(cls, model: Gaussians | RadianceField) -> Drawing:
+        return cls(partial(render_bytes, model), model.background, model.device)
+
+    def renderer(self) -> Renderer:
+        def frames(camera: Camera) -> Rendering:
+            rgb = self.draw(camera) / 255
+            return Rendering(rgb, torch.ones_like(rgb[..., 0]), torch.zeros_like(rgb[..., 0]))
+
+        return FunctionRenderer(frames, self.background, self.device)
 
 
 @torch.no_grad()
 def evaluate(
-    model: Gaussians | RadianceField | Drawing,
+    model: Gaussians | RadianceField | Renderer | Drawing,
     scene: Scene,
     views: Sequence[View],
     *,
+    background: Vector | None = None,
     perceptual: bool = True,
 ) -> dict[str, Any]:
     """The mean of each metric, or None where it was not measured, and what it was measured on.
 
-    A photo weighs by the share of its pixels that count. Whether the model has trained on them is
-    the caller's affair: see `held_out.score_held_out`.
+    A photo weighs by the share of its pixels that count, and `per_view` has each one's scores.
+    Whether the model has trained on them is the caller's affair: see `held_out.score_held_out`.
     """
-    model = model if isinstance(model, Drawing) else Drawing.of(model)
-    lpips = Lpips(model.device) if views and perceptual else None
-    scores: list[dict[str, float]] = []
+    renderer = model.renderer() if isinstance(model, Drawing) else renderer_for(model)
+    color = background or renderer.background
+    lpips = Lpips(renderer.device) if views and perceptual else None
+    scores: dict[str, dict[str, float]] = {}
     sizes: Counter[str] = Counter()
-    with PhotoCache(views, _CACHE_BYTES, model.device) as cache:
+    with PhotoCache(views, _CACHE_BYTES, renderer.device) as cache:
         cache.prefetch(range(len(views)))
         for index, view in enumerate(views):
             try:
@@ -89,12 +86,13 @@ def evaluate(
                 log.warning(f"Scoring without {error.subject}: {error.cause}.")
                 continue
             if photo.mask is None or photo.mask.any():
-                image = model.draw(world_camera(scene, view)) / 255
-                scores.append(_score(image, photo, image.new_tensor(model.background), lpips))
+                image = to_bytes(renderer.draw(world_camera(scene, view), background).rgb) / 255
+                scores[view.name] = score_image(image, photo, image.new_tensor(color), lpips)
                 sizes[f"{view.camera.width}x{view.camera.height}"] += 1
-    measured = [name for name in _METRICS if scores and all(name in each for each in scores)]
-    weights = [each["weight"] for each in scores]
-    means = {name: statistics.fmean([each[name] for each in scores], weights) for name in measured}
+    each = list(scores.values())
+    weights = [one.pop("weight") for one in each]
+    measured = [name for name in _METRICS if each and all(name in one for one in each)]
+    means = {name: statistics.fmean([one[name] for one in each], weights) for name in measured}
     reason = lpips.unavailable if lpips else "no photos were held out" if perceptual else None
     return {
         **dict.fromkeys(_METRICS),
@@ -102,7 +100,8 @@ def evaluate(
         "lpips_reason": reason,
         "test_images": len(scores),
         "test_sizes": dict(sizes.most_common()),
-        "background": [float(value) for value in model.background],
+        "background": [float(value) for value in color],
+        "per_view": scores,
     }
 
 
@@ -114,8 +113,8 @@ def conditions(scores: dict[str, Any]) -> str:
     return f"{sizes[0]}{others}, on {names.get(color, ' '.join(f'{part:g}' for part in color))}"
 
 
-def _score(
-    image: Tensor, photo: Photo, background: Tensor, lpips: Lpips | None
+def score_image(
+    image: Tensor, photo: Photo, background: Tensor, lpips: Lpips | None = None
 ) -> dict[str, float]:
     """Masked pixels count neither for the model nor against it."""
     weights = torch.ones_like(image[..., :1]) if photo.mask is None else photo.mask[..., None] / 255

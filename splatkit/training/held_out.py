@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
+from splatkit.core.gaussians import Vector
+from splatkit.core.images import Rendering
 from splatkit.core.seen import Seen
 from splatkit.core.transforms import merge
 from splatkit.formats import read_field, read_model
 from splatkit.formats.dispatch import read_model_parts
 from splatkit.formats.tensor_file import read_tensor_file
+from splatkit.methods.drawing import FunctionRenderer, Renderer, draw_model, renderer_for
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.raster.project import project
 from splatkit.scenes import Scene, View
@@ -24,7 +26,7 @@ from splatkit.scenes.identity import recognised, seen_in
 from splatkit.training import memory
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_stored_config
-from splatkit.training.evaluation import Drawing, conditions, evaluate, render_bytes
+from splatkit.training.evaluation import Drawing, conditions, evaluate
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.trained_cameras import TrainedCameras
 
@@ -69,14 +71,23 @@ def unseen(scene: Scene, views: Sequence[View], seen: Seen) -> list[View]:
 
 
 def score_held_out(
-    model: Drawing, scene: Scene, test_views: Sequence[View], seen: Seen, ply: Path | None = None
+    model: Renderer | Drawing,
+    scene: Scene,
+    test_views: Sequence[View],
+    seen: Seen,
+    ply: Path | None = None,
+    *,
+    background: Vector | None = None,
+    per_view: bool = False,
 ) -> dict[str, Any]:
     """`evaluate` on the test photos that are not in `seen`. The others get a PSNR of their own.
 
     `ply` is the model as a plain PLY, where that does not hold all that `model` draws.
     """
     views = unseen(scene, test_views, seen)
-    scores = evaluate(model, scene, views)
+    scores = evaluate(model, scene, views, background=background)
+    if not per_view:
+        del scores["per_view"]
     if scores["test_images"]:
         scores["known_held_out"] = bool(seen) and not seen.has_unknown
     if trained_on := sorted(set(test_views) - set(views), key=lambda view: view.name):
@@ -84,12 +95,14 @@ def score_held_out(
             f"The model has trained on {len(trained_on)} of the {len(test_views)} test photos, so "
             "they do not count as held out. Train with --eval from the start to spare them."
         )
-        fit = evaluate(model, scene, trained_on, perceptual=False)
+        fit = evaluate(model, scene, trained_on, background=background, perceptual=False)
         scores |= {"trained_on": len(trained_on), "trained_on_psnr": fit["psnr"]}
         scores["test_sizes"] = scores["test_sizes"] or fit["test_sizes"]
     if ply and ply.is_file() and scores["test_images"]:
-        plain = _ply_drawing(ply, model.background, model.device)
-        scores["ply_psnr"] = evaluate(plain, scene, views, perceptual=False)["psnr"]
+        color = background or model.background
+        plain = _ply_renderer(ply, color, model.device)
+        fit = evaluate(plain, scene, views, background=color, perceptual=False)
+        scores["ply_psnr"] = fit["psnr"]
     return scores
 
 
@@ -145,16 +158,14 @@ def _recorded_in(folder: RunFolder, scene: Scene, visited: set[Path]) -> Seen:
     return seen
 
 
-def _ply_drawing(path: Path, background: Sequence[float], device: torch.device) -> Drawing:
+def _ply_renderer(path: Path, background: Vector, device: torch.device) -> Renderer:
     """Of a file that memory does not hold, each picture reads the Gaussians in view."""
-    fits = path.stat().st_size < _PLY_SHARE_OF_MEMORY * memory.free_bytes(device)
-    whole = read_model(path).to(device) if fits else None
+    if path.stat().st_size < _PLY_SHARE_OF_MEMORY * memory.free_bytes(device):
+        return renderer_for(read_model(path).to(device))
 
-    def draw(camera: Camera) -> Tensor:
-        if whole is not None:
-            return render_bytes(whole, camera, background)
+    def frames(camera: Camera) -> Rendering:
         parts = (part.to(device) for part in read_model_parts(path))
         shown = merge([part[project(part, camera).visible] for part in parts])
-        return render_bytes(shown, camera, background)
+        return draw_model(shown, camera, background=background)
 
-    return Drawing(draw, background, device)
+    return FunctionRenderer(frames, background, device)

@@ -13,6 +13,7 @@ import torch
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Vector
+from splatkit.core.images import to_bytes
 from splatkit.core.photo import Photo
 from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample, Setup
@@ -22,7 +23,7 @@ from splatkit.scenes import load_scene
 from splatkit.scenes.text import read_json, reading
 from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.config_file import read_stored_config
-from splatkit.training.evaluation import Drawing, to_bytes
+from splatkit.training.evaluation import Drawing
 from splatkit.training.registry import find_method
 from splatkit.training.run_folder import RunFolder
 
@@ -31,7 +32,7 @@ _NO_INDEX = -1
 
 
 def has_own_render(method: object) -> TypeGuard[SplatMethod]:
-    """The models of splatkit's own methods are drawn by their `Painter`."""
+    """The models of splatkit's own methods are drawn by their `Renderer`."""
     return isinstance(method, SplatMethod) and not method.render.__module__.startswith("splatkit.")
 
 

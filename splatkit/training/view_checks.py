@@ -19,7 +19,7 @@ from splatkit.core.photo import Photo
 from splatkit.core.table import Table
 from splatkit.kernels.backend import backend_for
 from splatkit.methods.context import Clock, Sample
-from splatkit.methods.player import Player
+from splatkit.methods.drawing import Player
 from splatkit.methods.splats.growth import STATISTICS
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.methods.splats.settings import SplatSettings

@@ -12,7 +12,7 @@ from splatkit.blocks.cells import Cells
 from splatkit.blocks.ground import Ground, rays
 from splatkit.blocks.survey import retrained
 from splatkit.core.camera import Camera
-from splatkit.products.drawable import Drawing
+from splatkit.core.images import Rendering
 
 GROUND = Ground(np.zeros(3), np.eye(3), -1.0, 3.0, 10.0)
 
@@ -75,7 +75,7 @@ class Flat:
     def draw(self, camera, background, depth):
         ones = torch.ones(camera.height, camera.width)
         self.pixels += ones.numel()
-        return Drawing(self.shade * ones[..., None].expand(-1, -1, 3), ones, 10 * ones)
+        return Rendering(self.shade * ones[..., None].expand(-1, -1, 3), ones, 10 * ones)
 
 
 def test_blocks_fade_into_each_other_and_draw_only_their_windows():
@@ -102,7 +102,7 @@ class Numbered:
     def draw(self, camera, background, depth):
         depths = torch.from_numpy(self.surface(camera)[0]).float().view(camera.height, -1)
         ones = torch.ones_like(depths)
-        return Drawing(self.number * ones[..., None].expand(-1, -1, 3), ones, depths)
+        return Rendering(self.number * ones[..., None].expand(-1, -1, 3), ones, depths)
 
 
 @pytest.mark.parametrize(("height", "tilt", "wall"), [(10, 75, 250), (1, 90, 62), (1, 90, 112)])

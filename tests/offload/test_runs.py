@@ -19,10 +19,10 @@ import splatkit
 from splatkit.cli.main import main
 from splatkit.core.transforms import merge
 from splatkit.formats.ply_file import ply_header
+from splatkit.methods.drawing import SplatRenderer
 from splatkit.offload import budget, log
 from splatkit.offload.model import PagedModel, open_paged
 from splatkit.offload.store import INDEX
-from splatkit.products.drawable import DrawableSplats
 from splatkit.raster.checks import relative_error, sample_camera
 from splatkit.scenes import load_scene
 from tests.scene_fixtures import QUICK_FLAGS, metrics_of
@@ -107,7 +107,7 @@ def test_a_model_is_drawn_as_in_memory(finished, depth):
     arguments = sample_camera(), (0.2, 0.4, 0.6), depth
     with closing(open_paged(finished / "run", CPU)) as model:
         ours = model.draw(*arguments)
-    expected = DrawableSplats(splatkit.load(finished / "run")).draw(*arguments)
+    expected = SplatRenderer.of(splatkit.load(finished / "run")).draw(*arguments)
     assert expected.depth.any()
     assert relative_error(ours.rgb, expected.rgb) < 1e-6
     assert relative_error(ours.depth, expected.depth) < 1e-6

@@ -16,7 +16,7 @@ from splatkit.core import transforms
 from splatkit.core.harmonics import rgb_to_sh0
 from splatkit.core.rays import camera_rays
 from splatkit.methods.context import Clock, Sample, Setup
-from splatkit.methods.drawing import painter_of
+from splatkit.methods.drawing import renderer_for
 from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
 from splatkit.methods.splats.settings import SplatSettings
 from splatkit.methods.surface.method import SurfaceMethod
@@ -27,7 +27,6 @@ from splatkit.scenes import SceneOptions, load_scene
 from splatkit.scenes.synth import generate_scene
 from splatkit.scenes.synth.rays import facing
 from splatkit.training.loop import Trainer
-from splatkit.viewer.subject import SplatSubject
 from tests.scene_fixtures import QUICK, metrics_of
 
 RECIPE = QUICK | {"reflections": {"propagation_interval": 20}}
@@ -139,9 +138,9 @@ def test_the_environment_moves_with_its_model():
 
 
 def test_the_viewers_parts_add_up_to_the_picture():
-    subject, camera = SplatSubject(mirror), camera_at((0.3, -3, 3))
-    views = {name: subject.render(camera, name).rgb for name in (None, *subject.extra_views)}
-    assert relative_error(views["Base"] + views["Reflections"], views[None]) < 1e-5
+    renderer, camera = renderer_for(mirror()), camera_at((0.3, -3, 3))
+    views = {name: view(camera).rgb for name, view in renderer.extra_views().items()}
+    assert relative_error(views["Base"] + views["Reflections"], renderer.draw(camera).rgb) < 1e-5
     assert views["Base"][..., 0].max() < 1e-5 and views["Reflections"][..., 1].max() < 1e-5
     assert views["Normals"][20, 24].tolist() == pytest.approx([0.5, 0.854, 0.853], abs=0.01)
 
@@ -167,7 +166,7 @@ def test_a_model_of_another_precision_is_traced_and_baked(cast):
     for result in (
         lambda each: splatkit.render(each, camera).rgb,
         lambda each: splatkit.trace(each, [0, -3, 3], [0, 1, -1]).rgb,
-        lambda each: painter_of(each).plain(each).sh_rest.float(),
+        lambda each: renderer_for(each).plain().sh_rest.float(),
     ):
         torch.testing.assert_close(result(other), result(model), atol=5e-3, rtol=0)
 
@@ -220,9 +219,9 @@ def test_skz_keeps_the_reflections_and_a_page_bakes_them(run, scene, tmp_path, c
             == 0
         )
         assert ("environment is left out" in caplog.text) == (name == "a.html")
-    reflections = painter_of(model).extra_views["Reflections"]
     found, expected = (
-        reflections(splatkit.load(p), camera).rgb for p in (tmp_path / "a.skz", source)
+        renderer_for(splatkit.load(path)).extra_views()["Reflections"](camera).rgb
+        for path in (tmp_path / "a.skz", source)
     )
     assert expected.any() and relative_error(found, expected) < 0.2
 
@@ -264,7 +263,7 @@ def test_normal_priors_pull_the_normals_towards_them(scene, tmp_path):
         settings = RUN | {"config": "surface", "splats": QUICK | {"surface": surface}}
         model = splatkit.train(scene, out=tmp_path / "run", overwrite=True, **settings)
         camera = load_scene(scene, SceneOptions()).views[0].camera
-        frame = painter_of(model).extra_views["Normals"](model, camera)
+        frame = renderer_for(model).extra_views()["Normals"](camera)
         true = torch.tensor(np.array(Image.open(scene / "normals/000000.png"))) / 255
         return (frame.rgb - true * frame.alpha[..., None]).abs().mean()
 
