@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from splatkit.core.columns import GaussianColumns, Model
 from splatkit.core.errors import InputError
-
-if TYPE_CHECKING:
-    from splatkit.core.gaussians import Gaussians
 
 PREFIX = "clip."
 TIME, LOG_DURATION, MOTION, SPIN = TEMPORAL_COLUMNS = (
@@ -38,11 +35,11 @@ _LEAST_LOGIT = -30.0
 _FAINTEST = 1 / 255
 
 
-def is_clip(model: Gaussians) -> bool:
+def is_clip(model: GaussianColumns) -> bool:
     return TIME in model.extras
 
 
-def check(model: Gaussians) -> None:
+def check(model: GaussianColumns) -> None:
     """Kernels trust these shapes, and the tensors may have come from any file."""
     extras, shared = model.extras, model.shared
     for name, shape in _SHAPES.items():
@@ -64,7 +61,7 @@ def active_in(masks: Tensor, interval: int) -> Tensor:
     return (masks[:, interval // 8].byte() & 1 << interval % 8) != 0
 
 
-def posed(model: Gaussians, time: float) -> Gaussians:
+def posed(model: Model, time: float) -> Model:
     """Every row at `time`, as an ordinary model, differentiably. The kernels' plain twin."""
     check(model)
     centres, log_durations, motions, spins = (model.extras[name] for name in TEMPORAL_COLUMNS)
@@ -91,7 +88,7 @@ def posed(model: Gaussians, time: float) -> Gaussians:
     )
 
 
-def instant(model: Gaussians, time: float) -> Gaussians:
+def instant(model: Model, time: float) -> Model:
     """`posed`, with only the rows that show."""
     rows = posed(model, time)
     return rows[rows.opacities >= _FAINTEST]

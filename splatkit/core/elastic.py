@@ -10,16 +10,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from splatkit.core.columns import GaussianColumns, Model
 from splatkit.core.errors import InputError, log
 from splatkit.core.geometry import morton_order
-
-if TYPE_CHECKING:
-    from splatkit.core.gaussians import Gaussians
 
 PREFIX = "elastic."
 RANK, TOTAL, STEPS = (PREFIX + name for name in ("rank", "total", "steps"))
@@ -31,7 +28,7 @@ _FINEST_STEP, _FINEST_POSITION_STEP = 1 / 32, 2.0**-13
 _NEIGHBOURS = 256
 
 
-def is_elastic(model: Gaussians) -> bool:
+def is_elastic(model: GaussianColumns) -> bool:
     return RANK in model.extras and TOTAL in model.shared
 
 
@@ -45,7 +42,7 @@ def level_weights(count: int, total: int, lengths: Sequence[int]) -> list[float]
     return [_ramp(count, upper, lower) for upper, lower in itertools.pairwise([total, *lengths])]
 
 
-def adjust(rows: Gaussians, change: Tensor, strength: float) -> None:
+def adjust(rows: GaussianColumns, change: Tensor, strength: float) -> None:
     """Apply `change` [n, WIDTH] to the first n rows, in place. `strength` is the first weight."""
     count = len(change)
     rows.means[:count] += change[:, POSITION]
@@ -95,7 +92,7 @@ def stored_levels(levels: Sequence[Tensor], total: int, extent: float) -> dict[s
     return shared
 
 
-def ordinary(model: Gaussians) -> Gaussians:
+def ordinary(model: Model) -> Model:
     """The whole model, without what makes it elastic."""
     if TOTAL not in model.shared:
         return model
@@ -106,7 +103,7 @@ def ordinary(model: Gaussians) -> Gaussians:
     return dataclasses.replace(model, extras=extras, shared=shared, method="splats")
 
 
-def subset(model: Gaussians, count: int) -> Gaussians:
+def subset(model: Model, count: int) -> Model:
     """An ordinary model of the first `count` rows of the ranking, in that order."""
     lengths = _level_lengths(model)
     ranks, order = (each[:count] for each in model.extras[RANK].sort(stable=True))
@@ -126,7 +123,7 @@ def subset(model: Gaussians, count: int) -> Gaussians:
     return rows
 
 
-def without_ranks(model: Gaussians) -> Gaussians:
+def without_ranks(model: Model) -> Model:
     """A model as files hold it: if elastic, in the order of its ranks, which then go unsaid."""
     if not is_elastic(model):
         return model
@@ -141,7 +138,7 @@ def without_ranks(model: Gaussians) -> Gaussians:
     return model
 
 
-def with_ranks(model: Gaussians) -> Gaussians:
+def with_ranks(model: Model) -> Model:
     """The inverse of `without_ranks`."""
     if TOTAL not in model.shared or RANK in model.extras:
         return model
@@ -149,13 +146,13 @@ def with_ranks(model: Gaussians) -> Gaussians:
     return dataclasses.replace(model, extras=model.extras | {RANK: ranks})
 
 
-def level_tensors(model: Gaussians) -> list[str]:
+def level_tensors(model: GaussianColumns) -> list[str]:
     """The names of the shared tensors that have a row for each of the first Gaussians."""
     count = len(model.shared.get(STEPS, ()))
     return [name for number in range(count) for name in level_names(number)]
 
 
-def largest_rows(model: Gaussians, count: int) -> Gaussians:
+def largest_rows(model: Model, count: int) -> Model:
     """What stands in for `subset` where there is no ranking, and no camera to measure one from."""
     if count >= len(model):
         return model
@@ -173,7 +170,7 @@ def largest_rows(model: Gaussians, count: int) -> Gaussians:
     return model[importance.argsort(descending=True, stable=True)[:count]]
 
 
-def _level_lengths(model: Gaussians) -> list[int]:
+def _level_lengths(model: GaussianColumns) -> list[int]:
     """Checks all that `subset` relies on, since these tensors may have come from any file."""
     ranks, shared = model.extras[RANK], model.shared
     try:

@@ -1,119 +1,16 @@
-"""A splat model: a table of named per-row columns, and what is needed to draw it as trained."""
+"""A splat model."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import Tensor
-
 from splatkit.core import clip, elastic
-from splatkit.core.errors import InputError
-from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
+from splatkit.core.columns import STANDARD_COLUMNS, GaussianColumns, Vector
 from splatkit.core.keep import Keep
-from splatkit.core.seen import Seen
 
-STANDARD_COLUMNS = ("means", "log_scales", "quaternions", "opacity_logits", "sh0", "sh_rest")
-Vector = tuple[float, float, float]
-_DEGREE_OF_REST_COUNT = {rest_count(degree): degree for degree in range(MAX_SH_DEGREE + 1)}
+__all__ = ["STANDARD_COLUMNS", "Gaussians", "Vector"]
 
 
-@dataclass(eq=False, repr=False)
-class Gaussians:
-    """N Gaussians, as the float32 values that are stored and optimised.
-
-    Attributes:
-        means: [N, 3] centres, relative to `offset`.
-        log_scales: [N, 3] natural logarithms of the standard deviations.
-        quaternions: [N, 4] as (w, x, y, z), normalised on use.
-        opacity_logits: [N].
-        sh0: [N, 3] degree-0 spherical harmonics.
-        sh_rest: [N, K, 3] higher harmonics; K is 0, 3, 8 or 15.
-        extras: further per-row columns, [N, ...] each, that a method keeps.
-        shared: a method's tensors that belong to no row.
-        antialiased: whether the model was trained, and must be drawn, in antialiased mode.
-        offset: world position of the origin of `means`, for coordinates too large for float32.
-        background: the colour that shows where nothing is drawn.
-        method: the name of the method that trained the model.
-        seen: the photos that it has trained on, where that is known.
-    """
-
-    means: Tensor
-    log_scales: Tensor
-    quaternions: Tensor
-    opacity_logits: Tensor
-    sh0: Tensor
-    sh_rest: Tensor
-    _: dataclasses.KW_ONLY
-    extras: dict[str, Tensor] = field(default_factory=dict)
-    shared: dict[str, Tensor] = field(default_factory=dict)
-    antialiased: bool = False
-    offset: Vector = (0.0, 0.0, 0.0)
-    background: Vector = (0.0, 0.0, 0.0)
-    method: str = "splats"
-    seen: Seen = field(default_factory=Seen)
-
-    def __post_init__(self) -> None:
-        count = self.means.shape[0] if self.means.ndim else 0
-        rest = self.sh_rest.shape[1] if self.sh_rest.ndim == 3 else 0
-        widths = [(3,), (3,), (4,), (), (3,), (rest if rest in _DEGREE_OF_REST_COUNT else 15, 3)]
-        expected = dict(zip(STANDARD_COLUMNS, widths, strict=True))
-        for name, column in self.columns().items():
-            shape = (count, *expected.get(name, column.shape[1:]))
-            if column.shape != shape:
-                cause = f"has shape {tuple(column.shape)}"
-                raise InputError(f"Gaussians {name}", cause, f"Pass a tensor of shape {shape}")
-
-    @classmethod
-    def from_columns(cls, columns: Mapping[str, Tensor], **attributes: Any) -> Gaussians:
-        """Build a model from its standard columns; any others become `extras`."""
-        extras = {name: column for name, column in columns.items() if name not in STANDARD_COLUMNS}
-        standard = {name: columns[name] for name in STANDARD_COLUMNS}
-        fields: dict[str, Any] = {**standard, **attributes, "extras": extras}
-        return cls(**fields)
-
-    def columns(self) -> dict[str, Tensor]:
-        """Every per-row column by name, the extras included."""
-        return {name: getattr(self, name) for name in STANDARD_COLUMNS} | self.extras
-
-    def map_columns(self, change: Callable[[Tensor], Tensor]) -> Gaussians:
-        """A model with `change` applied to every per-row column."""
-        standard: dict[str, Any] = {name: change(getattr(self, name)) for name in STANDARD_COLUMNS}
-        extras = {name: change(column) for name, column in self.extras.items()}
-        return dataclasses.replace(self, **standard, extras=extras)
-
-    def __len__(self) -> int:
-        return self.means.shape[0]
-
-    def __getitem__(self, rows: Tensor | slice) -> Gaussians:
-        """The rows picked by a slice, a mask or indices."""
-        return self.map_columns(lambda column: column[rows])
-
-    @property
-    def device(self) -> torch.device:
-        return self.means.device
-
-    @property
-    def sh_degree(self) -> int:
-        return _DEGREE_OF_REST_COUNT[self.sh_rest.shape[1]]
-
-    @property
-    def scales(self) -> Tensor:
-        return self.log_scales.exp()
-
-    @property
-    def opacities(self) -> Tensor:
-        return self.opacity_logits.sigmoid()
-
-    def finite_rows(self) -> Tensor:
-        """A mask of the rows whose standard columns hold neither NaN nor infinity."""
-        finite = torch.ones(len(self), dtype=torch.bool, device=self.device)
-        for name in STANDARD_COLUMNS:
-            finite &= getattr(self, name).isfinite()[..., None].flatten(1).all(1)
-        return finite
+class Gaussians(GaussianColumns):
+    """N Gaussians: the columns of `GaussianColumns`, and the ordinary models that they hold."""
 
     def at(self, budget: float | int | str) -> Gaussians:
         """An ordinary model within a budget: a share such as 0.1, a count, or "10%" or "5MB".
@@ -129,24 +26,3 @@ class Gaussians:
         """An instant of a clip, from 0 to 1, as an ordinary model. Any other model is itself."""
         time = clip.checked_time("time", time)
         return clip.instant(self, time) if clip.is_clip(self) else self
-
-    def to(self, device: torch.device | str) -> Gaussians:
-        moved = self.map_columns(lambda column: column.to(device))
-        moved.shared = {name: tensor.to(device) for name, tensor in self.shared.items()}
-        return moved
-
-    def with_sh_degree(self, degree: int) -> Gaussians:
-        """A model whose harmonics are cut, or padded with zeros, to `degree`."""
-        missing = rest_count(degree) - self.sh_rest.shape[1]
-        sh_rest = torch.nn.functional.pad(self.sh_rest, (0, 0, 0, missing))
-        return dataclasses.replace(self, sh_rest=sh_rest)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Gaussians:
-        """Make every floating-point column receive gradients, in place."""
-        for column in self.columns().values():
-            if column.is_floating_point():
-                column.requires_grad_(requires_grad)
-        return self
-
-    def __repr__(self) -> str:
-        return f"Gaussians({len(self):,} rows, SH degree {self.sh_degree}, {self.device})"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from splatkit.kernels.arguments import Arguments
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 
 
 class _Threads(threading.local):

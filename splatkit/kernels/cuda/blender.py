@@ -7,11 +7,11 @@ from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.kernels.arguments import Arguments, constant, struct_type
-from splatkit.kernels.backend import Status
 from splatkit.kernels.cuda import catalogue
 from splatkit.kernels.cuda.driver import Driver, Kernel, Repeats
 from splatkit.kernels.cuda.families import surfels
 from splatkit.kernels.cuda.grids import blocks_for, launch_rows
+from splatkit.kernels.status import Status
 
 MAX_PAIRS = 2**31 - 2**20
 _WARP = 32
