@@ -11,12 +11,17 @@ from splatkit.core.lazy import lazy_attribute
 
 if TYPE_CHECKING:
     from splatkit.api import load, render, save, trace, train
+    from splatkit.api.inputs import load_scene
+    from splatkit.api.scoring import Scores, evaluate
     from splatkit.core.camera import Camera
     from splatkit.core.gaussians import Gaussians
     from splatkit.fields.fitted import FittedField
     from splatkit.fields.radiance import RadianceField
     from splatkit.methods.drawing import Player
     from splatkit.raster.render import Frame
+    from splatkit.scenes.own_views import make_scene
+    from splatkit.scenes.scene import Scene
+    from splatkit.scenes.view import View
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,16 +32,31 @@ __all__ = [
     "InputError",
     "Player",
     "RadianceField",
+    "Scene",
+    "Scores",
+    "View",
+    "evaluate",
     "load",
+    "load_scene",
+    "make_scene",
     "render",
     "save",
     "trace",
     "train",
 ]
+_HOMES = dict.fromkeys(__all__, "splatkit.api") | {
+    "Player": "splatkit.methods.drawing",
+    "Scene": "splatkit.scenes",
+    "Scores": "splatkit.api.scoring",
+    "View": "splatkit.scenes",
+    "evaluate": "splatkit.api.scoring",
+    "load_scene": "splatkit.api.inputs",
+    "make_scene": "splatkit.scenes.own_views",
+}
 
 
 def __getattr__(name: str) -> Any:
-    return lazy_attribute(__name__, name, dict.fromkeys(__all__, "splatkit.api"))
+    return lazy_attribute(__name__, name, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -1,17 +1,14 @@
 """splatkit eval"""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 
-from splatkit.cli.inputs import blocked_model, load_viewable, paged_model, scene_for
-from splatkit.cli.keep import kept, parse_keep
 from splatkit.cli.output import print_facts
-from splatkit.cli.parsing import parse
-from splatkit.core.errors import InputError, log
+from splatkit.cli.parsing import keywords, parse
 from splatkit.scenes.options import SceneOptions
 
 
@@ -37,43 +34,9 @@ class Flags:
     """Print one JSON object."""
     capture: SceneOptions = field(default_factory=SceneOptions)
 
-    def __post_init__(self) -> None:
-        if not all(0 <= part <= 1 for part in self.background or ()):
-            raise InputError(
-                "--background", f"is {self.background}", "Pass three numbers from 0 to 1"
-            )
-        if self.method and self.keep:
-            raise InputError("--keep", "cannot go with --method", "Leave one of them out")
-
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "eval", arguments)
-    from splatkit.core.gaussians import Gaussians
-    from splatkit.methods.drawing import renderer_for
-    from splatkit.training.held_out import score_held_out, seen_by
-    from splatkit.training.own_render import stored_drawing
+    from splatkit.api.scoring import evaluate
 
-    paged = paged_model(flags.model, flags.device)
-    model: Any = blocked_model(flags.model, flags.device) if paged is None else paged
-    model = load_viewable(flags.model, flags.device) if model is None else model
-    keep = parse_keep(flags.keep, is_paged=not isinstance(model, Gaussians))
-    drawing = stored_drawing(flags.model, flags.method, model.device, flags.background)
-    scene = scene_for(
-        flags.model, flags.scene, flags.downscale, flags.capture, arguments, seeds=False
-    )
-    seen = seen_by(flags.model, scene, getattr(model, "seen", None))
-    if isinstance(model, Gaussians):
-        model = kept(model, keep, scene)
-    views = [view for view in scene.views if view.split == "test"]
-    scores = score_held_out(
-        drawing or renderer_for(model), scene, views, seen, background=flags.background
-    )
-    if not scores["test_sizes"]:
-        remedy = "Pass --capture.test-every 8, or a scene with test photos"
-        raise InputError(scene.path, "has no readable photo to test on", remedy)
-    if not scores.get("known_held_out", True):
-        log.info(
-            f"{flags.model} does not name all that it trained on. These photos may be among it."
-        )
-    scores["gaussians"] = len(model) if isinstance(model, Sized) else None
-    print_facts(scores, flags.json)
+    print_facts(evaluate(**keywords(flags, arguments)).details, flags.json)

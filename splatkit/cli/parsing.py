@@ -47,3 +47,11 @@ def given_settings(parsed: Any, arguments: Sequence[str], prefix: str = "") -> d
         elif names & {f"--{prefix}{flag}", f"--{prefix}no-{flag}"}:
             given[name] = value
     return given
+
+
+def keywords(flags: Any, arguments: Sequence[str]) -> dict[str, Any]:
+    """A command's flags for its Python function. Of a run's own capture, only those given win."""
+    capture = given_settings(flags.capture, arguments, "capture.")
+    return {name: value for name, value in vars(flags).items() if name != "json"} | {
+        "capture": capture
+    }

@@ -18,6 +18,11 @@ class InputError(ValueError):
         return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy.rstrip('.')}."
 
 
+def wrong_type(subject: str, value: object, remedy: str) -> InputError:
+    """It names the type alone, since the value may print as pages."""
+    return InputError(subject, f"is of type {type(value).__name__}", remedy)
+
+
 class RunFailed(RuntimeError):
     """A run cannot go on, through no fault of its input. The command line prints it and exits 1."""
 

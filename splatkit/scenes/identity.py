@@ -13,9 +13,8 @@ from PIL import Image
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.seen import DIGEST_BYTES, MARK_BYTES, Seen
-from splatkit.scenes import images
 from splatkit.scenes.finder import fingerprint
-from splatkit.scenes.source import ImageFile
+from splatkit.scenes.source import ImageArray, ImageFile
 from splatkit.scenes.view import View
 
 _THREADS = 8
@@ -32,7 +31,7 @@ def content_digest(views: Sequence[View]) -> str:
     def digest(view: View) -> bytes:
         source, camera = view.source, view.camera
         planes = source.photo, source.mask, source.depth
-        files = [plane and (fingerprint(plane.path), plane.turn) for plane in planes]
+        files = [plane and (plane.digest(), plane.turn) for plane in planes]
         confidence = source.depth_confidence and fingerprint(source.depth_confidence)
         meanings = source.alpha_meaning, source.mask_meaning, source.invert_mask, source.border
         # In single precision, since two hosts may round a pose's last bits differently.
@@ -94,9 +93,11 @@ def _marks(views: Sequence[View]) -> list[bytes | None]:
     """None for a photo that cannot be read: whatever reads it next names it."""
 
     def mark(view: View) -> bytes | None:
+        if isinstance(photo := view.source.photo, ImageArray):
+            return _mark(photo)
         try:
             status = view.path.stat()
-            return _mark(view.source.photo, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            return _file_mark(photo, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         except (OSError, InputError):
             return None
 
@@ -105,9 +106,13 @@ def _marks(views: Sequence[View]) -> list[bytes | None]:
 
 
 @functools.lru_cache(maxsize=1 << 19)
-def _mark(photo: ImageFile, *_version: int) -> bytes:
+def _file_mark(photo: ImageFile, *_version: int) -> bytes:
+    return _mark(photo)
+
+
+def _mark(photo: ImageFile) -> bytes:
     """The hash says which of the thumbnail's lowest cosine frequencies are above their median."""
-    pixels = photo.turned(images.decode(photo.path, with_alpha=True, least_side=_DECODED_SIDE))
+    pixels = photo.decode(with_alpha=True, least_side=_DECODED_SIDE)
     grey = Image.fromarray(pixels).convert("LA").convert("La").getchannel(0).convert("F")
     thumbnail = np.asarray(grey.resize((_THUMBNAIL_SIDE,) * 2, Image.Resampling.LANCZOS))
     steps = np.arange(_THUMBNAIL_SIDE)
@@ -115,4 +120,4 @@ def _mark(photo: ImageFile, *_version: int) -> bytes:
     lowest = np.add.outer(steps**2, steps**2).argsort(axis=None, kind="stable")[1 : _HASH_BITS + 1]
     strengths = (cosines @ thumbnail @ cosines.T).flat[lowest].round(3)
     bits = np.packbits(strengths > np.median(strengths))
-    return fingerprint(photo.path)[:DIGEST_BYTES] + bits.tobytes()
+    return photo.digest()[:DIGEST_BYTES] + bits.tobytes()

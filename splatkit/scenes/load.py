@@ -47,16 +47,20 @@ def load_scene(
     path = Path(path)
     posed = _read(path, options)
     capture = posed or unposed.solve(path, options)
-    scene = _checked(path, capture, options)
-    for note in capture.notes:
-        log.info("%s", note)
-    for warning in capture.warnings:
-        log.warning("%s", warning)
+    scene = checked_scene(path, capture, options)
+    log_findings(capture)
     spares = hold_out and not options.seed_from_test
     # Test photos need the solve for their poses, but its points are theirs too.
     if not seeds or (len(scene.points) and (posed or capture.cloud or not spares)):
         return scene
-    return _seeded(scene, scene.split(spares)[0], capture, options)
+    return seeded(scene, scene.split(spares)[0], capture, options)
+
+
+def log_findings(capture: Capture) -> None:
+    for note in capture.notes:
+        log.info("%s", note)
+    for warning in capture.warnings:
+        log.warning("%s", warning)
 
 
 def describe_capture(path: Path, options: SceneOptions = _DEFAULTS) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def describe_capture(path: Path, options: SceneOptions = _DEFAULTS) -> dict[str,
     capture = _read(path, options)
     if capture is None:
         return unposed.describe(path, options)
-    return _checked(path, capture, options).describe()
+    return checked_scene(path, capture, options).describe()
 
 
 @np.errstate(all="ignore")  # Damaged files hold any numbers; the checks name what matters.
@@ -79,10 +83,12 @@ def _read(path: Path, options: SceneOptions) -> Capture | None:
 
 
 @np.errstate(all="ignore")
-def _checked(path: Path, capture: Capture, options: SceneOptions) -> Scene:
-    """The scene with its own points, which may be none."""
+def checked_scene(
+    path: Path, capture: Capture, options: SceneOptions, sources: Sources | None = None
+) -> Scene:
+    """The scene with its own points, which may be none. Without `sources`, photos are files."""
     listed = len(capture.frames) + len(capture.left_out)
-    sources = check_photos(capture, options)
+    sources = sources or check_photos(capture, options)
     _keep_points(capture, np.abs(capture.points).max(1) < 1e15)
     camera_checks.check_poses(capture, sources)
     _require_enough(capture, len(sources), listed)
@@ -218,7 +224,7 @@ def _choose_points(capture: Capture, sources: Sources, options: SceneOptions) ->
     return "none"
 
 
-def _seeded(scene: Scene, views: list[View], capture: Capture, options: SceneOptions) -> Scene:
+def seeded(scene: Scene, views: list[View], capture: Capture, options: SceneOptions) -> Scene:
     ranges = [frame.depth_range for frame in capture.frames if frame.depth_range]
     depth_range = tuple(np.median(ranges, axis=0).tolist()) if ranges else None
     seeds = make_seeds(times.seeding_views(replace(scene, views=views)), scene.extent, depth_range)

@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
+from splatkit.scenes.capture import Split
 from splatkit.scenes.view import View
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Scene:
     """Views and seed points in local coordinates, which are the input's less `offset`.
 
@@ -27,6 +29,7 @@ class Scene:
         findings: What loading found and chose, for `describe`.
         cloud: The PLY file that the points are from, which may hold many more.
         seconds: The length of a clip, or 0 where it is not known.
+        settings: Those of a run that load it from `path` as it is, where a user has loaded it.
     """
 
     path: Path
@@ -41,6 +44,20 @@ class Scene:
     findings: dict[str, Any] = field(default_factory=dict)
     cloud: Path | None = None
     seconds: float = 0.0
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def train(self) -> list[View]:
+        """The training views, with their cameras in the input's coordinates."""
+        return self.in_world("train")
+
+    @property
+    def test(self) -> list[View]:
+        """The held-out views, with their cameras in the input's coordinates."""
+        return self.in_world("test")
+
+    def in_world(self, split: Split) -> list[View]:
+        return [replace(v, camera=world_camera(self, v)) for v in self.views if v.split == split]
 
     @property
     def is_clip(self) -> bool:
@@ -92,3 +109,15 @@ class Scene:
             "has_alpha": self.has_alpha,
             **self.findings,
         }
+
+    def __repr__(self) -> str:
+        return f"Scene({self.path}, {len(self.views):,} views, {len(self.points):,} points)"
+
+
+def world_camera(scene: Scene, view: View) -> Camera:
+    """That of one of `scene.views`, in the input's coordinates."""
+    return view.camera.with_origin([-x for x in scene.offset]) if any(scene.offset) else view.camera
+
+
+def world_cameras(scene: Scene) -> list[Camera]:
+    return [world_camera(scene, view) for view in scene.views]

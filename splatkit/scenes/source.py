@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 
 from splatkit.core.photo import Photo
 from splatkit.scenes import images, planes, undistort
+from splatkit.scenes.finder import fingerprint
 from splatkit.scenes.images import Turn
 from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import Meaning
@@ -25,10 +27,30 @@ class ImageFile:
     path: Path
     turn: Turn | None = None
 
+    def decode(self, *, with_alpha: bool, least_side: int = 0) -> np.ndarray:
+        """As `images.decode`, and turned."""
+        return self.turned(images.decode(self.path, with_alpha=with_alpha, least_side=least_side))
+
+    def digest(self) -> bytes:
+        return fingerprint(self.path)
+
     def turned(self, pixels: np.ndarray) -> np.ndarray:
         if self.turn is None:
             return pixels
         return np.array(Image.fromarray(pixels).transpose(self.turn))
+
+
+@dataclass(frozen=True)
+class ImageArray(ImageFile):
+    """A photo that is in memory, as uint8 [H, W, 3] or [H, W, 4]. `path` only names it."""
+
+    pixels: np.ndarray = field(kw_only=True, compare=False, repr=False)
+
+    def decode(self, *, with_alpha: bool, least_side: int = 0) -> np.ndarray:
+        return np.array(Image.fromarray(self.pixels).convert("RGBA" if with_alpha else "RGB"))
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.pixels.tobytes()).digest()
 
 
 @dataclass(frozen=True)
@@ -73,8 +95,7 @@ class PhotoSource:
     def read(self, size: Size) -> Photo:
         # Pillow resizes four channels where they lie, but copies three first.
         padded = size != (self.lens.width, self.lens.height) and not self.has_alpha
-        pixels = images.decode(self.photo.path, with_alpha=padded or self.alpha_meaning != "off")
-        pixels = self.photo.turned(pixels)
+        pixels = self.photo.decode(with_alpha=padded or self.alpha_meaning != "off")
         own_size = pixels.shape[1], pixels.shape[0]
         weights: list[tuple[Meaning, np.ndarray]] = [(self.alpha_meaning, pixels[..., -1])]
         if self.mask:

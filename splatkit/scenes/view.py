@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.photo import Photo
@@ -17,7 +19,7 @@ class View:
 
     Attributes:
         name: A relative path with forward slashes, unique in the scene.
-        camera: At the size that the photo trains at, in the scene's local coordinates.
+        camera: At the size that the photo trains at, in the coordinates of the list that holds it.
         split: `val` views neither train nor test when views are held out.
         time: When it was taken, where the layout says.
         capture: Counts the captures of a scene that joins several.
@@ -26,7 +28,7 @@ class View:
 
     name: str
     camera: Camera
-    source: PhotoSource
+    source: PhotoSource = field(repr=False)
     split: Split = "train"
     time: float | None = None
     capture: int = 0
@@ -35,6 +37,11 @@ class View:
     @property
     def path(self) -> Path:
         return self.source.photo.path
+
+    @property
+    def image(self) -> Tensor:
+        """[H, W, 3] from 0 to 1, over black where it is transparent. Each use reads it anew."""
+        return self.read().rgb / 255
 
     @property
     def nbytes(self) -> int:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,15 +22,12 @@ from splatkit.fields.radiance import RadianceField
 from splatkit.methods.drawing import FunctionRenderer, Renderer, renderer_for
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import PhotoCache, Scene, View
+from splatkit.scenes.scene import world_camera
 from splatkit.training.perceptual import Lpips
 
 _METRICS = ("psnr", "ssim", "lpips", "lpips_normalized")
 _CACHE_BYTES = 256 * 2**20
 _SMALLEST_ERROR = 1e-10  # so that a perfect image scores 100 dB, which JSON can hold
-
-
-def world_camera(scene: Scene, view: View) -> Camera:
-    return view.camera.with_origin(np.negative(scene.offset)) if any(scene.offset) else view.camera
 
 
 def render_bytes(model: Gaussians | RadianceField, camera: Camera) -> Tensor:

@@ -21,7 +21,6 @@ from splatkit.fields.fitted import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import render_field
 from splatkit.kernels.backend import choose_device
-from splatkit.methods.drawing import Player as Player
 from splatkit.methods.drawing import SplatRenderer, draw_model, for_format
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame

@@ -1,0 +1,149 @@
+"""Opening a model of any kind, and the scene that goes with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from splatkit.api import PathLike
+from splatkit.blocks.model import BlockedModel, open_blocked
+from splatkit.blocks.updating import with_updates
+from splatkit.compress.pruning import prune, say_pruned
+from splatkit.compress.subject import Subject
+from splatkit.core import elastic
+from splatkit.core.errors import InputError, log, wrong_type
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.keep import Keep
+from splatkit.fields.fitted import FittedField
+from splatkit.fields.radiance import RadianceField
+from splatkit.formats import read_any, read_model
+from splatkit.kernels.backend import choose_device
+from splatkit.offload.model import PagedModel, open_paged
+from splatkit.scenes import Scene, SceneOptions, load
+from splatkit.scenes.poses import with_refined_poses
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_stored_config, with_changes
+from splatkit.training.run_folder import RunFolder
+from splatkit.training.trained_cameras import TrainedCameras
+
+Settings = Mapping[str, Any]
+Viewable = Gaussians | RadianceField | BlockedModel | PagedModel
+
+
+def load_scene(
+    path: PathLike, *, downscale: float = 1, eval: bool = False, capture: Settings | None = None
+) -> Scene:
+    """Read a capture in any layout, solving its cameras and points where it has none.
+
+    Args:
+        downscale: box-filters the photos to round(size / downscale), which is what trains.
+        eval: holds out `scene.test`. Without it, all views train.
+        capture: how it is read, as in config.toml: `{"masks": "sky"}`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise wrong_type("path", path, "Pass the folder of a capture, or a video")
+    given = {"downscale": downscale, "eval": eval, "capture": capture or {}}
+    config = with_changes(Config(), given)
+    scene = load.load_scene(Path(path), config.capture, hold_out=config.eval)
+    scene = scene.downscaled(config.downscale)
+    scene.split(config.eval)  # Refuses a split that leaves nothing to train on.
+    views = scene.views if config.eval else [replace(view, split="train") for view in scene.views]
+    return replace(scene, views=views, settings={name: getattr(config, name) for name in given})
+
+
+def open_viewable(path: Path, device: str | torch.device) -> Viewable:
+    """A model that a camera can look at. One in blocks or in a store is not read whole."""
+    chosen = choose_device(device)
+    if (unloaded := open_unloaded(path, chosen)) is not None:
+        return unloaded
+    model = read_any(path).to(chosen)
+    if isinstance(model, FittedField):
+        cause = f"is a fitted {model.method}, not a scene that cameras took"
+        raise InputError(path, cause, "Look at its preview.png, or decode it with splatkit export")
+    return model
+
+
+def open_unloaded(path: Path, device: torch.device) -> PagedModel | BlockedModel | None:
+    """None unless `path` is a run of --blocks, or has to be read from its store."""
+    if not path.is_dir():
+        return None
+    paged = open_paged(path, device)
+    return open_blocked(path, device) if paged is None else paged
+
+
+def scene_for(
+    model: Path | None,
+    scene: Scene | PathLike | None,
+    downscale: float | None = None,
+    capture: Settings | None = None,
+    *,
+    seeds: bool = True,
+) -> Scene:
+    """Where `model` is a run folder, what the others leave open is as it was in training."""
+    folder = RunFolder(model) if model else None
+    run = Config()
+    if isinstance(scene, Scene):
+        if capture:
+            raise InputError("capture", "is for a scene that is not yet loaded", "Leave it out")
+        loaded = scene
+    elif isinstance(scene, str | os.PathLike | None):
+        run = read_stored_config(folder.config) if folder and folder.config.is_file() else run
+        if scene is None and not run.scene:
+            remedy = "Pass the capture that the model was trained on"
+            raise InputError("--scene", "is missing", remedy)
+        options: SceneOptions = with_changes(run, {"capture": capture or {}}).capture
+        if downscale is None and run.downscale > 1:
+            log.info(f"Using the run's --downscale {run.downscale:g}.")
+        hold_out = run.eval and scene is None
+        path = Path(run.scene if scene is None else scene)
+        loaded = load.load_scene(path, options, hold_out=hold_out, seeds=seeds)
+    else:
+        raise wrong_type("scene", scene, "Pass a scene from splatkit.load_scene, or its path")
+    if folder:
+        TrainedCameras.read(folder.cameras).check_unmoved(loaded, folder.path)
+        if scene is None and folder.manifest.is_file():
+            loaded = with_updates(loaded, folder, run.eval)
+        loaded = with_refined_poses(loaded, folder.path)
+    return loaded.downscaled((run.downscale or 1) if downscale is None else downscale)
+
+
+def optional_scene_for(
+    model: Path | None,
+    scene: Scene | PathLike | None,
+    downscale: float | None = None,
+    capture: Settings | None = None,
+) -> Scene | None:
+    """None where no scene is given, and `model` is no run whose own scene can still be read."""
+    if scene is None and not (model and RunFolder(model).config.is_file()):
+        return None
+    try:
+        return scene_for(model, scene, downscale, capture)
+    except InputError as error:
+        if scene is not None or error.subject == "downscale":
+            raise
+        log.warning(f"Going on without the run's photos and cameras. {error}")
+        return None
+
+
+def kept(model: Viewable, keep: float | str | None, scene: Scene | None) -> Viewable:
+    """What `splatkit export --keep` would write to a PLY."""
+    if keep is None:
+        return model
+    if isinstance(model, BlockedModel) and model.is_splats:
+        model = read_model(model.folder).to(model.device)
+    if not isinstance(model, Gaussians):
+        remedy = "Write the part with splatkit export --keep, and pass that file"
+        raise InputError("--keep", "needs a model of Gaussians that memory holds", remedy)
+    wanted = Keep.parse("--keep", keep)
+    if not len(model):
+        return model
+    count = wanted.rows(len(model), model.sh_degree, model.seen)
+    if elastic.is_elastic(model):
+        return elastic.subset(model, count)
+    say_pruned(count, len(model))
+    return prune(model, Subject(model, model, model, scene).cameras, count)

@@ -1,0 +1,104 @@
+"""splatkit.evaluate"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence, Sized
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from splatkit.api import PathLike
+from splatkit.api.inputs import Settings, Viewable, kept, open_viewable, scene_for
+from splatkit.blocks.model import BlockedModel
+from splatkit.core.errors import InputError, log, wrong_type
+from splatkit.core.gaussians import Vector
+from splatkit.core.seen import Seen
+from splatkit.methods.drawing import renderer_for
+from splatkit.offload.model import PagedModel
+from splatkit.scenes import Scene
+from splatkit.training.held_out import score_held_out, seen_by
+from splatkit.training.own_render import stored_drawing
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over the held-out photos. All are None where the model has trained on every one.
+
+    Attributes:
+        lpips: None too where it cannot be measured; `details["lpips_reason"]` says why.
+        per_view: each photo's own scores, by its name.
+        details: what `splatkit eval --json` prints.
+    """
+
+    psnr: float | None
+    ssim: float | None
+    lpips: float | None
+    per_view: dict[str, dict[str, float]] = field(repr=False)
+    details: dict[str, Any] = field(repr=False)
+
+
+def evaluate(
+    model: Viewable | PathLike,
+    scene: Scene | PathLike | None = None,
+    *,
+    downscale: float | None = None,
+    keep: float | str | None = None,
+    background: Sequence[float] | None = None,
+    method: str | None = None,
+    device: str | torch.device = "auto",
+    capture: Settings | None = None,
+) -> Scores:
+    """Score a model on those of a scene's test photos that it has not trained on.
+
+    Args:
+        model: a model, a model file, or a run folder, which knows its own scene.
+        The others are the flags of `splatkit eval`. A model in memory stays on its device.
+    """
+    color = _color(background)
+    if method and keep:
+        raise InputError("--keep", "cannot go with --method", "Leave one of them out")
+    with ExitStack() as stack:
+        path = model.folder if isinstance(model, BlockedModel) else None
+        if isinstance(model, str | os.PathLike):
+            model = open_viewable(path := Path(model), device)
+            if isinstance(model, PagedModel):
+                stack.enter_context(closing(model))
+        elif not isinstance(model, Viewable):
+            raise wrong_type("model", model, "Pass a model from splatkit.train or load, or a path")
+        if method and not path:
+            raise InputError("--method", "draws a run's checkpoint", "Pass the run's folder")
+        own = path and stored_drawing(path, method, model.device, color)
+        scene = scene_for(path, scene, downscale, capture, seeds=False)
+        seen = getattr(model, "seen", None)
+        seen = seen_by(path, scene, seen) if path else seen or Seen()
+        model = kept(model, keep, scene)
+        views = [view for view in scene.views if view.split == "test"]
+        found = score_held_out(
+            own or renderer_for(model), scene, views, seen, background=color, per_view=True
+        )
+    if not found["test_sizes"]:
+        remedy = "Load it with eval=True, or pass --capture.test-every 8 or a scene that has some"
+        raise InputError(scene.path, "has no readable photo to test on", remedy)
+    if not found.get("known_held_out", True):
+        log.info(
+            f"{path or 'The model'} does not name all that it trained on. "
+            "These photos may be among it."
+        )
+    found["gaussians"] = len(model) if isinstance(model, Sized) else None
+    return Scores(found["psnr"], found["ssim"], found["lpips"], found.pop("per_view"), found)
+
+
+def _color(given: Any) -> Vector | None:
+    if given is None:
+        return None
+    try:
+        red, green, blue = map(float, given)
+        if all(0 <= part <= 1 for part in (red, green, blue)):
+            return red, green, blue
+    except (TypeError, ValueError):
+        pass
+    raise InputError("--background", f"is {given!r:.40}", "Pass three numbers from 0 to 1")
