@@ -11,11 +11,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from splatkit.core.errors import InputError
-from splatkit.scenes import images, planes, undistort
+from splatkit.scenes import images, planes
 from splatkit.scenes.capture import Capture, Frame
 from splatkit.scenes.finder import Finder, is_photo
 from splatkit.scenes.images import Turn
-from splatkit.scenes.lens import Intrinsics
+from splatkit.scenes.lens import Intrinsics, valid_share
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import chosen_folder, is_photo_folder
 from splatkit.scenes.source import ImageFile, PhotoSource, Size
@@ -141,7 +141,7 @@ class _Checker:
             angle = np.degrees(2 * np.arctan(max(lens.width / lens.fx, lens.height / lens.fy) / 2))
             remark = f"fisheye photos are cut to the middle {round(angle, -1):.0f}° of a pinhole"
             self.remarks[remark] += 1
-        if not lens.is_pinhole and undistort.valid_share(lens) < 0.1:
+        if not lens.is_pinhole and valid_share(lens) < 0.1:
             cause = f"the distortion of {frame.name} leaves almost nothing of the photo"
             raise InputError(self.capture.source, cause, _SOLVE_AGAIN)
         return lens, turn

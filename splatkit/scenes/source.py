@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from splatkit.core.photo import Photo
-from splatkit.scenes import images, planes, undistort
+from splatkit.scenes import images, planes
 from splatkit.scenes.finder import fingerprint
 from splatkit.scenes.images import Turn
-from splatkit.scenes.lens import Intrinsics
+from splatkit.scenes.lens import Intrinsics, Warp, valid_share, warp_for
 from splatkit.scenes.options import Meaning
 
 Size = tuple[int, int]
@@ -88,9 +88,7 @@ class PhotoSource:
 
     @property
     def _has_gaps(self) -> bool:
-        return self.border > 0 or not (
-            self.lens.is_pinhole or undistort.valid_share(self.lens) == 1
-        )
+        return self.border > 0 or not (self.lens.is_pinhole or valid_share(self.lens) == 1)
 
     def read(self, size: Size) -> Photo:
         # Pillow resizes four channels where they lie, but copies three first.
@@ -117,15 +115,15 @@ class PhotoSource:
         optional = (None if plane is None else _tensor(plane) for plane in (alpha, mask, depth))
         return Photo(_tensor(rgb), *optional)
 
-    def _warp(self, size: Size) -> undistort.Warp | None:
+    def _warp(self, size: Size) -> Warp | None:
         if self.lens.is_pinhole:
             return None
         # At twice the final size the interpolation's blur no longer shows, and it costs far less.
         if 2 * size[0] < self.lens.width and 2 * size[1] < self.lens.height:
-            return undistort.warp_for(self.lens.resized(2 * size[0], 2 * size[1]))
-        return undistort.warp_for(self.lens)
+            return warp_for(self.lens.resized(2 * size[0], 2 * size[1]))
+        return warp_for(self.lens)
 
-    def _covered(self, warp: undistort.Warp | None, size: Size) -> np.ndarray:
+    def _covered(self, warp: Warp | None, size: Size) -> np.ndarray:
         """Whether each final pixel is made of picture alone."""
         width, height, border = self.lens.width, self.lens.height, self.border
         covered = np.zeros((height, width), np.uint8)
@@ -137,7 +135,7 @@ class PhotoSource:
             )
         return _resized(covered, size) == 255
 
-    def _read_depth(self, warp: undistort.Warp | None, size: Size) -> np.ndarray | None:
+    def _read_depth(self, warp: Warp | None, size: Size) -> np.ndarray | None:
         if not self.depth:
             return None
         depth = planes.read_depth(self.depth.path, self.depth_scale)
@@ -161,9 +159,7 @@ def _product(factors: list[np.ndarray]) -> np.ndarray | None:
     return ((factors[0].astype(np.uint16) * factors[1] + 127) // 255).astype(np.uint8)
 
 
-def _resampled(
-    plane: np.ndarray | None, warp: undistort.Warp | None, size: Size
-) -> np.ndarray | None:
+def _resampled(plane: np.ndarray | None, warp: Warp | None, size: Size) -> np.ndarray | None:
     if plane is None:
         return None
     if warp:

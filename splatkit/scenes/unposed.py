@@ -12,7 +12,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.scenes import images
 from splatkit.scenes.capture import Capture
 from splatkit.scenes.finder import files_in, is_photo
-from splatkit.scenes.layouts import colmap, colmap_models
+from splatkit.scenes.layouts import colmap
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import chosen_folder
 
@@ -31,7 +31,7 @@ def solve(path: Path, options: SceneOptions) -> Capture:
     for warning in _unread_cameras(path):
         log.warning("%s", warning)
     solved = sfm.solve_capture(place)
-    model = colmap_models.model_in(solved.model_folder)
+    model = colmap.model_in(solved.model_folder)
     if model is None:
         raise InputError(solved.model_folder, "has lost its model", "Delete it and try again")
     capture = colmap.read_model(model, solved.image_folder, path if path.is_dir() else path.parent)

@@ -10,9 +10,9 @@ from PIL import Image
 
 import splatkit
 from splatkit.cli.main import main
-from splatkit.fitting.pixels import PixelRows
+from splatkit.fitting.image import PixelRows
 from splatkit.fitting.polygons import read_polygons
-from splatkit.fitting.solid import Solid
+from splatkit.fitting.sdf import Solid
 from splatkit.fitting.target import Sweep
 from splatkit.fitting.volume import VolumeTarget
 

@@ -1,7 +1,10 @@
-"""COLMAP models, as COLMAP, hloc, RealityCapture and Metashape export them."""
+"""COLMAP models, as COLMAP, hloc, RealityCapture and Metashape export and arrange them."""
 
 from __future__ import annotations
 
+import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,45 +13,160 @@ import torch
 from splatkit.core.errors import InputError
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.scenes.capture import Capture, Frame, pose_matrix
-from splatkit.scenes.finder import view_name
+from splatkit.scenes.finder import Finder, files_in, subfolders, view_name
 from splatkit.scenes.georeference import checked_georeference
-from splatkit.scenes.layouts import colmap_files, colmap_models
-from splatkit.scenes.layouts.colmap_models import Model
+from splatkit.scenes.layouts import colmap_files
+from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import (
     chosen_folder,
     count_unposed,
+    holds_only_images,
     locate_photos,
     photo_folders,
 )
 from splatkit.scenes.text import EXPORT_AGAIN, read_json, reading
 
+FILE_STEMS = ("cameras", "images", "points3d")
+_ON_THE_WAY = re.compile(
+    r"\d+|(sparse|colmap|dense|models?|sfm|hloc|outputs?|(un)?distorted).*", re.IGNORECASE
+)
+_DEEPEST = 5
 GEOREFERENCE_FILE = "georeference.json"
 _SIGHTINGS = 32
 
 
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    cameras_file: Path
+    images_file: Path
+    points_file: Path | None
+
+    @cached_property
+    def cameras(self) -> dict[int, Intrinsics]:
+        return colmap_files.read_cameras(self.cameras_file)
+
+    @cached_property
+    def images(self) -> list[colmap_files.ImageRecord]:
+        return colmap_files.read_images(self.images_file)
+
+    @property
+    def is_pinhole(self) -> bool:
+        return all(lens.is_pinhole for lens in self.cameras.values())
+
+
+def model_in(folder: Path) -> Model | None:
+    """The model whose files lie directly in `folder`. Binary files come before text ones."""
+    files = files_in(folder)
+    cameras, images, points = (
+        files.get(f"{stem}.bin") or files.get(f"{stem}.txt") for stem in FILE_STEMS
+    )
+    return Model(folder, cameras, images, points) if cameras and images else None
+
+
+def find_models(folder: Path, depth: int = _DEEPEST) -> list[Model]:
+    """Models in and below `folder`. The search does not enter what looks like another scene."""
+    found = [model] if (model := model_in(folder)) else []
+    for child in subfolders(folder) if depth else []:
+        if _ON_THE_WAY.fullmatch(child.name):
+            found += find_models(child, depth - 1)
+        elif not holds_only_images(child.name) and not photo_folders(child):
+            found += find_models(child, depth - 1 if _ON_THE_WAY.fullmatch(folder.name) else 0)
+    return found
+
+
+def lone_file(folder: Path) -> Path | None:
+    """A model's file whose companions are missing, in one of the usual places."""
+    for place in (folder / "sparse" / "0", folder / "sparse", folder):
+        for name, path in files_in(place).items():
+            suffixes = (".bin",) if place == folder else (".bin", ".txt")
+            if name[:-4] in FILE_STEMS and name.endswith(suffixes):
+                return path
+    return None
+
+
+def choose(models: list[Model], root: Path, warnings: list[str]) -> tuple[Model, list[Model]]:
+    """The model to train from, and all the readable ones.
+
+    Most photos wins. Among equals an undistorted model does, then one with more points.
+    """
+    readable, errors = [], []
+    for model in models:
+        try:
+            if model.cameras and model.images:
+                readable.append(model)
+        except InputError as error:
+            errors.append(error)
+    if not readable:
+        if errors:
+            raise errors[0]
+        return models[0], []
+    warnings += [f"A COLMAP model was passed over. {error}" for error in errors]
+
+    def rank(model: Model) -> tuple[bool, int, bool, int]:
+        points = model.points_file
+        point_bytes = points.stat().st_size if points and points.exists() else 0
+        has_photos = photo_folder(model, readable, root) is not None
+        return has_photos, len(model.images), model.is_pinhole, point_bytes
+
+    return (max(readable, key=rank) if readable[1:] else readable[0]), readable
+
+
+def photo_folder(model: Model, models: list[Model], root: Path) -> Path | None:
+    """The nearest folder with the model's photos: undistorted with undistorted, raw with raw."""
+    finder = Finder()
+    rivals = [other for other in models if other.is_pinhole != model.is_pinhole]
+    for parent in _places(model, root):
+        folders = [*photo_folders(parent), parent]
+        if any(_steps(other, parent) < _steps(model, parent) for other in rivals):
+            # These photos are the nearer model's, except the raw ones that 3DGS keeps in input/.
+            folders = [f for f in folders if f.name == "input" and not model.is_pinhole]
+        elif not model.is_pinhole:
+            folders.sort(key=lambda folder: folder.name != "input")
+        elif rivals:
+            folders = [folder for folder in folders if folder.name != "input"]
+        for folder in folders:
+            if any(finder.photo(folder / view_name(image.name)) for image in model.images):
+                return folder
+    return None
+
+
+def _places(model: Model, root: Path) -> list[Path]:
+    """From the model's folder up to `root`, and on to the scene if `root` is the model's own."""
+    places = [model.folder]
+    while root in places[-1].parents or _ON_THE_WAY.fullmatch(places[-1].name):
+        places.append(places[-1].parent)
+    return places if root in places else [*places, root]
+
+
+def _steps(model: Model, parent: Path) -> float:
+    folder = model.folder
+    return len(folder.relative_to(parent).parts) if folder.is_relative_to(parent) else float("inf")
+
+
 def matches(path: Path) -> bool:
     if path.is_dir():
-        return bool(colmap_models.find_models(path) or colmap_models.lone_file(path))
-    return path.stem.lower() in colmap_models.FILE_STEMS and path.suffix in (".bin", ".txt")
+        return bool(find_models(path) or lone_file(path))
+    return path.stem.lower() in FILE_STEMS and path.suffix in (".bin", ".txt")
 
 
 def read(path: Path, options: SceneOptions) -> Capture:
     root = path if path.is_dir() else path.parent
-    models = colmap_models.find_models(root)
+    models = find_models(root)
     if not models and not options.sparse_model:
         cause = "is part of a COLMAP model whose cameras or images file is missing"
-        raise InputError(colmap_models.lone_file(root) or path, cause, EXPORT_AGAIN)
+        raise InputError(lone_file(root) or path, cause, EXPORT_AGAIN)
     warnings: list[str] = []
     if options.sparse_model:
         folder = chosen_folder(root, options.sparse_model, "sparse-model")
-        if not (named := colmap_models.find_models(folder)):
+        if not (named := find_models(folder)):
             raise InputError(folder, "holds no COLMAP model", "Correct --capture.sparse-model")
-        model, _ = colmap_models.choose(named[:1] if named[0].folder == folder else named, root, [])
-        _, readable = colmap_models.choose([model, *models], root, [])
+        model, _ = choose(named[:1] if named[0].folder == folder else named, root, [])
+        _, readable = choose([model, *models], root, [])
     else:
-        model, readable = colmap_models.choose(models, root, warnings)
-    photos = colmap_models.photo_folder(model, readable, root)
+        model, readable = choose(models, root, warnings)
+    photos = photo_folder(model, readable, root)
     capture = read_model(model, photos or model.folder / "images", root)
     has_rival = any(other.is_pinhole != model.is_pinhole for other in readable)
     if not photos and not has_rival:

@@ -96,13 +96,6 @@ def read_points(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return table["id"], table["position"].copy(), table["color"]
 
 
-def count_images(path: Path) -> int:
-    if path.suffix.lower() == ".txt":
-        return len(read_images(path))
-    with reading(path), path.open("rb") as file:
-        return _count(file, "images", 73)
-
-
 def _size(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size
 

@@ -21,8 +21,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.scenes.scene import Scene
 from splatkit.scenes.sfm.backend import colmap, in_parallel
-from splatkit.scenes.sfm.features import Descriptors, detect, sample
-from splatkit.scenes.sfm.pairs import signatures
+from splatkit.scenes.sfm.features import Descriptors, detect, sample, signatures
 from splatkit.scenes.sfm.photos import PhotoFacts, read_photo
 from splatkit.scenes.view import View
 

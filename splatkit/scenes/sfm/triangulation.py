@@ -13,8 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.identity import content_digest
 from splatkit.scenes.sfm.backend import colmap, in_parallel
-from splatkit.scenes.sfm.features import Descriptors, detect, sample
-from splatkit.scenes.sfm.pairs import posed_pairs
+from splatkit.scenes.sfm.features import Descriptors, detect, posed_pairs, sample
 from splatkit.scenes.sfm.store import cached
 
 if TYPE_CHECKING:

@@ -7,8 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from splatkit.scenes import load_scene
 from splatkit.scenes.sfm import triangulate, triangulation
-from splatkit.scenes.sfm.features import Descriptors
-from splatkit.scenes.sfm.pairs import posed_pairs, unposed_pairs
+from splatkit.scenes.sfm.features import Descriptors, posed_pairs, unposed_pairs
 
 
 @pytest.fixture(scope="module")
