@@ -25,10 +25,9 @@ import tyro
 from PIL import Image
 
 import splatkit
-from splatkit.blocks.cells import Cells
-from splatkit.blocks.ground import rays
 from splatkit.blocks.manifest import Manifest, folder_name
 from splatkit.blocks.model import BlockedModel
+from splatkit.blocks.partition import Cells, rays
 from splatkit.cli.inputs import open_drawable, scene_for
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import write_png

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from splatkit.blocks.start import run_blocks
+from splatkit.blocks.training import run_blocks
 from splatkit.distributed.cluster import find_seat
 from splatkit.distributed.spawn import run_spawned
 from splatkit.distributed.start import run_launched

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from splatkit.blocks.cells import Cells
-from splatkit.blocks.ground import Ground
+from splatkit.blocks.partition import Cells, Ground
 from splatkit.core.errors import InputError
 from splatkit.core.files import write_text
 from splatkit.core.gaussians import Vector
@@ -41,12 +41,14 @@ class Manifest:
 
     Attributes:
         folders: of each block's own run, inside the run folder's `blocks`.
+        alignments: by folder, the similarity [4, 4] that aligns a block whose poses were refined.
     """
 
     cells: Cells
     offset: Vector
     folders: tuple[str, ...]
     updates: tuple[Update, ...] = ()
+    alignments: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def read(cls, model: Path) -> Manifest:
@@ -62,12 +64,17 @@ class Manifest:
                 raise ValueError("its blocks are not folders of this model")
             x, y, z = map(float, stored["offset"])
             ground = Ground.from_json(stored["ground"])
-            if not np.isfinite([x, y, z, *centres.flat, *ground.axes.flat, ground.distance]).all():
+            alignments = {
+                str(name): np.array(matrix, np.float64).reshape(4, 4)
+                for name, matrix in dict(stored.get("alignments", {})).items()
+            }
+            numbers = (x, y, z, centres, ground.axes, ground.distance, *alignments.values())
+            if not all(np.isfinite(each).all() for each in numbers):
                 raise ValueError("it has a number that is not finite")
             updates = tuple(
                 Update(str(u["capture"]), dict(u["options"])) for u in stored["updates"]
             )
-            return cls(Cells(ground, centres), (x, y, z), folders, updates)
+            return cls(Cells(ground, centres), (x, y, z), folders, updates, alignments)
 
     def write_file(self, path: Path) -> None:
         pairs = zip(self.folders, self.cells.centres.tolist(), strict=True)
@@ -77,16 +84,18 @@ class Manifest:
             "ground": self.cells.ground.to_json(),
             "blocks": [{"folder": folder, "centre": centre} for folder, centre in pairs],
             "updates": [vars(update) for update in self.updates],
+            "alignments": {name: matrix.tolist() for name, matrix in self.alignments.items()},
         }
         write_text(path, json.dumps(stored, indent=1) + "\n")
 
     def folder_of(self, model: Path, block: int) -> Path:
         return RunFolder(model).blocks / self.folders[block]
 
+    def remove_unlisted(self, model: RunFolder) -> None:
+        for path in model.blocks.iterdir():
+            if _FOLDER.fullmatch(path.name) and path.name not in self.folders:
+                shutil.rmtree(path, ignore_errors=True)
+
 
 def folder_name(block: int, update: int = 0) -> str:
     return f"{block:03}" + f"-update-{update}" * bool(update)
-
-
-def is_block_folder(path: Path) -> bool:
-    return path.is_dir() and bool(_FOLDER.fullmatch(path.name))

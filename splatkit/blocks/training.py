@@ -1,13 +1,12 @@
-"""--blocks: ordinary runs on parts of a survey, in turn or one a rank, and their one model."""
+"""--blocks and --update: ordinary runs on parts of a survey, in turn or one a rank."""
 
 from __future__ import annotations
 
-import json
 import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -15,40 +14,37 @@ from typing import Any
 
 import torch
 
-from splatkit.blocks.cells import Cells
-from splatkit.blocks.ground import Ground
 from splatkit.blocks.manifest import Manifest, folder_name
-from splatkit.blocks.method import SmallSplats
-from splatkit.blocks.model import BlockedModel
-from splatkit.blocks.survey import members, part_for
+from splatkit.blocks.merging import publish
+from splatkit.blocks.partition import members, part_for, partition
+from splatkit.blocks.updating import place_photos, retrained, with_update, with_updates
 from splatkit.core.errors import InputError, log
-from splatkit.core.files import atomic_path, write_text
-from splatkit.core.images import write_png
-from splatkit.core.seen import Seen
-from splatkit.formats.native import write_native_parts
-from splatkit.formats.ply import write_ply_parts
-from splatkit.kernels.backend import describe_device
+from splatkit.core.table import Table
+from splatkit.kernels.backend import Status
+from splatkit.methods.context import Clock
 from splatkit.scenes import Scene, View, load_scene
 from splatkit.scenes.identity import seen_in
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_stored_config, write_config
-from splatkit.training.evaluation import world_camera
 from splatkit.training.field_run import FieldRun
-from splatkit.training.held_out import score_held_out
+from splatkit.training.held_out import seen_by
 from splatkit.training.placer import Placer
+from splatkit.training.registry import MethodFactory, find_method
 from splatkit.training.request import Request
-from splatkit.training.run import METRICS_VERSION, Result, Run
+from splatkit.training.run import Result, Run
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.signals import Interrupted, stop_requests
 from splatkit.training.sizing import chosen_downscale
 from splatkit.training.team import Team
 from splatkit.training.trained_cameras import TrainedCameras
+from splatkit.training.watching import Watcher
 
-# With the overlap, a block then trains on about twice as many.
-_PHOTOS_PER_BLOCK = 150
-_FEWEST_PHOTOS_PER_BLOCK = 3
 _LARGEST_SCALE = 3.0  # In margins.
-_UNSUPPORTED = ("init", "offload", "splats.refine_poses")
+_METHODS = ("splats", "elastic", "surface", "nerf")
+_UNMERGEABLE = {
+    "dynamic": "its Gaussians move from one block's cell to another's",
+    "reflective": "each block would learn its own environment, and a model has one",
+}
 # Blocks that differed in these would not make one model, or would train on held-out photos.
 _ALIKE = (
     "blocks",
@@ -57,57 +53,45 @@ _ALIKE = (
     "splats.sh_degree",
     "splats.antialiased",
     "splats.background",
+    "splats.refine_poses",
     "nerf.background",
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Crew:
-    """Who trains the blocks. This rank takes every `team.size`-th, on `device`."""
-
-    team: Team
-    device: torch.device
-
-    def train(
-        self,
-        request: Request,
-        scene: Scene,
-        cells: Cells,
-        blocks: Mapping[Path, Sequence[View]],
-        again: str,
-    ) -> None:
-        """Finished blocks are left alone, and others go on from their checkpoints."""
-        config, team, was_stopped = request.config, self.team, False
-        turns = math.ceil(len(blocks) / team.size)
-        own = replace(config, blocks="", update="", ranks=1, eval=False, device=str(self.device))
-        own = replace(own, time_limit=config.time_limit / turns)
-        method = partial(SmallSplats, largest_scale=_LARGEST_SCALE * cells.margin)
-        try:
-            with stop_requests():  # One that comes between two blocks stops the next.
-                for path, views in list(blocks.items())[team.rank :: team.size]:
-                    if not _is_finished(folder := RunFolder(path), views):
-                        block = Request(own, method, folder, resume=True, overwrite=False)
-                        _run(block, part_for(scene, views))
-        except Interrupted:
-            was_stopped = True
-        if team.total(torch.tensor(float(was_stopped))):
-            raise Interrupted(f"Stopped and saved. To go on, {again}")
+def run_blocks(
+    request: Request, team: Team, device: torch.device, watchers: Sequence[Watcher]
+) -> Result:
+    if watchers:
+        raise InputError("--viewer", "cannot go with --blocks", "View the model once it is trained")
+    check_supported(request.config)
+    with ExitStack() as stack:
+        run = _update if request.config.update else _train
+        return Result(run(request, team, device, stack), request.folder.home, rank=team.rank)
 
 
-def train_blocks(request: Request, crew: Crew) -> Result:
-    began, config, folder, team = time.perf_counter(), request.config, request.folder, crew.team
-    check_supported(config)
+def check_supported(config: Config) -> None:
+    if config.method not in _METHODS:
+        reason = _UNMERGEABLE.get(config.method, "only it knows how its models would merge")
+        cause = f"cannot go with --blocks, since {reason}"
+        raise InputError(f"--method {config.method}", cause, f"Use one of {', '.join(_METHODS)}")
+    for name in ("init", "offload"):
+        if getattr(config, name):
+            raise InputError(f"--{name}", "cannot go with --blocks", "Leave one of them out")
+    if config.update and config.splats.surface.normals:
+        cause = "cannot go with --update, since a new photo would get the map of an old namesake"
+        raise InputError("--splats.surface.normals", cause, 'Pass --splats.surface.normals ""')
+
+
+def _train(request: Request, team: Team, device: torch.device, stack: ExitStack) -> dict[str, Any]:
+    began, config, folder = time.perf_counter(), request.config, request.folder
     team.lead(lambda: _check_folder(request))
     scene = load_scene(Path(config.scene), config.capture, hold_out=config.eval)
-    config = replace(
-        config, downscale=team.lead(partial(chosen_downscale, config, scene, crew.device))
-    )
+    config = replace(config, downscale=team.lead(partial(chosen_downscale, config, scene, device)))
     scene = scene.downscaled(config.downscale)
     views, test_views = scene.split(config.eval)
-    cells = team.lead(lambda: _cells(replace(scene, views=views), config.blocks))
+    cells = team.lead(lambda: partition(replace(scene, views=views), config.blocks))
     manifest = Manifest(cells, scene.offset, tuple(map(folder_name, range(len(cells)))))
-    groups = members(cells, views)
-    seen = team.lead(lambda: seen_in(views))
+    photos, seen = dict(enumerate(members(cells, views))), team.lead(lambda: seen_in(views))
 
     def open_folder() -> None:
         stack.enter_context(folder.locked())
@@ -117,32 +101,84 @@ def train_blocks(request: Request, crew: Crew) -> Result:
         TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
         write_config(config, folder.config)
         TrainedCameras.of(replace(scene, views=views), seen).write(folder.cameras)
-        sizes = ", ".join(str(len(group)) for group in groups)
+        sizes = ", ".join(str(len(group)) for group in photos.values())
         log.info(f"{len(views)} photos train {len(cells)} blocks, which get {sizes} of them.")
 
-    with ExitStack() as stack:
-        team.lead(open_folder)
-        blocks = {manifest.folder_of(folder.path, n): group for n, group in enumerate(groups)}
-        crew.train(replace(request, config=config), scene, cells, blocks, "add --resume")
-        metrics = team.lead(
-            lambda: publish(manifest, folder, scene, test_views, seen, crew.device, began)
-        )
-        team.lead(folder.publish)
-    return Result(metrics, folder.home, rank=team.rank)
+    team.lead(open_folder)
+    if not _train_each(replace(request, config=config), team, device, scene, manifest, photos):
+        raise Interrupted("Stopped and saved. To go on, add --resume")
+    metrics = team.lead(lambda: publish(manifest, folder, scene, test_views, seen, device, began))
+    team.lead(folder.publish)
+    return metrics
 
 
-def check_supported(config: Config) -> None:
-    if config.method not in ("splats", "nerf"):
-        raise InputError(
-            f"--method {config.method}", "cannot go with --blocks", "Use splats or nerf"
-        )
-    for name in _UNSUPPORTED:
-        if attrgetter(name)(config):
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(flag, "cannot go with --blocks", "Leave one of them out")
+def _update(request: Request, team: Team, device: torch.device, stack: ExitStack) -> dict[str, Any]:
+    """The blocks that the new photos touch train anew beside the old ones, which then go."""
+    began, config, folder = time.perf_counter(), request.config, request.folder
+    team.lead(lambda: stack.enter_context(folder.locked()))
+    old, stored = team.lead(lambda: Manifest.read(folder.path)), read_stored_config(folder.config)
+    team.lead(lambda: _check_alike(config, folder))
+    scene = load_scene(Path(stored.scene), stored.capture, hold_out=stored.eval)
+    TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
+    scene = with_updates(scene, folder, stored.eval)
+    seen = team.lead(lambda: seen_by(folder.path, scene))
+    update = team.lead(lambda: place_photos(request, old, scene, device))
+    new, number = replace(old, updates=(*old.updates, update)), len(old.updates) + 1
+    scene = with_update(scene, folder, new, number, config.eval).downscaled(config.downscale or 1)
+    views, test_views = scene.split(config.eval)
+    photos = retrained(old.cells, views, number)
+    log.info(f"The new photos touch {len(photos)} of {len(old.cells)} blocks.")
+    names = (folder_name(n, number) if n in photos else name for n, name in enumerate(old.folders))
+    new = replace(new, folders=tuple(names))
+    if not _train_each(request, team, device, scene, new, photos):
+        again = "run the same command again; the model is as it was"
+        raise Interrupted(f"Stopped and saved. To go on, {again}")
+    metrics = team.lead(
+        lambda: publish(new, folder, scene, test_views, seen | seen_in(views), device, began)
+    )
+    team.lead(lambda: new.remove_unlisted(folder))
+    return metrics
 
 
-def check_alike(config: Config, folder: RunFolder) -> None:
+def _train_each(
+    request: Request,
+    team: Team,
+    device: torch.device,
+    scene: Scene,
+    manifest: Manifest,
+    photos: Mapping[int, Sequence[View]],
+) -> bool:
+    """Train the blocks that `photos` lists, or resume them. False if any rank was stopped."""
+    config, was_stopped = request.config, False
+    own = replace(config, blocks="", update="", ranks=1, eval=False, device=str(device))
+    own = replace(own, time_limit=config.time_limit / math.ceil(len(photos) / team.size))
+    largest = _LARGEST_SCALE * manifest.cells.margin
+    method = None if config.method == "nerf" else _with_scales_up_to(largest, config.method)
+    request = replace(request, config=own, method=method, resume=True, overwrite=False)
+    try:
+        with stop_requests():  # One that comes between two blocks stops the next.
+            for block, views in list(photos.items())[team.rank :: team.size]:
+                folder = RunFolder(manifest.folder_of(request.folder.path, block))
+                if not _is_finished(folder, views):
+                    _run(replace(request, folder=folder), part_for(scene, views))
+    except Interrupted:
+        was_stopped = True
+    return not team.total(torch.tensor(float(was_stopped)))
+
+
+def _with_scales_up_to(largest: float, method: str) -> MethodFactory:
+    """A few Gaussians would grow to tint a whole block, and once merged its neighbours too."""
+    base: Any = find_method(method)
+
+    class InBlock(base):
+        def after_update(self, table: Table, clock: Clock, status: Status) -> None:
+            super().after_update(table, clock, status)
+            table["log_scales"].clamp_(max=math.log(largest))
+
+    return InBlock
+
+
+def _check_alike(config: Config, folder: RunFolder) -> None:
     """For a run that adds blocks to those in `folder`."""
     stored = read_stored_config(folder.config)
     for name in _ALIKE:
@@ -157,72 +193,9 @@ def check_alike(config: Config, folder: RunFolder) -> None:
             raise InputError(folder.path, cause, remedy)
 
 
-def publish(
-    manifest: Manifest,
-    folder: RunFolder,
-    scene: Scene,
-    test_views: Sequence[View],
-    seen: Seen,
-    device: torch.device,
-    began: float,
-) -> dict[str, Any]:
-    """Make these blocks the folder's model. All slow work is done before the manifest changes."""
-    runs = [RunFolder(manifest.folder_of(folder.path, n)) for n in range(len(manifest.folders))]
-    for run in runs:
-        if not run.metrics.is_file():
-            remedy = "Give --out a folder that every host shares, and add --resume"
-            raise InputError(run.path, "was trained on another host, and is not here", remedy)
-    model, each = BlockedModel(folder.path, device, manifest), [_metrics(run) for run in runs]
-    count = sum(map(len, model.parts())) if model.is_splats else None
-    preview = model.draw(world_camera(scene, (test_views or scene.views)[0])).as_bytes()
-    facts = {
-        "gaussians": count,
-        "blocks": len(runs),
-        **{name: sum(block[name] for block in each) for name in ("steps", "train_seconds")},
-        "peak_memory_bytes": max(block["peak_memory_bytes"] for block in each),
-        "device": device.type,
-        "hardware": describe_device(device),
-        "offset": list(scene.offset),
-        "georeference": scene.georeference,
-    }
-    for run in runs:  # A block that was finished earlier may have had photos that are gone now.
-        seen |= TrainedCameras.read(run.cameras).seen or seen
-    # Nothing of the old model is replaced until all of the new one is on the disk.
-    with atomic_path(folder.metrics) as metrics_file, ExitStack() as stack:
-        write_png(stack.enter_context(atomic_path(folder.preview)), preview)
-        manifest.write_file(stack.enter_context(atomic_path(folder.manifest)))
-        ply = None
-        if count is not None:
-            native, ply = (stack.enter_context(atomic_path(p)) for p in (folder.model, folder.ply))
-            write_native_parts((replace(part, seen=seen) for part in model.parts()), count, native)
-            write_ply_parts((replace(part, seen=seen) for part in model.parts()), count, ply)
-        scores = score_held_out(model, scene, test_views, seen, ply)
-        facts["total_seconds"] = time.perf_counter() - began
-        metrics = {"version": METRICS_VERSION, **scores, **facts}
-        write_text(metrics_file, json.dumps(metrics, indent=2) + "\n")
-        replace(TrainedCameras.read(folder.cameras), seen=seen).write(folder.cameras)
-    return metrics
-
-
 def _run(request: Request, scene: Scene) -> None:
     is_field = request.config.method == "nerf"
     (FieldRun(request, scene=scene) if is_field else Run(request, Placer(), scene)).execute()
-
-
-def _cells(scene: Scene, blocks: str) -> Cells:
-    photos = len(scene.views)
-    count = math.ceil(photos / _PHOTOS_PER_BLOCK) if blocks == "auto" else int(blocks)
-    if count > (most := max(1, photos // _FEWEST_PHOTOS_PER_BLOCK)):
-        cause = f"is too many for {photos} photos"
-        raise InputError(f"--blocks {blocks}", cause, f"Choose at most {most}, or auto")
-    cameras = [view.camera for view in scene.views]
-    cells = Cells.clustered(Ground.of(scene), cameras, count)
-    # Cameras that circle one spot give centres so near that a cell may get no photo.
-    while not all(groups := members(cells, scene.views)):
-        cells = Cells(cells.ground, cells.centres[[bool(group) for group in groups]])
-    if len(cells) < count:
-        log.warning(f"The photos look at too few places for {count} blocks, so there are fewer.")
-    return cells
 
 
 def _check_folder(request: Request) -> None:
@@ -231,7 +204,7 @@ def _check_folder(request: Request) -> None:
     if not (request.resume and is_unfinished and not request.overwrite):
         folder.check_free(request.resume, request.overwrite)
     if request.resume and folder.config.is_file():
-        check_alike(request.config, folder)
+        _check_alike(request.config, folder)
 
 
 def _is_finished(folder: RunFolder, views: Sequence[View]) -> bool:
@@ -241,7 +214,3 @@ def _is_finished(folder: RunFolder, views: Sequence[View]) -> bool:
         remedy = "Resume with the same photos and --blocks, or start again with --overwrite"
         raise InputError(folder.path, "was trained on other photos than it would be now", remedy)
     return True
-
-
-def _metrics(run: RunFolder) -> dict[str, Any]:
-    return dict(json.loads(run.metrics.read_bytes()))

@@ -1,37 +1,43 @@
-"""--update: new photos retrain the blocks that they touch, beside the old ones, which then go."""
+"""--update: placing new photos in a blocked model, and masking the old ones that they replace."""
 
 from __future__ import annotations
 
 import shutil
-import time
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from scipy.spatial import KDTree
+from torch import Tensor
+from torch.nn.functional import interpolate
 
-from splatkit.blocks.manifest import Manifest, Update, folder_name, is_block_folder
+from splatkit.blocks.manifest import Manifest, Update
 from splatkit.blocks.model import BlockedModel
-from splatkit.blocks.survey import retrained, updated
-from splatkit.blocks.training import Crew, check_alike, check_supported, publish
+from splatkit.blocks.partition import Cells, Ground, members
+from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
-from splatkit.products.poses import world_cameras
-from splatkit.scenes import Scene, load_scene
+from splatkit.core.photo import Photo
+from splatkit.offload.directory import Frustum
+from splatkit.scenes import Scene, View, load_scene
 from splatkit.scenes.finder import fingerprint
-from splatkit.scenes.identity import content_digest, seen_in
+from splatkit.scenes.identity import content_digest, recognised, seen_in
 from splatkit.scenes.layouts import read_posed
 from splatkit.scenes.options import SceneOptions
+from splatkit.scenes.poses import with_refined_poses
+from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.sfm.photos import find_photos
 from splatkit.scenes.sfm.registering import Anchors, write_placed
-from splatkit.training.config_file import read_stored_config, with_changes
-from splatkit.training.held_out import seen_by
+from splatkit.training.config_file import with_changes
 from splatkit.training.request import Request
-from splatkit.training.run import Result
 from splatkit.training.run_folder import RunFolder
-from splatkit.training.trained_cameras import TrainedCameras
 
+# Ground that this many newer photos show is theirs alone. One photo gives it no depth.
+_NEWER_PHOTOS = 2
+_MASK_SIDE = 48
 _CHECKED_PHOTOS = 3
 # Of the usual distance to the ground. Poses that are off by more are in other coordinates.
 _LARGEST_GAP = 0.1
@@ -39,74 +45,102 @@ _LARGEST_GAP = 0.1
 _LARGEST_EXTENSION = 3.0
 
 
-def update_blocks(request: Request, crew: Crew) -> Result:
-    began, config, folder, team = time.perf_counter(), request.config, request.folder, crew.team
-    check_supported(config)
-    with ExitStack() as stack:
+@dataclass(frozen=True, eq=False)
+class OutdatedView(View):
+    """`current` is a small uint8 mask of the part that no newer photos replace."""
 
-        def open_model() -> Manifest:
-            stack.enter_context(folder.locked())
-            return Manifest.read(folder.path)
+    current: Tensor = field(kw_only=True)
 
-        old, stored = team.lead(open_model), read_stored_config(folder.config)
-        team.lead(lambda: check_alike(config, folder))
-        scene = load_scene(Path(stored.scene), stored.capture, hold_out=stored.eval)
-        TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
-        number, scene = len(old.updates) + 1, with_updates(scene, folder, stored.eval)
-        seen = team.lead(lambda: seen_by(folder.path, scene))
-        update = team.lead(lambda: _placed(request, old, scene, number, crew))
-        scene = _with_update(scene, folder, old, update, number, config.eval)
-        scene = scene.downscaled(config.downscale or 1)
-        views, test_views = scene.split(config.eval)
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.camera.width * self.camera.height * (not self.source.has_mask)
 
-        folders, blocks = list(old.folders), {}
-        prefixes = [f"{_prefix(each)}/" for each in range(1, number + 1)]
-        for block, group in retrained(old.cells, views, prefixes).items():
-            folders[block] = folder_name(block, number)
-            blocks[folder.blocks / folders[block]] = group
-        log.info(f"The new photos touch {len(blocks)} of {len(folders)} blocks.")
-        crew.train(
-            request, scene, old.cells, blocks, "run the same command again; the model is as it was"
-        )
-        new = replace(old, folders=tuple(folders), updates=(*old.updates, update))
-
-        def finish() -> dict[str, object]:
-            metrics = publish(
-                new, folder, scene, test_views, seen | seen_in(views), crew.device, began
-            )
-            _remove_unlisted(folder, new)
-            return metrics
-
-        return Result(team.lead(finish), folder.path, rank=team.rank)
+    def read(self) -> Photo:
+        photo = super().read()
+        current = interpolate(self.current[None, None], photo.rgb.shape[:2])[0, 0]
+        return replace(photo, mask=current if photo.mask is None else photo.mask.minimum(current))
 
 
 def with_updates(scene: Scene, folder: RunFolder, holds_out: bool) -> Scene:
     """A model's first capture, with all the photos that were added to it."""
     manifest = Manifest.read(folder.path)
-    for number, update in enumerate(manifest.updates, 1):
-        scene = _with_update(scene, folder, manifest, update, number, holds_out)
+    for number in range(1, len(manifest.updates) + 1):
+        scene = with_update(scene, folder, manifest, number, holds_out)
     return scene
 
 
-def _with_update(
-    scene: Scene,
-    folder: RunFolder,
-    manifest: Manifest,
-    update: Update,
-    number: int,
-    holds_out: bool,
+def with_update(
+    scene: Scene, folder: RunFolder, manifest: Manifest, number: int, holds_out: bool
 ) -> Scene:
+    update = manifest.updates[number - 1]
     options = with_changes(SceneOptions(), update.options)
     newer = load_scene(folder.path / update.capture, options, hold_out=holds_out)
-    if holds_out:
-        newer.split(holds_out)  # It refuses a capture that would have no photo left.
-    return updated(scene, newer, manifest.cells.ground, _prefix(number), holds_out)
+    newer.split(holds_out)  # It refuses a capture that would have no photo left.
+    return _joined(scene, newer, manifest.cells.ground, _prefix(number), holds_out)
 
 
-def _placed(request: Request, manifest: Manifest, scene: Scene, number: int, crew: Crew) -> Update:
+def _joined(scene: Scene, newer: Scene, ground: Ground, prefix: str, holds_out: bool) -> Scene:
+    """`scene` with the photos and points of `newer`, which win where both show the ground."""
+    shift = np.subtract(newer.offset, scene.offset)
+    capture = 1 + max(view.capture for view in scene.views)
+    added = [
+        replace(
+            view,
+            name=f"{prefix}/{view.name}",
+            camera=view.camera.with_origin(-shift),
+            capture=capture,
+        )
+        for view in newer.views
+    ]
+    frusta = [Frustum(view.camera) for view in added if view.split == "train" or not holds_out]
+    # A test photo that comes again is scored once, and not its margins a second time.
+    tests = scene.split(holds_out)[1]
+    again = set(recognised(tests, seen_in(newer.views), scene.views) if tests else ())
+    views = [_masked(view, ground, frusta) for view in scene.views if view not in again]
+    return replace(
+        scene,
+        views=[view for view in views if view is not None] + added,
+        points=torch.cat([scene.points, (newer.points + torch.from_numpy(shift)).float()]),
+        colors=torch.cat([scene.colors, newer.colors]),
+        cloud=None,
+    )
+
+
+def retrained(cells: Cells, views: Sequence[View], number: int) -> dict[int, list[View]]:
+    """The blocks that update `number`, the last, touches, and their views."""
+    updates = tuple(f"{_prefix(each)}/" for each in range(1, number + 1))
+    added = [
+        (view, cells.needed_by(view.camera)) for view in views if view.name.startswith(updates)
+    ]
+    found = {}
+    for block, group in enumerate(members(cells, views)):
+        if any(view.name.startswith(updates[-1]) for view in group):
+            # However little of the block an added photo shows, older ones are masked there.
+            names = {view.name for view in group}
+            edge = [view for view, shown in added if block in shown and view.name not in names]
+            found[block] = group + edge
+    return found
+
+
+def _masked(view: View, ground: Ground, newer: Sequence[Frustum]) -> View | None:
+    """None where nothing of the view is current."""
+    camera: Camera = view.camera
+    points = ground.points(ground.looked_at(camera, _MASK_SIDE, _MASK_SIDE))
+    is_current = sum(frustum.holds(points) for frustum in newer) < min(_NEWER_PHOTOS, len(newer))
+    if np.all(is_current):
+        return view
+    current = 255 * torch.from_numpy(np.reshape(is_current, (_MASK_SIDE, _MASK_SIDE))).byte()
+    current = current.minimum(view.current) if isinstance(view, OutdatedView) else current
+    fields: dict[str, Any] = vars(view) | {"current": current}
+    return OutdatedView(**fields) if current.any() else None
+
+
+def place_photos(
+    request: Request, manifest: Manifest, scene: Scene, device: torch.device
+) -> Update:
     """The new photos as a capture in the model's coordinates."""
     config, folder = request.config, request.folder
-    path, work = Path(config.scene), folder.blocks / _prefix(number)
+    path, work = Path(config.scene), folder.blocks / _prefix(len(manifest.updates) + 1)
     if not path.exists():
         raise InputError(path, "does not exist", "Check the path")
     is_posed = read_posed(path, config.capture) is not None
@@ -123,10 +157,11 @@ def _placed(request: Request, manifest: Manifest, scene: Scene, number: int, cre
     by_size = ascii([(str(photo), photo.stat().st_size) for photo in photos]) + "\n"
     if not (listing.is_file() and listing.read_text() in (described, by_size)):
         # What is left of an update with other photos, which never finished.
-        _remove_unlisted(folder, manifest)
+        manifest.remove_unlisted(folder)
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
-        model = BlockedModel(folder.path, crew.device, manifest)
+        model = BlockedModel(folder.path, device, manifest)
+        scene = with_refined_poses(scene, folder.path)
         with Anchors(scene, lambda camera: model.draw(camera, depth="surface").depth) as anchors:
             if not (posed and _shares_the_frame(posed, scene, anchors, manifest)):
                 write_placed(path, photos, anchors.place(photos), transforms)
@@ -167,12 +202,6 @@ def _looks_at_the_site(posed: Scene, scene: Scene, manifest: Manifest) -> bool:
     )
     is_near = KDTree(old).query(new)[0].min() < _LARGEST_EXTENSION * ground.distance
     return bool(is_near and np.median(heights) > ground.low)
-
-
-def _remove_unlisted(folder: RunFolder, manifest: Manifest) -> None:
-    for path in folder.blocks.iterdir():
-        if is_block_folder(path) and path.name not in manifest.folders:
-            shutil.rmtree(path, ignore_errors=True)
 
 
 def _prefix(number: int) -> str:

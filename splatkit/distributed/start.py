@@ -14,8 +14,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from splatkit.blocks.start import run_blocks
-from splatkit.blocks.training import check_supported
+from splatkit.blocks.training import check_supported, run_blocks
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.distributed.cluster import JOIN_SECONDS, Seat, meet, own_address

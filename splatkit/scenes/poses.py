@@ -22,7 +22,7 @@ def with_refined_poses(scene: Scene, model: Path) -> Scene:
     """The scene as the run of `model` last had it, if that refined its poses."""
     if (path := _run_file(model, "poses.json")) is None:
         return scene
-    refined, views, changes = _read_poses(path), [], []
+    refined, views, changes = read_poses(path), [], []
     for view in scene.views:
         camera = view.camera
         if view.name in refined:
@@ -52,7 +52,7 @@ def _run_file(model: Path, name: str) -> Path | None:
     return path if path.is_file() else None
 
 
-def _read_poses(path: Path) -> dict[str, np.ndarray]:
+def read_poses(path: Path) -> dict[str, np.ndarray]:
     record = read_json(path)
     with reading(path):
         if record["version"] != _VERSION:

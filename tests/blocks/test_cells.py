@@ -7,10 +7,9 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from splatkit.blocks.blending import blended
-from splatkit.blocks.cells import Cells
-from splatkit.blocks.ground import Ground, rays
-from splatkit.blocks.survey import retrained
+from splatkit.blocks.model import blended
+from splatkit.blocks.partition import Cells, Ground, rays
+from splatkit.blocks.updating import retrained
 from splatkit.core.camera import Camera
 from splatkit.core.images import Rendering
 
@@ -59,10 +58,11 @@ def test_clusters_overlap_and_leave_no_photo_out():
 
 def test_a_retrained_block_gets_every_added_photo_that_masks_its_old_ones():
     cells = Cells(GROUND, np.array([[-10.0, 0], [10.0, 0]]))
-    places = {"old": 9, "old-edge": -4.2, "1/edge": -4.2, "1/away": -30, "2/edge": -4.2, "2/in": 5}
+    added = {"1/edge": -4.2, "1/away": -30, "2/edge": -4.2, "2/in": 5}
+    places = {"old": 9, "old-edge": -4.2} | {f"update-{name}": x for name, x in added.items()}
     views = [SimpleNamespace(name=name, camera=looking(x, 0)) for name, x in places.items()]
-    assert list(retrained(cells, views[:-1], ["1/", "2/"])) == [0]
-    names = {view.name for view in retrained(cells, views, ["1/", "2/"])[1]}
+    assert list(retrained(cells, views[:-1], 2)) == [0]
+    names = {view.name.removeprefix("update-") for view in retrained(cells, views, 2)[1]}
     assert names == {"old", "1/edge", "2/edge", "2/in"}
 
 

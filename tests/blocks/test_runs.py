@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import splatkit
-from splatkit.blocks import training
+from splatkit.blocks import merging, training
 from splatkit.blocks.manifest import Manifest
 from splatkit.blocks.model import BlockedModel
 from splatkit.cli.main import main
@@ -170,7 +170,7 @@ def test_an_update_changes_its_blocks_alone_and_all_at_once(copied, reddened, ci
     near, far = redness(cameras[16]), redness(cameras[-1])
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="as it was"):
         patch.setattr(
-            training, "write_ply_parts", lambda *_: (_ for _ in ()).throw(Interrupted("as it was"))
+            merging, "write_ply_parts", lambda *_: (_ for _ in ()).throw(Interrupted("as it was"))
         )
         splatkit.train(reddened, update=copied, steps=200)
     assert files(copied).items() >= before.items()
@@ -285,7 +285,7 @@ def test_overwriting_leaves_no_block_behind(copied, city):
     [
         (["--blocks=0"], "or auto"),
         (["--blocks=40"], "too many for 81 photos"),
-        (["--blocks=2", "--method=elastic"], "--method elastic"),
+        (["--blocks=2", "--method=reflective"], "its own environment"),
         (["--blocks=2", "--offload=store"], "--offload"),
         (["--blocks=2", "--viewer", "--port=0"], "--viewer"),
         (["--update=nowhere"], "not a finished run of --blocks"),
