@@ -35,7 +35,7 @@ _LEAST_SHARE = 0.12
 _GRID = 12
 _NEIGHBOURS = 12
 _STARTS = 8
-# Of the distance between neighbouring centres: how far a block's content counts beyond its cell.
+# Of a cell's width: how far a block's content counts beyond its cell.
 _MARGIN = 0.1
 # Outer cells have no end. This many times the survey's size stands for that.
 _FAR = 100
@@ -187,9 +187,8 @@ class Cells:
         ranks = list(range(1, min(_NEIGHBOURS + 1, len(centres)) + 1))
         gaps, nearest = map(np.asarray, self._tree.query(centres, ranks))
         self._neighbours = nearest[:, 1:]
-        self.margin = (
-            _MARGIN * float(np.median(gaps[:, 1])) if len(centres) > 1 else ground.distance
-        )
+        self.width = float(np.median(gaps[:, 1])) if len(centres) > 1 else ground.distance / _MARGIN
+        self.margin = _MARGIN * self.width
 
     @classmethod
     def clustered(cls, ground: Ground, cameras: Sequence[Camera], count: int) -> Cells:

@@ -39,7 +39,8 @@ from splatkit.training.team import Team
 from splatkit.training.trained_cameras import TrainedCameras
 from splatkit.training.watching import Watcher
 
-_LARGEST_SCALE = 3.0  # In margins.
+# Of a cell's width, or of the distance to the ground: narrower cells share most of their photos.
+_LARGEST_SCALE = 0.3
 _METHODS = ("splats", "elastic", "surface", "nerf")
 _UNMERGEABLE = {
     "dynamic": "its Gaussians move from one block's cell to another's",
@@ -152,7 +153,7 @@ def _train_each(
     config, was_stopped = request.config, False
     own = replace(config, blocks="", update="", ranks=1, eval=False, device=str(device))
     own = replace(own, time_limit=config.time_limit / math.ceil(len(photos) / team.size))
-    largest = _LARGEST_SCALE * manifest.cells.margin
+    largest = _LARGEST_SCALE * max(manifest.cells.width, manifest.cells.ground.distance)
     method = None if config.method == "nerf" else _with_scales_up_to(largest, config.method)
     request = replace(request, config=own, method=method, resume=True, overwrite=False)
     try:

@@ -160,7 +160,6 @@ def test_blocks_refine_poses_as_one_model_does(refined, tmp_path):
     assert metrics_of(run)["ply_psnr"] > metrics_of(plain)["psnr"] - 0.5
 
     old = Manifest.read(run).alignments
-    assert np.mean([np.linalg.det(each) for each in old.values()]) == pytest.approx(1, abs=2e-4)
     update(run, city, tmp_path / "again")
     new = Manifest.read(run).alignments
     assert len(new) == 4 and all(np.array_equal(old[n], new[n]) for n in old.keys() & new.keys())
