@@ -112,27 +112,31 @@ struct Exchange {
 MATH void sum_strip(const Exchange& exchange, const StagedSplat& splat, int member, int strip,
                     float* moments, float* channels) {
   const LocalFootprint<float>& f = splat.footprint;
-  float4 terms[CELL_WIDTH];
-  UNROLL
-  for (int x = 0; x < CELL_WIDTH; ++x) terms[x] = exchange.terms[member][strip][x];
+  float s[2], t[2], row_w[2] = {}, row_ws[2] = {};
   UNROLL
   for (int p = 0; p < 2; ++p) {
-    const float y = strip + p * STRIPS + 0.5f, t = f.t_per_y * y + f.t_at_origin;
-    const float s_at_left = f.s_per_y * y + f.s_at_origin;
-    float row_w = -0.f, row_ws = -0.f;
+    const float y = strip + p * CELL_HEIGHT + 0.5f;
+    s[p] = f.s_per_y * y + (f.s_per_x * 0.5f + f.s_at_origin), t[p] = f.t_per_y * y + f.t_at_origin;
+  }
+#pragma unroll 4  // all eight would load more than the registers hold
+  for (int x = 0; x < CELL_WIDTH; ++x) {
+    const float4 terms = exchange.terms[member][strip][x];
     UNROLL
-    for (int x = 0; x < CELL_WIDTH; ++x) {
-      const float w = p ? terms[x].z : terms[x].x, weight = p ? terms[x].w : terms[x].y;
-      const float s = f.s_per_x * (x + 0.5f) + s_at_left, ws = w * s;
-      row_w += w, row_ws += ws, moments[W_SS] += ws * s;
+    for (int p = 0; p < 2; ++p) {
+      const float w = p ? terms.z : terms.x, weight = p ? terms.w : terms.y, ws = w * s[p];
+      row_w[p] += w, row_ws[p] += ws, moments[W_SS] += ws * s[p];
       moments[W_ABSOLUTE_X] += fabsf(ws);
-      moments[W_ABSOLUTE_Y] += fabsf(w) * fabsf(f.s_per_y * s + f.t_per_y * t);
+      moments[W_ABSOLUTE_Y] += fabsf(w) * fabsf(f.s_per_y * s[p] + f.t_per_y * t[p]);
       const float4 g = exchange.gradients[p][x][strip];
       channels[0] += weight * g.x, channels[1] += weight * g.y;
       channels[2] += weight * g.z, channels[3] += weight * g.w;
+      s[p] += f.s_per_x;
     }
-    moments[W] += row_w, moments[W_S] += row_ws;
-    moments[W_T] += row_w * t, moments[W_ST] += row_ws * t, moments[W_TT] += row_w * t * t;
+  }
+  UNROLL
+  for (int p = 0; p < 2; ++p) {
+    moments[W] += row_w[p], moments[W_S] += row_ws[p], moments[W_T] += row_w[p] * t[p];
+    moments[W_ST] += row_ws[p] * t[p], moments[W_TT] += row_w[p] * t[p] * t[p];
   }
 }
 

@@ -56,8 +56,8 @@ BUDGETS = {
     catalogue.MEASURE_LOSS: Budget(40, 850, (70, 65), barriers=3),
     catalogue.DIFFERENTIATE_LOSS: Budget(40, 700, (57,), barriers=2),
     catalogue.clear_gradients(3, False, True): Budget(24, 105),
-    catalogue.blend_backward(3, False, False): Budget(120, 1240, (335, 257, 205, 62), shuffles=8),
-    catalogue.blend_backward(3, False, True): Budget(104, 1300, (396, 257, 205, 62), shuffles=9),
+    catalogue.blend_backward(3, False, False): Budget(88, 1180, (257, 190, 185, 90), shuffles=8),
+    catalogue.blend_backward(3, False, True): Budget(88, 1220, (257, 200, 200, 117), shuffles=9),
     catalogue.update(3): Budget(104, 2900, (345,)),
     catalogue.PLAY: Budget(56, 595, (138, 128, 81)),
 }
