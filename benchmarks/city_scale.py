@@ -25,15 +25,15 @@ import tyro
 from PIL import Image
 
 import splatkit
+from splatkit.api.inputs import open_viewable, scene_for
 from splatkit.blocks.manifest import Manifest, folder_name
 from splatkit.blocks.model import BlockedModel
 from splatkit.blocks.partition import Cells, rays
-from splatkit.cli.inputs import open_drawable, scene_for
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import write_png
 from splatkit.kernels.backend import choose_device
-from splatkit.products.poses import world_cameras
-from splatkit.scenes import SceneOptions
+from splatkit.methods.drawing import renderer_for
+from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.synth import generate_scene
 from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.evaluation import evaluate, world_camera
@@ -116,7 +116,7 @@ def blocks(
         scores = f"{metrics['psnr']:.2f} | {near:.2f} | {far:.2f}"
         print(f"| {name} | {metrics['seconds']:.0f} | {scores} |")
     if method == "splats":
-        photos = scene_for(run, None, None, SceneOptions(), [])
+        photos = scene_for(run, None)
         model = splatkit.load(run / "model.safetensors").to(choose_device())
         merged = evaluate(model, photos, photos.split(True)[1], perceptual=False)
         print(f"The blocks merged into one model: {merged['psnr']:.2f} dB")
@@ -125,13 +125,13 @@ def blocks(
 def border_scores(run: Path, blocked: BlockedModel) -> tuple[float, float]:
     """PSNR of the held-out pixels whose ground lies within the margin of a border, and the rest."""
     model, cells, errors, nears, pictures = (
-        open_drawable(run, "auto"),
+        renderer_for(open_viewable(run, "auto")),
         blocked.manifest.cells,
         [],
         [],
         [],
     )
-    scene = scene_for(run, None, None, SceneOptions(), [])
+    scene = scene_for(run, None)
     for view in scene.split(True)[1]:
         camera, photo = view.camera, view.read()
         drawn = model.draw(world_camera(scene, view)).as_bytes()
@@ -177,7 +177,7 @@ def larger(work: Path, run: Path, /) -> None:
 
 
 def view_costs(folder: Path, run: Path) -> dict[str, float]:
-    scene, device = scene_for(run, None, None, SceneOptions(), []), choose_device()
+    scene, device = scene_for(run, None), choose_device()
     model, times = BlockedModel(folder, device), []
     for view in scene.split(True)[1]:
         model.draw(camera := world_camera(scene, view))
@@ -198,7 +198,7 @@ def update(work: Path, run: Path, /) -> None:
     """A patch of ground in the first block is painted blue, in copies of its photos."""
     model = BlockedModel(run, choose_device())
     cells, photos, copy = model.manifest.cells, work / "new photos", work / "updated"
-    scene = scene_for(run, None, 1, SceneOptions(), [])
+    scene = scene_for(run, None, 1)
     away = cells.centres[0] + 0.3 * (cells.centres[0] - cells.centres.mean(0))
     for folder in (photos, copy):
         shutil.rmtree(folder, ignore_errors=True)

@@ -27,10 +27,10 @@ import torch
 from PIL import Image
 
 import splatkit
+from splatkit.exporting.paths import at_size
 from splatkit.launch import start_run
 from splatkit.methods.dynamic.method import GROWTH_END
 from splatkit.methods.dynamic.settings import DynamicSettings
-from splatkit.products.paths import at_size
 from splatkit.scenes import Scene, load_scene
 from splatkit.training.config import Config
 from splatkit.training.config_file import read_config

@@ -24,8 +24,8 @@ import torch
 
 import splatkit
 from splatkit.compress.pruning import prune
-from splatkit.compress.views import evenly
 from splatkit.core import elastic
+from splatkit.exporting.views import evenly
 from splatkit.scenes import load_scene
 from splatkit.training.evaluation import evaluate, world_camera
 

@@ -11,6 +11,7 @@ from splatkit.core.lazy import lazy_attribute
 
 if TYPE_CHECKING:
     from splatkit.api import load, render, save, trace, train
+    from splatkit.api.exports import export, export_frames, export_mesh
     from splatkit.api.inputs import load_scene
     from splatkit.api.scoring import Scores, evaluate
     from splatkit.core.camera import Camera
@@ -36,6 +37,9 @@ __all__ = [
     "Scores",
     "View",
     "evaluate",
+    "export",
+    "export_frames",
+    "export_mesh",
     "load",
     "load_scene",
     "make_scene",
@@ -50,6 +54,7 @@ _HOMES = dict.fromkeys(__all__, "splatkit.api") | {
     "Scores": "splatkit.api.scoring",
     "View": "splatkit.scenes",
     "evaluate": "splatkit.api.scoring",
+    **dict.fromkeys(("export", "export_frames", "export_mesh"), "splatkit.api.exports"),
     "load_scene": "splatkit.api.inputs",
     "make_scene": "splatkit.scenes.own_views",
 }

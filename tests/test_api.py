@@ -1,14 +1,17 @@
 """From photos to scores through the public names alone."""
 
+import json
 import pickle
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import splatkit
 from splatkit import InputError
+from splatkit.cli.main import main
 from tests.scene_fixtures import metrics_of
 
 
@@ -99,6 +102,12 @@ def test_own_views_without_points_are_seeded_where_the_cameras_look(scene):
 
 
 MISTAKES = {
+    "model: is of type list": lambda s, m: splatkit.export([m], "a.ply"),
+    "out: is of type Scene": lambda s, m: splatkit.export(m, s),
+    "Use size if": lambda s, m: splatkit.export(m, "a.skz", sise="1MB"),
+    "crop: is 3": lambda s, m: splatkit.export(m, "a.ply", crop=3),
+    "map.heights: is 'no'": lambda s, m: splatkit.export(m, "a.tif", map={"heights": "no"}),
+    "--scene: is missing": lambda s, m: splatkit.export_frames(m, "a.mp4", path="cameras"),
     "is of type Scene": lambda s, m: splatkit.evaluate(s, m),
     "scene: is of type list": lambda s, m: splatkit.evaluate(m, s.test),
     "path: is of type Scene": lambda s, m: splatkit.load_scene(s),
@@ -122,3 +131,25 @@ def test_a_mistake_gets_one_short_error(scene, model, message):
     with pytest.raises(InputError, match=message) as caught:
         MISTAKES[message](scene, model)
     assert len(str(caught.value)) < 200
+
+
+def test_export_writes_and_reports_what_the_command_does(tiny_run, scene, model, tmp_path, capsys):
+    flags = ["--keep", "0.5", "--rotate", "0", "0", "90", "--sh-degree", "1", "--json"]
+    assert main(["export", str(tiny_run), str(tmp_path / "command.spz"), *flags]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    options = {"keep": 0.5, "rotate": [0, 0, 90], "sh_degree": 1}
+    by_path = splatkit.export(tiny_run, tmp_path / "path.spz", **options)
+    in_memory = splatkit.export(model, tmp_path / "memory.spz", scene=scene, **options)
+    assert len({path.read_bytes() for path in tmp_path.glob("*.spz")}) == 1
+    assert by_path.keys() == printed.keys() and by_path["gaussians"] == round(len(model) / 2)
+    assert by_path["psnr"] == in_memory["psnr"] == printed["psnr"] < printed["psnr_before"]
+
+
+def test_own_views_export_as_cameras_and_as_pictures(scene, model, tmp_path):
+    own = splatkit.make_scene({"a.png": pairs(scene.train)[0]}, scene.test, points=scene.points)
+    assert splatkit.export(own, tmp_path / "own.colmap")["images"] == 4
+    again = splatkit.load_scene(tmp_path / "own.colmap")
+    assert {view.name: view for view in again.train}["a.png"].image.equal(scene.train[0].image)
+    assert splatkit.export_frames(model, tmp_path / "drawn", scene=own)["frames"] == 4
+    drawn = torch.tensor(np.array(Image.open(tmp_path / "drawn/a.png")))
+    assert drawn.equal(splatkit.render(model, own.train[0].camera).as_bytes())

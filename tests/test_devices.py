@@ -11,16 +11,15 @@ import tifffile
 import torch
 
 import splatkit
-from splatkit.cli.inputs import open_drawable
+from splatkit.api.inputs import open_viewable
 from splatkit.cli.main import main
 from splatkit.kernels.backend import backend_for
+from splatkit.methods.drawing import renderer_for
 from splatkit.raster.checks import sample_camera, sample_model
 from splatkit.raster.structs import blend_arguments
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.checks import step_errors
-from splatkit.viewer.drawn import DrawableSubject
 from splatkit.viewer.pictures import draw
-from splatkit.viewer.subject import SplatSubject
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.pretend_gpu import GPU, pretend_gpu
 from tests.scene_fixtures import metrics_of
@@ -180,12 +179,9 @@ def test_an_output_is_the_cpus(trained, tmp_path, capsys, name, words):
 @pytest.mark.parametrize("name", ["dynamic", "reflective", "paged", "nerf"])
 def test_the_server_view_is_the_cpus(trained, name):
     def pictures(device):
-        if name in ("paged", "nerf"):
-            subject = DrawableSubject(functools.cache(lambda: open_drawable(folder, device)))
-        else:
-            subject = SplatSubject(functools.cache(lambda: splatkit.load(folder, device)))
-        camera = subject.framing([]).camera(0.3, 16, 12)
-        return [vars(draw(subject, camera, layer)) for layer in ("Colour", *subject.extra_views)]
+        renderer = renderer_for(open_viewable(folder, device))
+        camera, layers = renderer.framing([]).camera(0.3, 16, 12), renderer.extra_views()
+        return [vars(draw(renderer, camera, layer)) for layer in ("Colour", *layers)]
 
     folder = trained(name)
     with pretend_gpu():

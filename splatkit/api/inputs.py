@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from splatkit.api import PathLike
 from splatkit.blocks.model import BlockedModel, open_blocked
 from splatkit.blocks.updating import with_updates
 from splatkit.compress.pruning import prune, say_pruned
-from splatkit.compress.subject import Subject
 from splatkit.core import elastic
 from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.keep import Keep
+from splatkit.exporting.edits import EditedModel
 from splatkit.fields.fitted import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_any, read_model
@@ -54,6 +55,21 @@ def load_scene(
     scene.split(config.eval)  # Refuses a split that leaves nothing to train on.
     views = scene.views if config.eval else [replace(view, split="train") for view in scene.views]
     return replace(scene, views=views, settings={name: getattr(config, name) for name in given})
+
+
+@contextmanager
+def opened(
+    model: Viewable | PathLike, device: str | torch.device
+) -> Iterator[tuple[Viewable, Path | None]]:
+    """A model that is given or named, and its file or run folder where that is known."""
+    if not isinstance(model, str | os.PathLike):
+        if not isinstance(model, Viewable):
+            raise wrong_type("model", model, "Pass a model from splatkit.train or load, or a path")
+        yield model, model.folder if isinstance(model, BlockedModel) else None
+        return
+    found = open_viewable(Path(model), device)
+    with closing(found) if isinstance(found, PagedModel) else nullcontext():
+        yield found, Path(model)
 
 
 def open_viewable(path: Path, device: str | torch.device) -> Viewable:
@@ -146,4 +162,4 @@ def kept(model: Viewable, keep: float | str | None, scene: Scene | None) -> View
     if elastic.is_elastic(model):
         return elastic.subset(model, count)
     say_pruned(count, len(model))
-    return prune(model, Subject(model, model, model, scene).cameras, count)
+    return prune(model, EditedModel(model, model, model, scene).cameras, count)

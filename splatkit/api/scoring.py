@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence, Sized
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from splatkit.api import PathLike
-from splatkit.api.inputs import Settings, Viewable, kept, open_viewable, scene_for
-from splatkit.blocks.model import BlockedModel
-from splatkit.core.errors import InputError, log, wrong_type
+from splatkit.api.inputs import Settings, Viewable, kept, opened, scene_for
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Vector
 from splatkit.core.seen import Seen
 from splatkit.methods.drawing import renderer_for
-from splatkit.offload.model import PagedModel
 from splatkit.scenes import Scene
 from splatkit.training.held_out import score_held_out, seen_by
 from splatkit.training.own_render import stored_drawing
@@ -61,14 +56,7 @@ def evaluate(
     color = _color(background)
     if method and keep:
         raise InputError("--keep", "cannot go with --method", "Leave one of them out")
-    with ExitStack() as stack:
-        path = model.folder if isinstance(model, BlockedModel) else None
-        if isinstance(model, str | os.PathLike):
-            model = open_viewable(path := Path(model), device)
-            if isinstance(model, PagedModel):
-                stack.enter_context(closing(model))
-        elif not isinstance(model, Viewable):
-            raise wrong_type("model", model, "Pass a model from splatkit.train or load, or a path")
+    with opened(model, device) as (model, path):
         if method and not path:
             raise InputError("--method", "draws a run's checkpoint", "Pass the run's folder")
         own = path and stored_drawing(path, method, model.device, color)

@@ -51,7 +51,10 @@ def given_settings(parsed: Any, arguments: Sequence[str], prefix: str = "") -> d
 
 def keywords(flags: Any, arguments: Sequence[str]) -> dict[str, Any]:
     """A command's flags for its Python function. Of a run's own capture, only those given win."""
-    capture = given_settings(flags.capture, arguments, "capture.")
-    return {name: value for name, value in vars(flags).items() if name != "json"} | {
-        "capture": capture
-    }
+    found: dict[str, Any] = {}
+    for name, value in vars(flags).items():
+        if name in ("options", "budget", "edits"):  # Their flags have no prefix.
+            found |= vars(value)
+        elif name != "json":
+            found[name] = vars(value) if dataclasses.is_dataclass(value) else value
+    return found | {"capture": given_settings(flags.capture, arguments, "capture.")}

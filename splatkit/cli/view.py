@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
-from splatkit.cli.inputs import blocked_model, open_drawable, paged_model, scene_for
-from splatkit.cli.parsing import parse
+from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
 from splatkit.viewer.access import LOOPBACK
 from splatkit.viewer.ports import DEFAULT_PORT, announce, is_remote, listen, open_browser
 
 if TYPE_CHECKING:
-    from splatkit.products.drawable import Drawable
+    from splatkit.methods.drawing import Renderer
     from splatkit.scenes import Scene
 
 
@@ -45,12 +44,11 @@ class Flags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "view", arguments)
     with listen(flags.host, flags.port) as listener:
-        from splatkit.kernels.backend import choose_device, describe_device
+        from splatkit.kernels.backend import choose_device
         from splatkit.training.signals import stop_requests
-        from splatkit.viewer.drawn import show_drawable
         from splatkit.viewer.exhibits import open_exhibit
         from splatkit.viewer.modes import choose_mode
-        from splatkit.viewer.still import show
+        from splatkit.viewer.still import show, show_on_server
 
         def on_ready() -> None:
             announce(listener)
@@ -63,12 +61,12 @@ def main(arguments: Sequence[str]) -> None:
             model, facts = found
             scene = _scene(flags, arguments)
             with stop_requests() as should_stop:
-                show_drawable(
+                show_on_server(
                     listener,
                     flags.host,
                     flags.models[0],
                     model,
-                    facts=facts | {"Drawn by": describe_device(device)},
+                    facts=facts,
                     scene=scene,
                     on_ready=on_ready,
                     should_stop=should_stop,
@@ -92,43 +90,50 @@ def main(arguments: Sequence[str]) -> None:
             )
 
 
-def _server_only(flags: Flags) -> tuple[Drawable, dict[str, str]] | None:
+def _server_only(flags: Flags) -> tuple[Renderer, dict[str, str]] | None:
     """A model that the browser's page cannot draw, and what to say of it."""
+    from splatkit.api.inputs import open_unloaded, open_viewable
+    from splatkit.blocks.model import BlockedModel
     from splatkit.formats.dispatch import is_field
+    from splatkit.kernels.backend import choose_device
+    from splatkit.methods.drawing import renderer_for
 
     is_alone = flags.mode != "browser" and len(flags.models) == 1
+    alone = "so only the server can draw it, and only alone"
     for path in flags.models:
         if is_field(path):
             if not is_alone:
-                cause = "is a neural field, so only the server can draw it, and only alone"
-                raise InputError(path, cause, "View it so, or train splats with it as --init")
-            model = open_drawable(path, flags.device)
+                remedy = "View it so, or train splats with it as --init"
+                raise InputError(path, f"is a neural field, {alone}", remedy)
+            renderer = renderer_for(open_viewable(path, flags.device))
             log.info("Drawing on the server, since the model is a radiance field.")
-            return model, {}
-        blocked = blocked_model(path, flags.device)
-        if blocked and (is_alone or not blocked.is_splats):
+            return renderer, {}
+        model = open_unloaded(path, choose_device(flags.device))
+        if isinstance(model, BlockedModel):
+            if is_alone:
+                log.info("Drawing on the server, which loads the blocks that are in view.")
+                return model, {"Blocks": str(len(model.manifest.folders))}
+            if not model.is_splats:
+                raise InputError(path, f"is a field in blocks, {alone}", "View it so")
+        elif model is not None:
             if not is_alone:
-                cause = "is a field in blocks, so only the server can draw it, and only alone"
-                raise InputError(path, cause, "View it so")
-            log.info("Drawing on the server, which loads the blocks that are in view.")
-            return blocked, {"Blocks": str(len(blocked.manifest.folders))}
-        if (paged := paged_model(path, flags.device)) is not None:
-            if not is_alone:
-                paged.close()
-                cause = "is paged from a disk, so only the server can draw it, and only alone"
-                raise InputError(path, cause, "View it so, or export a part with --crop or --keep")
+                model.close()
+                remedy = "View it so, or export a part with --crop or --keep"
+                raise InputError(path, f"is paged from a disk, {alone}", remedy)
             log.info("Drawing on the server, since the model is paged from its store.")
-            return paged, {"Gaussians": f"{len(paged):,}"}
+            return model, {"Gaussians": f"{len(model):,}"}
     return None
 
 
 def _scene(flags: Flags, arguments: Sequence[str]) -> Scene | None:
     """A run is often copied without its photos, and can be looked at all the same."""
+    from splatkit.api.inputs import scene_for
+
     run = next((path for path in flags.models if (path / "config.toml").is_file()), None)
     if flags.scene is None and run is None:
         return None
     try:
-        return scene_for(run or flags.scene or Path(), flags.scene, 1, flags.capture, arguments)
+        return scene_for(run, flags.scene, 1, given_settings(flags.capture, arguments, "capture."))
     except InputError as error:
         if flags.scene is not None:
             raise

@@ -68,6 +68,10 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
+def is_same_file(first: Path, second: Path) -> bool:
+    return first.exists() and second.exists() and first.samefile(second)
+
+
 def remove_partial_files(folder: Path, idle_seconds: float = 0) -> None:
     """Delete what killed writers left. Those of other hosts must have lain for `idle_seconds`."""
     writers: dict[tuple[str, str], list[Path]] = {}

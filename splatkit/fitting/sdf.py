@@ -15,9 +15,8 @@ from splatkit.fields.fitted import Domain, FittedField
 from splatkit.fitting.pictures import lattice, traced_surface
 from splatkit.fitting.polygons import read_polygons
 from splatkit.fitting.target import Advice, integers
+from splatkit.formats.mesh import Mesh, mesh_writer, open3d
 from splatkit.formats.reading import reading
-from splatkit.products.mesh import Mesh, open3d
-from splatkit.products.mesh_files import mesh_writer
 
 _SUFFIXES = (".ply", ".obj", ".stl", ".off", ".glb", ".gltf")
 _MARGIN = 1.1

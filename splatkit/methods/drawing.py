@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -276,11 +275,3 @@ def _can_play(model: object) -> bool:
     if not isinstance(model, Gaussians) or clip.FEATURES in model.extras:
         return False
     return SplatRenderer.of(model).rasterize in (render_view, draw_clip)
-
-
-def painter_of(model: Gaussians) -> Any:
-    """For the viewer's `Subject`."""
-    views = list(SplatRenderer.of(model).extra_views().items())[:-2]
-    return SimpleNamespace(
-        extra_views={name: lambda _, camera, view=view: view(camera) for name, view in views}
-    )

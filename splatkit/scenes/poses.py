@@ -37,9 +37,9 @@ def with_refined_poses(scene: Scene, model: Path) -> Scene:
     return replace(scene, views=views)
 
 
-def recorded_georeference(model: Path) -> dict[str, Any] | None:
+def recorded_georeference(model: Path | None) -> dict[str, Any] | None:
     """That of the scene that the run of `model` was trained on."""
-    if (path := _run_file(model, "metrics.json")) is None:
+    if model is None or (path := _run_file(model, "metrics.json")) is None:
         return None
     with reading(path):
         return checked_georeference(read_json(path).get("georeference"))

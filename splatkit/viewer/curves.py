@@ -14,9 +14,11 @@ import viser
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.images import to_bytes
 from splatkit.core.photo import Photo
+from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene, View
-from splatkit.training.evaluation import render_bytes, world_camera
+from splatkit.training.evaluation import score_image, world_camera
 
 _MOST_POINTS = 200
 _PROBE_PHOTOS = 3
@@ -85,18 +87,15 @@ class PsnrProbe:
 
     def measure(self, model: Gaussians) -> float:
         """As `splatkit eval` would score them; NaN if there is no memory to spare for it."""
-        scores, weights = [], []
+        renderer, scores = renderer_for(model), []
         for camera, photo in self._photos:
             try:
-                image, photo = render_bytes(model, camera) / 255, photo.to(model.device)
-                errors = (image - photo.over(image.new_tensor(model.background))).square_().mean(2)
+                image = to_bytes(renderer.draw(camera).rgb) / 255
+                background = image.new_tensor(model.background)
+                scores.append(score_image(image, photo.to(model.device), background))
             except (MemoryError, RuntimeError):
                 return math.nan
-            mask = photo.mask
-            error = errors.mean() if mask is None else (errors * mask).sum() / mask.sum()
-            scores.append(-10 * math.log10(max(error.item(), 1e-10)))
-            weights.append(1.0 if mask is None else mask.float().mean().item() / 255)
-        return statistics.fmean(scores, weights)
+        return statistics.fmean([one["psnr"] for one in scores], [one["weight"] for one in scores])
 
     def close(self) -> None:
         self._reader.join()

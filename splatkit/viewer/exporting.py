@@ -12,10 +12,10 @@ import viser
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
+from splatkit.exporting.whereabouts import check_model
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import SUFFIXES, write_model
 from splatkit.methods.drawing import for_format
-from splatkit.products.whereabouts import check_model
 from splatkit.viewer.text import brief, plain
 
 Model = Gaussians | RadianceField

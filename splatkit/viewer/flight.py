@@ -13,7 +13,7 @@ import numpy as np
 
 from splatkit.core.camera import Camera
 from splatkit.core.files import write_text
-from splatkit.products.paths import through_key_frames
+from splatkit.exporting.paths import through_key_frames
 
 FPS = 30
 

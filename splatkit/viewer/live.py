@@ -12,16 +12,14 @@ import viser
 from splatkit.core.errors import InputError
 from splatkit.core.terminal import command_line
 from splatkit.fields.radiance import RadianceField
-from splatkit.products.drawable_field import DrawableField
+from splatkit.methods.drawing import renderer_for
 from splatkit.training.loop import Progress
 from splatkit.training.watching import LiveRun
 from splatkit.viewer.curves import Curve, PsnrProbe
-from splatkit.viewer.drawn import DrawableSubject
 from splatkit.viewer.exporting import Exporter, tell
 from splatkit.viewer.pacing import Budget
 from splatkit.viewer.ports import Listener, announce
 from splatkit.viewer.server_view import ServerView
-from splatkit.viewer.subject import SplatSubject
 from splatkit.viewer.web_server import WebServer
 
 # Shares of the run's time, however many tabs are open.
@@ -37,11 +35,8 @@ def watch(
     listener: Listener, bound_host: str, run: LiveRun
 ) -> Iterator[Callable[[Progress], None]]:
     """With its first two arguments bound, a `Watcher`."""
-    is_field = isinstance(run.preview(), RadianceField)
     view = ServerView(
-        DrawableSubject(lambda: DrawableField(run.preview()))
-        if is_field
-        else SplatSubject(run.preview),
+        lambda: renderer_for(run.preview()),
         name=run.home.resolve().name,
         folder=run.home,
         source=run.home,

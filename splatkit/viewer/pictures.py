@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from splatkit.core.camera import Camera
-from splatkit.viewer.subject import Subject
+from splatkit.methods.drawing import Renderer
 
 LAYERS = ("Colour", "Depth", "Alpha")
 _SOLID = 0.5
@@ -53,8 +53,8 @@ class Picture:
 
 
 @torch.no_grad()
-def draw(subject: Subject, camera: Camera, layer: str) -> Picture:
-    frame = subject.render(camera, None if layer in LAYERS else layer)
+def draw(renderer: Renderer, camera: Camera, layer: str) -> Picture:
+    frame = renderer.draw(camera) if layer in LAYERS else renderer.extra_views()[layer](camera)
     rgb, alpha = (
         plane.mul(255).nan_to_num_().clamp_(0, 255).round_().byte()
         for plane in (frame.rgb, frame.alpha)

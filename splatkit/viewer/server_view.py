@@ -13,6 +13,7 @@ import numpy as np
 import viser
 
 from splatkit.core.errors import InputError
+from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene, View
 from splatkit.training.evaluation import world_camera
 from splatkit.viewer.exporting import tell
@@ -22,7 +23,6 @@ from splatkit.viewer.key_frames import KeyFrames
 from splatkit.viewer.pacing import REST_SECONDS, Need
 from splatkit.viewer.pictures import LAYERS, draw
 from splatkit.viewer.stage import Stage, Viewpoint
-from splatkit.viewer.subject import Subject
 from splatkit.viewer.tab import Tab
 from splatkit.viewer.text import brief, fact_table
 
@@ -30,9 +30,10 @@ _HELP = "Drag to orbit, right-drag to pan, scroll to zoom. W A S D Q E fly. Shif
 
 
 class ServerView:
-    """The subject is touched only by the thread that calls this class.
+    """The model is touched only by the thread that calls this class.
 
     Args:
+        renderer: is asked anew for each picture, since training replaces a model's tensors.
         folder: where camera paths go.
         source: what `splatkit render` calls the model.
 
@@ -42,7 +43,7 @@ class ServerView:
 
     def __init__(
         self,
-        subject: Subject,
+        renderer: Callable[[], Renderer],
         *,
         name: str,
         folder: Path,
@@ -51,9 +52,9 @@ class ServerView:
         held_out: Sequence[View] = (),
     ) -> None:
         cameras = [world_camera(scene, view) for view in scene.views] if scene else []
-        self._stage = stage = Stage(subject.framing(cameras))
-        self._subject, self.revision = subject, 0
-        layers = [*LAYERS, *subject.extra_views]
+        self._stage = stage = Stage(renderer().framing(cameras))
+        self._renderer, self.revision = renderer, 0
+        layers = [*LAYERS, *renderer().extra_views()]
         self._tabs: dict[int, Tab] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._changed = threading.Event()
@@ -123,7 +124,7 @@ class ServerView:
             wish = tab.pacer.wanted
             try:
                 camera = self._stage.camera(wish.viewpoint, *tab.pacer.size(wish, need))
-                picture = draw(self._subject, camera, wish.layer)
+                picture = draw(self._renderer(), camera, wish.layer)
             except (InputError, MemoryError, RuntimeError) as error:
                 self._report(tab, error)
             else:

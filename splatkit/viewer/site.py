@@ -8,13 +8,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from splatkit.core.framing import frame_model
+from splatkit.exporting.page import scene_manifest
 from splatkit.formats import write_model
 from splatkit.methods.drawing import for_format
 from splatkit.scenes import Scene
 from splatkit.training.evaluation import world_camera
 from splatkit.viewer.assets import viewer_files
 from splatkit.viewer.exhibits import Exhibit, models_of, page_suffix
-from splatkit.viewer.manifest import scene_manifest
 from splatkit.viewer.text import plain
 from splatkit.viewer.web_server import SERVER_VIEW_PATH, USERS_FILES
 

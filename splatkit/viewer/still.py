@@ -14,12 +14,12 @@ from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.transforms import merge
 from splatkit.kernels.backend import describe_device
+from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.scenes import Scene
 from splatkit.viewer.exhibits import Exhibit, models_of
 from splatkit.viewer.modes import Mode
 from splatkit.viewer.ports import Listener
 from splatkit.viewer.site import Site
-from splatkit.viewer.subject import SplatSubject
 from splatkit.viewer.text import brief
 from splatkit.viewer.web_server import WebServer
 
@@ -58,6 +58,33 @@ def show(
             time.sleep(_POLL_SECONDS)
 
 
+def show_on_server(
+    listener: Listener,
+    bound_host: str,
+    path: Path,
+    renderer: Renderer,
+    *,
+    facts: dict[str, str],
+    scene: Scene | None,
+    on_ready: Callable[[], None],
+    should_stop: Callable[[], bool],
+) -> None:
+    """As `show`, for a model that only the server can draw: paged, in blocks, or a field."""
+    from splatkit.viewer.server_view import ServerView
+
+    with WebServer(listener, bound_host) as web:
+        name = path.resolve().name
+        view = ServerView(lambda: renderer, name=name, folder=path, source=path, scene=scene)
+        with closing(view):
+            view.show_facts(
+                {"Model": str(path), **facts, "Drawn by": describe_device(renderer.device)}
+            )
+            web.offer(view.server.frame_source)
+            on_ready()
+            while not should_stop():
+                view.serve()
+
+
 def _on_device(
     web: WebServer, exhibits: Sequence[Exhibit], device: torch.device
 ) -> Gaussians | None:
@@ -87,8 +114,10 @@ def _serve_frames(
     first = shown[0]
     # The folder of a single file may be anybody's, such as a download folder or a data set.
     folder = first.path if first.path.is_dir() else Path.cwd()
-    subject = SplatSubject(lambda: model)
-    view = ServerView(subject, name=first.name, folder=folder, source=first.path, scene=scene)
+    renderer = renderer_for(model)
+    view = ServerView(
+        lambda: renderer, name=first.name, folder=folder, source=first.path, scene=scene
+    )
     with closing(view), closing(Exporter(view.server.gui, folder)) as exporter:
         stem = f"{first.name.partition('.')[0]}-export"
         view.on_click(exporter.button, lambda client: exporter.export(lambda: model, stem, client))

@@ -15,9 +15,9 @@ from splatkit.blocks import merging, training
 from splatkit.blocks.manifest import Manifest
 from splatkit.blocks.model import BlockedModel
 from splatkit.cli.main import main
-from splatkit.products.poses import world_cameras
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import load_scene
+from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.sfm.registering import Anchors, write_placed
 from splatkit.scenes.synth import generate_scene
 from splatkit.training.signals import Interrupted

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from splatkit.compress.views import rendered_views
 from splatkit.core.framing import Framing
+from splatkit.exporting.views import rendered_views
 from splatkit.raster.render import render_view
 from tests.formats.models import random_model
 

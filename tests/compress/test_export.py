@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from splatkit.cli.main import main
-from splatkit.compress import subject
-from splatkit.compress.budget import Budget
 from splatkit.compress.floaters import find_floaters
 from splatkit.core.errors import InputError
+from splatkit.exporting import edits
+from splatkit.exporting.options import Budget
 from splatkit.formats import read_model, write_model
 from splatkit.scenes import View, load_scene
 from splatkit.scenes.identity import seen_in
@@ -25,8 +25,8 @@ from tests.scene_fixtures import metrics_of
 
 @pytest.fixture(autouse=True)
 def few_views(monkeypatch):
-    monkeypatch.setattr(subject, "_FITTED_CAMERAS", (12, 1))
-    monkeypatch.setattr(subject, "_SCORED_CAMERAS", (3, 0))
+    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (12, 1))
+    monkeypatch.setattr(edits, "_SCORED_CAMERAS", (3, 0))
 
 
 @pytest.fixture

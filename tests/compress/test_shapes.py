@@ -9,20 +9,20 @@ import pytest
 import torch
 
 from splatkit.cli.main import main
-from splatkit.compress import subject
 from splatkit.compress.cameras import made_up_cameras
 from splatkit.compress.floaters import find_floaters
-from splatkit.compress.scoring import score_on_renders
 from splatkit.core.transforms import even_directions, merge, move, scale
+from splatkit.exporting import edits
+from splatkit.exporting.scoring import score_on_renders
 from splatkit.formats import read_model, write_model
 from tests.compress.scenery import ball, orbit, squared_error
-from tests.products.worlds import dots, looking, moved
+from tests.exporting.worlds import dots, looking, moved
 
 
 @pytest.fixture(autouse=True)
 def few_views(monkeypatch):
-    monkeypatch.setattr(subject, "_FITTED_CAMERAS", (24, 6))
-    monkeypatch.setattr(subject, "_SCORED_CAMERAS", (4, 1))
+    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (24, 6))
+    monkeypatch.setattr(edits, "_SCORED_CAMERAS", (4, 1))
 
 
 def balls(*places, count=250):
@@ -105,7 +105,7 @@ def test_every_part_survives(shape, tmp_path):
 
 @pytest.mark.parametrize(("name", "flags"), [("a.ply", ["--keep", "60%"]), ("a.sog", [])])
 def test_equal_parts_fare_alike_at_any_scale(tmp_path, monkeypatch, name, flags):
-    monkeypatch.setattr(subject, "_FITTED_CAMERAS", (80, 8))
+    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (80, 8))
     model, views = balls((1, 0, 0, 0), (1, 30, 0, 0), (0.1, 5, 0, 0), (10, 0, 90, 0), count=400)
     scores = psnrs(exported(model, tmp_path, name, *flags), model, views)
     assert min(scores) > 24 and max(scores) - min(scores) < 8
@@ -136,7 +136,7 @@ def test_the_score_s_cameras_did_not_guide_the_export(tmp_path, monkeypatch):
         made.append(torch.stack([camera.position for camera in cameras]))
         return cameras
 
-    monkeypatch.setattr(subject, "made_up_cameras", noting)
+    monkeypatch.setattr(edits, "made_up_cameras", noting)
     exported(ball(300), tmp_path, "a.ply", "--keep", "50%")
     assert torch.cdist(*made).min() > 0.01
 

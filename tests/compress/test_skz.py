@@ -2,12 +2,10 @@ import pytest
 import torch
 
 from splatkit.compress import rate
-from splatkit.compress.allocation import allocate
 from splatkit.compress.contribution import measure_sensitivity
-from splatkit.compress.rate import Encoder
-from splatkit.compress.search import largest_within
-from splatkit.compress.skz import compress_skz
+from splatkit.compress.rate import Encoder, allocate, largest_within
 from splatkit.core.errors import InputError
+from splatkit.exporting.skz import compress_skz
 from splatkit.formats import read_model
 from splatkit.formats.skz.values import with_sorted_axes
 from splatkit.formats.skz.writer import storable

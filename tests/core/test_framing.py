@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 from splatkit.core.framing import frame_model
 from splatkit.core.transforms import merge, move, transform
-from tests.products.worlds import BALL_CENTRE, ball, floor, looking, moved, pixel_of, ring
+from tests.exporting.worlds import BALL_CENTRE, ball, floor, looking, moved, pixel_of, ring
 
 PHASES = np.arange(8) / 8
 

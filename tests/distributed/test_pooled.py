@@ -13,9 +13,9 @@ from splatkit.core.files import WriteError
 from splatkit.core.transforms import merge
 from splatkit.offload.model import PagedModel
 from splatkit.offload.store import Store
-from splatkit.products.poses import world_cameras
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import load_scene
+from splatkit.scenes.scene import world_cameras
 from tests.distributed.threads import train_on
 from tests.scene_fixtures import metrics_of
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.exporting.region import past_haze
 from splatkit.methods.nerf.relief import Relief
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.space import find_space
-from splatkit.products.poses import world_cameras
-from splatkit.products.region import past_haze
 from splatkit.scenes import load_scene
+from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.synth import generate_scene
 
 UNBOUNDED = NerfSettings(space="unbounded")

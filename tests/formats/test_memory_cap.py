@@ -16,7 +16,7 @@ from tests.formats.skz.test_skz import records
 
 CAPPED = """
 import contextlib, io, json, resource, sys
-import psutil, splatkit.api, splatkit.formats, splatkit.cli.export, splatkit.compress.subject
+import psutil, splatkit.api.exports, splatkit.cli.export
 from splatkit.cli.main import main
 
 cap = psutil.Process().memory_info().vms + 200 * 2**20

@@ -15,8 +15,8 @@ import splatkit
 from splatkit.cli.main import main
 from splatkit.core.transforms import merge
 from splatkit.offload.model import model_parts, open_paged
-from splatkit.products.poses import recorded_georeference, with_refined_poses
 from splatkit.scenes import load_scene
+from splatkit.scenes.poses import recorded_georeference, with_refined_poses
 from splatkit.scenes.sfm import solve
 from splatkit.scenes.synth import sample_surfaces
 from splatkit.training.evaluation import world_camera

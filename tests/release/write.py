@@ -23,11 +23,11 @@ from PIL.ExifTags import GPS, IFD
 
 import splatkit
 from splatkit.core.transforms import merge
+from splatkit.exporting.colmap import write_colmap
 from splatkit.formats.spz import write_spz
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.launch import start_run
 from splatkit.offload.model import model_parts
-from splatkit.products.colmap import write_colmap
 from splatkit.scenes import load_scene
 from splatkit.scenes.sfm import solve
 from splatkit.scenes.sfm.backend import colmap

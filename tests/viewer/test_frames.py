@@ -11,7 +11,7 @@ import torch
 from websockets.asyncio.server import ServerConnection
 
 from splatkit.core.framing import Framing
-from splatkit.products.path_file import read_path_file
+from splatkit.exporting.paths import read_path_file
 from splatkit.viewer.curves import History
 from splatkit.viewer.flight import Flight
 from splatkit.viewer.guarded_viser import _PacedConnection

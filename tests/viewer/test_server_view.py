@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import splatkit
-from splatkit.products.path_file import read_path_file
+from splatkit.exporting.paths import read_path_file
+from splatkit.methods.drawing import SplatRenderer
 from splatkit.scenes import load_scene
 from splatkit.training.evaluation import render_bytes
-from splatkit.viewer.subject import SplatSubject
 from splatkit.viewer.tab import _LONGEST_SIDES, Tab
 from tests.viewer.serving import (
     canvas_pixels,
@@ -237,7 +237,7 @@ def test_a_picture_that_fails_is_reported_and_the_next_is_drawn(session, monkeyp
         raise RuntimeError("CUDA out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(SplatSubject, "render", fail)
+        patch.setattr(SplatRenderer, "draw", fail)
         choose(session.page, "Show", "Alpha")
         session.page.get_by_text("cannot draw this view (CUDA out of memory)").wait_for()
     assert is_at(session.after(lambda: choose(session.page, "Show", "Colour")), session.home)

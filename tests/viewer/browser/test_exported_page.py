@@ -6,9 +6,8 @@ import pytest
 
 import splatkit
 from splatkit.cli.main import main
-from splatkit.viewer import page as page_module
-from splatkit.viewer.bundle import bundle
-from splatkit.viewer.page import write_page
+from splatkit.exporting import page as page_module
+from splatkit.exporting.page import bundle, write_page
 from tests.viewer.browser.pages import CAMERA, camera_of, cloud, picture_of, rendered, saved
 from tests.viewer.serving import psnr
 

@@ -1,4 +1,4 @@
-// The scene that the page was opened for. splatkit/viewer/manifest.py is the other end.
+// The scene that the page was opened for. splatkit/exporting/page.py is the other end.
 
 /** @import { Vector } from "../core/algebra.js" */
 /** @import { FileRef } from "../loading/files.js" */

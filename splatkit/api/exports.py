@@ -1,0 +1,184 @@
+"""Files from a model. Each function does all that its command does, and returns what that prints.
+
+Their options are the command's flags. A model is one in memory, a file, or a run folder, which
+knows its own scene.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from splatkit.api import PathLike
+from splatkit.api.inputs import (
+    Settings,
+    Viewable,
+    kept,
+    open_unloaded,
+    opened,
+    optional_scene_for,
+    scene_for,
+)
+from splatkit.blocks.model import BlockedModel
+from splatkit.core.errors import InputError, wrong_type
+from splatkit.core.gaussians import Gaussians
+from splatkit.exporting.colmap import write_colmap
+from splatkit.exporting.export import (
+    COLMAP_SUFFIX,
+    Facts,
+    Request,
+    check_request,
+    export_paged,
+    export_splats,
+)
+from splatkit.exporting.frames import check_frames, write_frames
+from splatkit.exporting.mesh import write_mesh
+from splatkit.exporting.options import (
+    Budget,
+    Edits,
+    FrameOptions,
+    MapOptions,
+    MeshOptions,
+    from_keywords,
+)
+from splatkit.exporting.whereabouts import check_coordinates, map_position
+from splatkit.fields.fitted import FittedField
+from splatkit.fitting.run import DECODERS
+from splatkit.formats import is_model, read_field, read_model, write_model
+from splatkit.formats.field_file import Field
+from splatkit.formats.mesh import mesh_writer, open3d
+from splatkit.kernels.backend import choose_device
+from splatkit.methods.drawing import renderer_for
+from splatkit.offload.model import PagedModel
+from splatkit.scenes import Scene
+
+Device = str | torch.device
+
+
+def export(
+    model: Gaussians | Field | BlockedModel | Scene | PathLike,
+    out: PathLike,
+    *,
+    scene: Scene | PathLike | None = None,
+    downscale: float | None = None,
+    device: Device = "auto",
+    capture: Settings | None = None,
+    **options: Any,
+) -> Facts:
+    """`splatkit export`, as in `export(model, "a.skz", size="5MB")`. A scene gives a .colmap."""
+    started = time.perf_counter()
+    model = model.folder if isinstance(model, BlockedModel) else model
+    source = Path(model) if isinstance(model, str | os.PathLike) else None
+    request = _request(source, _path(out), options)
+    if isinstance(field := read_field(source) if source else model, Field):
+        given = {"scene": scene, "downscale": downscale, "capture": capture or None}
+        return _export_field(field, request, device, given)
+    check_request(request)
+    wants_cameras = request.out.suffix.lower() == COLMAP_SUFFIX
+    # Exported photos keep their size, whatever size the run trained at.
+    downscale = downscale or (1 if wants_cameras else None)
+    find_scene = partial(optional_scene_for, source, scene, downscale, capture)
+    if isinstance(model, Gaussians):
+        facts = export_splats(model.map_columns(torch.Tensor.detach), request, find_scene)
+    elif source and isinstance(paged := open_unloaded(source, choose_device(device)), PagedModel):
+        with closing(paged):
+            facts = export_paged(paged, request, find_scene)
+    elif wants_cameras and (isinstance(model, Scene) or (source and not is_model(source))):
+        if request.edits != Edits() or scene:
+            remedy = "To edit, or with --scene, pass the model that was trained on it"
+            raise InputError(source or "The scene", "is no model", remedy)
+        cameras = scene_for(None, model if isinstance(model, Scene) else source, downscale, capture)
+        facts = write_colmap(request.out, cameras)
+    elif source:
+        facts = export_splats(read_model(source).to(choose_device(device)), request, find_scene)
+    else:
+        raise wrong_type("model", model, "Pass a model from splatkit.train or load, or a path")
+    return {"file": str(request.out), **facts, "seconds": time.perf_counter() - started}
+
+
+def export_mesh(
+    model: Viewable | PathLike,
+    out: PathLike,
+    *,
+    scene: Scene | PathLike | None = None,
+    downscale: float | None = None,
+    device: Device = "auto",
+    capture: Settings | None = None,
+    **options: Any,
+) -> Facts:
+    """`splatkit mesh`: a coloured triangle mesh of what the scene's cameras see."""
+    chosen, out = from_keywords(MeshOptions, options), _path(out)
+    mesh_writer(out)  # These two refuse before any work is done.
+    open3d()
+    with opened(model, device) as (model, source):
+        scene = scene_for(source, scene, downscale, capture)
+        return write_mesh(renderer_for(model), scene, out, chosen)
+
+
+def export_frames(
+    model: Viewable | PathLike,
+    out: PathLike,
+    *,
+    scene: Scene | PathLike | None = None,
+    downscale: float | None = None,
+    keep: float | str | None = None,
+    device: Device = "auto",
+    capture: Settings | None = None,
+    **options: Any,
+) -> Facts:
+    """`splatkit render`: a video, or a folder of pictures."""
+    chosen, out = from_keywords(FrameOptions, options), _path(out)
+    check_frames(out, chosen)
+    find_scene = scene_for if chosen.path in ("photos", "cameras") else optional_scene_for
+    with opened(model, device) as (model, source):
+        found = find_scene(source, scene, downscale, capture)
+        part = renderer_for(kept(model, keep, found))
+        return write_frames(renderer_for(model), found, out, chosen, part)
+
+
+def _path(out: PathLike) -> Path:
+    if not isinstance(out, str | os.PathLike):
+        raise wrong_type("out", out, "Pass the name of the file to write")
+    return Path(out)
+
+
+@dataclass(frozen=True)
+class _Options(Budget, Edits):
+    """Those of `export` that have no prefix."""
+
+    time: float | None = None
+    photo_names: bool = False
+
+
+def _request(source: Path | None, out: Path, options: dict[str, Any]) -> Request:
+    chart = from_keywords(MapOptions, options.pop("map", None) or {}, "map.")
+    given = vars(from_keywords(_Options, options))
+    budget, edits = ({name: given[name] for name in vars(kind())} for kind in (Budget, Edits))
+    return Request(
+        source, out, given["time"], given["photo_names"], Budget(**budget), Edits(**edits), chart
+    )
+
+
+def _export_field(model: Field, request: Request, device: Device, given: Settings) -> Facts:
+    """Its own file, or what a fitted one stands for."""
+    out, plain = request.out, vars(Request(request.source, request.out))
+    for name, value in {**vars(request), **given}.items():
+        if value != plain.get(name):
+            is_group = name in ("budget", "edits", "map", "capture")
+            what = f"The flags for {name}" if is_group else f"--{name.replace('_', '-')}"
+            remedy = "Leave that out; a field's size is chosen when it is trained"
+            raise InputError(what, "cannot go with a neural field", remedy)
+    if isinstance(model, FittedField) and out.suffix.lower() != ".safetensors":
+        DECODERS[model.method](model.to(choose_device(device)), out)
+    else:
+        write_model(model, out)
+    position = None if isinstance(model, FittedField) else map_position([model.space.centre])
+    shows_place = check_coordinates(out, position)
+    return {"file": str(out), "bytes": out.stat().st_size, "shows_place": shows_place}

@@ -1,0 +1,308 @@
+"""What an export writes, by its file's suffix and the kind of model, and what that has cost."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from splatkit.compress.cameras import made_up_cameras
+from splatkit.core import clip, elastic
+from splatkit.core.errors import InputError, log
+from splatkit.core.files import is_same_file
+from splatkit.core.framing import frame_model
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.sizes import format_size
+from splatkit.core.transforms import merge
+from splatkit.exporting.colmap import write_colmap
+from splatkit.exporting.edits import EditedModel, apply_edits, is_shown_by
+from splatkit.exporting.maps import write_map
+from splatkit.exporting.options import Budget, Edits, MapOptions
+from splatkit.exporting.page import model_bytes_within, write_page
+from splatkit.exporting.whereabouts import check_model
+from splatkit.exporting.writing import write_within
+from splatkit.formats import SUFFIXES, read_model
+from splatkit.formats.native import write_native_parts
+from splatkit.formats.ply import write_ply_parts
+from splatkit.methods.drawing import SplatRenderer, as_plain_splats
+from splatkit.offload.model import PagedModel
+from splatkit.offload.selection import Selection
+from splatkit.scenes import Scene
+from splatkit.scenes.poses import recorded_georeference
+from splatkit.scenes.scene import world_camera, world_cameras
+from splatkit.training.config import Config
+from splatkit.training.config_file import read_config
+from splatkit.training.held_out import seen_by
+from splatkit.training.run_folder import RunFolder
+
+Facts = dict[str, Any]
+SceneFinder = Callable[[], Scene | None]
+COLMAP_SUFFIX = ".colmap"
+_MAP_SUFFIXES = (".tif", ".tiff")
+_UNSIZED = (*_MAP_SUFFIXES, COLMAP_SUFFIX)
+# The formats that keep a method's own tensors.
+_WHOLE_SUFFIXES = (".skz", ".safetensors", ".html")
+_PROBING_CAMERAS = 32
+
+
+@dataclass(frozen=True)
+class Request:
+    """`source` is the model's file or run folder, or None for a model in memory."""
+
+    source: Path | None
+    out: Path
+    time: float | None = None
+    photo_names: bool = False
+    budget: Budget = field(default_factory=Budget)
+    edits: Edits = field(default_factory=Edits)
+    map: MapOptions = field(default_factory=MapOptions)
+
+    @property
+    def name(self) -> Path | str:
+        return self.source or "The model"
+
+    @property
+    def sources(self) -> list[Path]:
+        return [path for path in (self.source, *self.edits.merge) if path]
+
+
+def check_request(request: Request) -> None:
+    """Refuses a bad file name before any work is done."""
+    out, sources = request.out, request.sources
+    own = "model.safetensors", "checkpoint.safetensors", "scene.ply"
+    kept = [*sources, *(source / name for source in sources for name in own)]
+    if any(is_same_file(out, source) for source in kept):
+        raise InputError(out, "is the model that is being exported", "Pass another name")
+    if request.map != MapOptions() and out.suffix.lower() not in _MAP_SUFFIXES:
+        raise InputError(out, "is no map, which the --map flags are for", "End its name in .tif")
+    if request.photo_names and out.suffix.lower() != ".html":
+        raise InputError(out, "is no page, which --photo-names is for", "End its name in .html")
+    if request.budget != Budget() and out.suffix.lower() in _UNSIZED:
+        cause = "is no model file, which --size, --keep and --steps are for"
+        raise InputError(out, cause, "Leave them out")
+    if request.budget.steps and out.name.lower().endswith(tuple(set(SUFFIXES) - {".skz"})):
+        raise InputError("--steps", "is for .skz, which alone is fine-tuned", "Leave it out")
+    if out.suffix.lower() not in _PRODUCTS and (
+        not out.name.lower().endswith(SUFFIXES) or out.is_dir()
+    ):
+        cause = "is a folder" if out.is_dir() else "has no suffix that names a format"
+        names = ", ".join([*SUFFIXES, *_PRODUCTS])
+        raise InputError(out, cause, f"Pass a file name that ends in one of {names}")
+
+
+def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -> Facts:
+    if not len(model):
+        raise InputError(request.name, "holds no Gaussians", "Pass another model")
+    scene, source, suffix = find_scene(), request.source, request.out.suffix.lower()
+    if scene and suffix not in _UNSIZED and not is_shown_by(model, scene):
+        cause = "The model does not look like its photos, as after a move or a crop"
+        log.warning(f"Going on without {scene.path}. {cause}.")
+        scene = None
+    if scene and source:
+        model = replace(model, seen=seen_by(source, scene, model.seen))
+    edited, request = _chosen(model, request, scene)
+    edited = replace(edited, tune_on_photos=not (source and _learned_exposure(source)))
+    write: Callable[[EditedModel, Request], Facts] = _PRODUCTS.get(suffix, _write_model)
+    return write(edited, request)
+
+
+def export_paged(model: PagedModel, request: Request, find_scene: SceneFinder) -> Facts:
+    """As `export_splats`, for a model that memory does not hold."""
+    if _is_streamed(request):
+        return _write_streamed(model, request)
+    count, (selected, request) = len(model), _load_selected(model, request)
+    model.close()
+    return export_splats(selected, request, find_scene) | {"gaussians_before": count}
+
+
+def _chosen(model: Gaussians, request: Request, scene: Scene | None) -> tuple[EditedModel, Request]:
+    """The edited model, or one size or instant of it, and what is still to be followed."""
+    edits, budget = request.edits, request.budget
+    if clip.is_clip(model):
+        return _of_clip(model, request, scene), request
+    if request.time is not None:
+        raise InputError(
+            "--time", f"is for a clip, and {request.name} stands still", "Leave it out"
+        )
+    if not elastic.is_elastic(model):
+        return apply_edits(model, edits, scene), request
+    if (count := budget.count(len(model))) is not None:
+        if budget.steps and not budget.size:
+            raise InputError("--steps", "is needless for an elastic model's subset", "Leave it out")
+        whole = apply_edits(elastic.ordinary(model), replace(edits, drop_floaters=False)).whole
+        edited = apply_edits(elastic.subset(model, count), edits, scene)
+        remaining = replace(request, budget=replace(budget, keep=None))
+        return replace(edited, whole=whole, is_subset=True), remaining
+    if request.out.suffix.lower() not in _WHOLE_SUFFIXES and not budget.most_bytes():
+        model = elastic.ordinary(model)
+    elif edits.reshapes or edits.merge:
+        cause = "is elastic, and its levels cannot follow --scale, --rotate or --merge"
+        raise InputError(request.name, cause, "Choose one size with --keep, such as 100%")
+    return apply_edits(model, edits, scene), request
+
+
+def _of_clip(model: Gaussians, request: Request, scene: Scene | None) -> EditedModel:
+    edits, suffix = request.edits, request.out.suffix.lower()
+    is_whole = request.time is None and suffix in _WHOLE_SUFFIXES
+    if clip.FEATURES in model.extras and (suffix == ".html" or not is_whole):
+        log.warning(f"{request.out} will show the full model's base colours, without its decoder.")
+    if is_whole:
+        if edits.moves or edits.merge or edits.drop_floaters or request.budget.steps:
+            cause = "is a clip, which cannot be moved, merged, rid of floaters or tuned"
+            raise InputError(request.name, cause, "Choose one instant with --time")
+        return apply_edits(model, edits, scene)
+    if request.time is None:
+        log.info(f"A {suffix} file holds one instant. This is the first; --time chooses another.")
+    instant = clip.instant(model, clip.checked_time("--time", request.time or 0.0))
+    if not len(instant):
+        raise InputError(request.name, "shows nothing at that time", "Choose another --time")
+    return replace(apply_edits(instant, edits, scene), use_photos=False)
+
+
+def _learned_exposure(model: Path) -> bool:
+    """Such a run has left each photo's exposure behind, and tuning must not bring it back."""
+    stored = RunFolder(model).config
+    return stored.is_file() and read_config(stored, Config()).splats.exposure
+
+
+def _write_model(edited: EditedModel, request: Request, path: Path | None = None) -> Facts:
+    """Write a model file at `path`, by default the request's, and measure it as it decodes."""
+    path = path or request.out
+    write_within(edited, path, request.budget)
+    decoded, size = read_model(path).to(edited.model.device), path.stat().st_size
+    source_size = sum(map(_stored_size, request.sources))
+    if request.source is None:
+        source_size = sum(column.nbytes for column in edited.whole.columns().values())
+    return {
+        "bytes": size,
+        "bytes_before": source_size,
+        "ratio": source_size / size,
+        "gaussians": len(decoded),
+        "gaussians_before": len(edited.whole),
+        "sh_degree": decoded.sh_degree,
+        **edited.score(decoded),
+        "shows_place": check_model(request.out, decoded),
+    }
+
+
+def _stored_size(model: Path) -> int:
+    """A run folder counts as its PLY, and a loose SOG as all of its images."""
+    for file in (model / "scene.ply", model / "model.safetensors", model):
+        if file.is_file() and file.suffix != ".json":
+            return file.stat().st_size
+    images = (model if model.is_dir() else model.parent).rglob("*.webp")
+    return sum(image.stat().st_size for image in images) or model.stat().st_size
+
+
+def _write_page(edited: EditedModel, request: Request) -> Facts:
+    """The model as a .skz, inside the viewer."""
+    edited = replace(edited, model=as_plain_splats(edited.model, request.out))
+    scene = edited.scene
+    cameras = (
+        {
+            view.name if request.photo_names else f"Camera {number}": world_camera(scene, view)
+            for number, view in enumerate(scene.views, 1)
+        }
+        if scene
+        else {}
+    )
+    # After a crop or a merge, the cameras may look at something other than the model.
+    framing = frame_model(edited.model, list(cameras.values()))
+    if cameras and not edited.use_photos:
+        framing = frame_model(edited.model, up=framing.up.tolist())
+    with tempfile.TemporaryDirectory() as scratch:
+        model_file, bare = Path(scratch, "model.skz"), Path(scratch, request.out.name)
+        if most := request.budget.most_bytes():
+            model_file.touch()
+            write_page(bare, model_file, framing, cameras)
+            room = model_bytes_within(most - bare.stat().st_size)
+            if room <= 0:
+                cause = f"is too small: the viewer alone takes {format_size(bare.stat().st_size)}"
+                raise InputError(request.budget.size_flag, cause, "Pass a larger size")
+            given: dict[str, Any] = {request.budget.size_flag.removeprefix("--"): f"{room}B"}
+            request = replace(request, budget=replace(request.budget, **given))
+        facts = _write_model(edited, request, model_file)
+        write_page(request.out, model_file, framing, cameras)
+    size = request.out.stat().st_size
+    return facts | {"bytes": size, "ratio": facts["bytes_before"] / size}
+
+
+def _write_map(edited: EditedModel, request: Request) -> Facts:
+    scene = edited.scene
+    if scene and any(is_same_file(request.out, view.path) for view in scene.views):
+        raise InputError(request.out, "is one of the scene's photos", "Pass another name")
+    georeference = None
+    if not request.edits.moves:
+        georeference = (scene and scene.georeference) or recorded_georeference(request.source)
+    model = SplatRenderer.of(edited.model)
+    if scene is None or edited.merged:
+        made_up = made_up_cameras(edited.model, _PROBING_CAMERAS, views=1)
+        return write_map(request.out, model, [], georeference, request.map, made_up=made_up)
+    points = scene.points.double().numpy() + scene.offset
+    return write_map(request.out, model, world_cameras(scene), georeference, request.map, points)
+
+
+def _write_colmap(edited: EditedModel, request: Request) -> Facts:
+    if edited.scene is None:
+        raise InputError("--scene", "is missing", "Pass the capture whose cameras to export")
+    return write_colmap(request.out, edited.scene)
+
+
+# What is not a model file, by its suffix.
+_PRODUCTS: dict[str, Callable[[EditedModel, Request], Facts]] = {
+    **dict.fromkeys(_MAP_SUFFIXES, _write_map),
+    COLMAP_SUFFIX: _write_colmap,
+    ".html": _write_page,
+}
+
+
+def _is_streamed(request: Request) -> bool:
+    """Whether the file can be written a part at a time."""
+    name, edits = request.out.name.lower(), request.edits
+    is_plain = name.endswith((".ply", ".safetensors")) and not name.endswith(".compressed.ply")
+    return is_plain and not (edits.merge or edits.drop_floaters or request.budget.most_bytes())
+
+
+def _write_streamed(model: PagedModel, request: Request) -> Facts:
+    selection, edits = _selection(model, request), replace(request.edits, crop=None)
+    parts = (apply_edits(part, edits).model for part in selection.parts() if len(part))
+    first = next(parts)
+    # A move may give each part an offset of its own, and the file has one.
+    rest = (part if part.offset == first.offset else merge([first[:0], part]) for part in parts)
+    write = write_ply_parts if request.out.suffix.lower() == ".ply" else write_native_parts
+    write(itertools.chain([first], rest), selection.count, request.out)
+    return {
+        "bytes": request.out.stat().st_size,
+        "gaussians": selection.count,
+        "gaussians_before": len(model),
+        "sh_degree": first.sh_degree,
+        "shows_place": check_model(request.out, first),
+    }
+
+
+def _load_selected(model: PagedModel, request: Request) -> tuple[Gaussians, Request]:
+    """The rows that --crop and --keep leave, and what is then still to be followed."""
+    selection = _selection(model, request)
+    if selection.count > model.most_rows:
+        cause = (
+            f"has {selection.count:,} Gaussians to export, and this needs them all in memory, "
+            f"where the run's limits hold {model.most_rows:,}"
+        )
+        remedy = "Pass --crop or --keep, or write a plain .ply or .safetensors"
+        raise InputError(request.name, cause, remedy)
+    if request.budget.count(1) is not None:
+        request = replace(request, budget=replace(request.budget, keep=None))
+    return merge(list(selection.parts())), request
+
+
+def _selection(model: PagedModel, request: Request) -> Selection:
+    selection = Selection(model, request.edits.crop)
+    if not selection.count:
+        name = "--crop" if len(model) else request.name
+        raise InputError(name, "holds no Gaussians", "splatkit info gives a model's bounds")
+    if (count := request.budget.count(selection.count)) is not None:
+        selection.keep(count)
+    return selection

@@ -1,0 +1,242 @@
+"""Camera paths: smooth motion through cameras, and nerfstudio's camera-path files."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.interpolate import CubicSpline
+from scipy.ndimage import gaussian_filter1d
+from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
+
+from splatkit.core.camera import MAX_IMAGE_SIDE, Camera, Lens
+from splatkit.core.errors import InputError, log
+from splatkit.scenes.capture import from_camera_to_world, is_rotation
+from splatkit.scenes.text import number, numbers, read_json, reading, whole
+
+_RADIANS_A_SECOND = 0.6
+_SAMPLES_A_STEP = 8
+_MOST_TO_UNTANGLE = 2000
+_WRAP = 4  # Key frames repeated at each end of a loop, so that its seam is as smooth as the rest.
+MOST_FRAMES = 1_000_000
+_LENSES: dict[str, Lens] = {"perspective": "pinhole", "pinhole": "pinhole", "fisheye": "fisheye"}
+_SECONDS_A_KEY_FRAME = 2.0
+
+
+def through_key_frames(
+    keys: Sequence[Camera], times: Sequence[float], frames: int, *, closed: bool = False
+) -> list[Camera]:
+    """A spline that meets each camera at its time. A closed one takes one more time: its end."""
+    if len(keys) == 1:
+        return [keys[0]] * frames
+    knots, order = np.asarray(times, float), np.arange(len(keys))
+    moments = np.linspace(knots[0], knots[-1], frames, endpoint=not closed)
+    if closed:
+        laps, order = np.divmod(np.arange(-_WRAP, len(keys) + _WRAP + 1), len(keys))
+        knots = knots[order] + laps * (knots[-1] - knots[0])
+    states = _states([keys[index] for index in order.tolist()])
+    return _cameras(CubicSpline(knots, states, bc_type="natural")(moments), keys[0])
+
+
+class Tour:
+    """A steady flight along the way that photos were taken, without the photographer's shake.
+
+    Args:
+        distance: How far the cameras are from what they show. It weighs moving against turning.
+    """
+
+    def __init__(self, cameras: Sequence[Camera], names: Sequence[str], distance: float) -> None:
+        by_name = sorted(range(len(names)), key=lambda index: _counting_order(names[index]))
+        cameras = [cameras[index] for index in by_name]
+        order = _visiting_order(_places(_states(cameras), distance))
+        self._first = cameras[0]
+        states = _states([cameras[index] for index in order])
+        knots = _lengths(_places(states, distance))
+        even = np.linspace(0, knots[-1], _SAMPLES_A_STEP * len(states))
+        states = np.column_stack([np.interp(even, knots, column) for column in states.T])
+        self._states = gaussian_filter1d(states, _SAMPLES_A_STEP, axis=0, mode="nearest")
+        self._states[:, 7] = np.median(states[:, 7])  # One lens, so that the picture does not pump.
+        self._knots = _lengths(_places(self._states, distance))
+
+    @property
+    def seconds(self) -> float:
+        """A comfortable duration."""
+        return float(np.clip(self._knots[-1] / _RADIANS_A_SECOND, 2, 60))
+
+    def cameras(self, frames: int) -> list[Camera]:
+        moments = np.linspace(0, self._knots[-1], frames)
+        columns = [np.interp(moments, self._knots, column) for column in self._states.T]
+        return _cameras(np.column_stack(columns), self._first)
+
+
+def at_size(camera: Camera, width: int, height: int) -> Camera:
+    """The same view from top to bottom; another aspect ratio shows more or less at the sides."""
+    K = camera.K.double() * (height / camera.height)
+    K[0, 2] += (width - camera.width * height / camera.height) / 2
+    K[2, 2] = 1
+    return camera.replace(K=K, width=width, height=height)
+
+
+def _states(cameras: Sequence[Camera]) -> np.ndarray:
+    """Rows of position, quaternion and log(focal length / height), which can be averaged."""
+    poses = np.linalg.inv([camera.world_to_camera.double().numpy() for camera in cameras])
+    quaternions = Rotation.from_matrix(poses[:, :3, :3]).as_quat()
+    flips = np.where((quaternions[1:] * quaternions[:-1]).sum(1) < 0, -1, 1)
+    quaternions[1:] *= np.cumprod(flips)[:, None]
+    zooms = [math.log(camera.K[1, 1] / camera.height) for camera in cameras]
+    return np.column_stack([poses[:, :3, 3], quaternions, zooms])
+
+
+def _cameras(states: np.ndarray, like: Camera) -> list[Camera]:
+    cameras = []
+    for state, axes in zip(states, Rotation.from_quat(states[:, 3:7]).as_matrix(), strict=True):
+        focal = math.exp(state[7]) * like.height
+        K = np.array([[focal, 0, like.width / 2], [0, focal, like.height / 2], [0, 0, 1]])
+        pose = np.column_stack([axes.T, -state[:3] @ axes])
+        cameras.append(like.replace(world_to_camera=pose, K=K))
+    return cameras
+
+
+def _places(states: np.ndarray, distance: float) -> np.ndarray:
+    """Coordinates in which the gap between two cameras is about the angle the picture moves by."""
+    axes = Rotation.from_quat(states[:, 3:7]).as_matrix().reshape(-1, 9)
+    return np.hstack([(states[:, :3] - states[0, :3]) / distance, axes / math.sqrt(2)])
+
+
+def _lengths(places: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(np.linalg.norm(np.diff(places, axis=0), axis=1) + 1e-9))
+
+
+def _counting_order(name: str) -> list[str]:
+    return [part.zfill(30) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _visiting_order(places: np.ndarray) -> np.ndarray:
+    """The given order where it is a walk; where photos are in no order, a short way round them."""
+    count = len(places)
+    if count < 4:
+        return np.arange(count)
+    nearest = np.asarray(KDTree(places).query(places, 3)[0])[:, 2]
+    if _lengths(places)[-1] <= 2 * nearest.sum():
+        return np.arange(count)
+    order = np.arange(0, count, count // _MOST_TO_UNTANGLE + 1)
+    for at in range(1, len(order)):
+        closest = at + np.square(places[order[at:]] - places[order[at - 1]]).sum(1).argmin()
+        order[[at, closest]] = order[[closest, at]]
+    loop = np.append(order, order[0])
+    for _ in range(3):  # Reversing a stretch takes out the long jumps that greed leaves.
+        for at in range(1, len(order) - 1):
+            rest = places[loop[at - 1 :]]
+            steps = np.diff(_lengths(rest))
+            gains = steps[0] - np.linalg.norm(rest[1:-1] - rest[0], axis=1)
+            gains += steps[1:] - np.linalg.norm(rest[2:] - rest[1], axis=1)
+            end = at + gains.argmax() + 1
+            loop[at:end] = loop[at:end][::-1].copy()
+    return np.roll(loop[1:], -np.diff(_lengths(places[loop])).argmax())
+
+
+@dataclass(frozen=True, eq=False)
+class PathFile:
+    """Cameras in the model's coordinates, and the second at which each is reached.
+
+    A closed path has one more time, at which it is back at its first camera.
+    """
+
+    keys: list[Camera]
+    times: np.ndarray
+    seconds: float
+    fps: float
+    has_every_frame: bool
+
+    def cameras(self, frames: int) -> list[Camera]:
+        if self.has_every_frame and frames == len(self.keys):
+            return self.keys
+        closed = len(self.times) > len(self.keys)
+        return through_key_frames(self.keys, self.times.tolist(), frames, closed=closed)
+
+
+def read_path_file(path: Path, near: float) -> PathFile:
+    """The frames in `camera_path`, or else the `keyframes`."""
+    record = read_json(path)
+    if not isinstance(record, dict) or not (record.get("camera_path") or record.get("keyframes")):
+        remedy = "Export one from nerfstudio or splatkit view; a capture goes in --scene"
+        raise InputError(path, "is no camera path: it has no camera_path or keyframes", remedy)
+    with reading(path):
+        kind = str(record.get("camera_type") or "perspective").strip().lower()
+        if kind not in _LENSES:
+            cause = f"has the camera_type {kind:.40}"
+            raise InputError(path, cause, "Export it as perspective or fisheye")
+        if record.get("crop"):
+            log.warning(f"{path} has a crop box, which is ignored; splatkit export can crop.")
+        size = _side(record, "render_width", 1920), _side(record, "render_height", 1080)
+        has_every_frame = bool(record.get("camera_path"))
+        section = "camera_path" if has_every_frame else "keyframes"
+        keys = []
+        for index, entry in enumerate(record[section]):
+            with reading(path, f"{section}[{index}]"):
+                pose = _pose(entry["camera_to_world" if has_every_frame else "matrix"])
+                fov = entry["fov"] if "default_fov" not in record else entry.get("fov")
+                K = _intrinsics(number(record.get("default_fov") if fov is None else fov), *size)
+                keys.append(Camera(pose, K, *size, lens=_LENSES[kind], near=near))
+        fps, seconds = _positive(record, "fps"), _positive(record, "seconds")
+        if has_every_frame:
+            fps = fps or (len(keys) / seconds if seconds else 30.0)
+            return PathFile(keys, np.arange(len(keys)) / fps, len(keys) / fps, fps, True)
+        times = _key_times(record)
+        return PathFile(keys, times, seconds or float(times[-1]), fps or 30.0, False)
+
+
+def _key_times(record: dict[str, Any]) -> np.ndarray:
+    """A key frame's own transition time is that of the way to it."""
+    usual = _positive(record, "default_transition_sec") or _SECONDS_A_KEY_FRAME
+    gaps = [
+        (key.get("override_transition_enabled") and _positive(key, "override_transition_sec"))
+        or usual
+        for key in record["keyframes"]
+    ]
+    return np.cumsum([0, *gaps[1:], *(gaps[:1] if record.get("is_cycle") else [])])
+
+
+def _pose(values: Any) -> np.ndarray:
+    is_text = isinstance(values, str)  # The first viewer kept key frames so, by columns.
+    matrix = numbers(json.loads(values) if is_text else values)
+    if matrix.size not in (12, 16):
+        raise ValueError(f"the pose has {matrix.size} numbers, not 16")
+    matrix = matrix.reshape(-1, 4)
+    pose = from_camera_to_world(matrix.T if is_text else matrix, opengl=True)
+    if not (np.abs(pose).max() < 1e15 and is_rotation(pose[:3, :3])):
+        raise ValueError("the pose is no rotation and translation")
+    return pose
+
+
+def _intrinsics(degrees: float, width: int, height: int) -> np.ndarray:
+    """The field of view is vertical. nerfstudio takes a fisheye's focal length the same way."""
+    if not 0.01 <= degrees < 180:
+        raise ValueError(f"fov is {degrees:g}, not between 0 and 180 degrees")
+    focal = height / 2 / math.tan(math.radians(degrees) / 2)
+    return np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
+
+
+def _side(record: dict[str, Any], key: str, default: int) -> int:
+    if (
+        not 1
+        <= (side := whole(default if record.get(key) is None else record[key]))
+        <= MAX_IMAGE_SIDE
+    ):
+        raise ValueError(f"{key} is {side}, not from 1 to {MAX_IMAGE_SIDE}")
+    return side
+
+
+def _positive(record: dict[str, Any], key: str) -> float:
+    """0 where the file does not say."""
+    value = number(record.get(key) or 0)
+    if value and not 1e-3 <= value <= MOST_FRAMES:
+        raise ValueError(f"{key} is {value:g}")
+    return value

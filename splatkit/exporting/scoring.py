@@ -1,0 +1,94 @@
+"""What an export has cost: as a whole, and where it cost most."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from splatkit.compress.contribution import shared_out
+from splatkit.compress.parts import neighbourhoods
+from splatkit.core import clip
+from splatkit.core.camera import Camera
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.photo import Photo
+from splatkit.exporting.views import scene_of
+from splatkit.methods.drawing import draw_model
+from splatkit.raster.loss import photometric_loss
+from splatkit.scenes import View
+from splatkit.training.evaluation import conditions, evaluate, to_bytes
+
+_LEAST_ALPHA = 0.05
+_LEAST_PART_PIXELS = 100
+_SMALLEST_ERROR = 1e-10
+
+
+def score_on_photos(
+    before: Gaussians, after: Gaussians, views: Sequence[View]
+) -> dict[str, Any] | None:
+    """None where no photo can be read. The worst is the photo whose PSNR fell most."""
+    scene = scene_of(views)
+    old, new = (evaluate(model, scene, views, perceptual=False) for model in (before, after))
+    pairs = [(old["per_view"][name]["psnr"], one["psnr"]) for name, one in new["per_view"].items()]
+    if not pairs:
+        return None
+    worst_before, worst = max(pairs, key=lambda pair: pair[0] - pair[1])
+    return {
+        "psnr": new["psnr"],
+        "psnr_before": old["psnr"],
+        "psnr_worst": worst,
+        "psnr_worst_before": worst_before,
+        "ssim": new["ssim"],
+        "ssim_before": old["ssim"],
+        "scored_on": f"{new['test_images']} held-out photos ({conditions(new)})",
+        "test_sizes": new["test_sizes"],
+        "background": new["background"],
+    }
+
+
+@torch.no_grad()
+def score_on_renders(
+    original: Gaussians, after: Gaussians, cameras: Sequence[Camera]
+) -> dict[str, Any]:
+    """Errors are pooled over the pixels that show something, so no empty or easy view flatters.
+
+    The worst is a part of the original: each pixel's error is shared out among its Gaussians.
+    """
+    background = original.means.new_tensor(original.background)
+    by_row = original.means.new_zeros(len(original), 2)
+    error = dissimilarity = pixels = 0.0
+    for camera in cameras:
+        old, new = (
+            draw_model(m, camera, background=original.background) for m in (original, after)
+        )
+        target, image = (to_bytes(frame.rgb) for frame in (old, new))
+        errors = (image / 255 - target / 255).square().mean(2)
+        photo = Photo(target.contiguous())
+        loss = photometric_loss(image / 255, photo, ssim_weight=1, background=background)
+        error += errors.sum().item()
+        dissimilarity += loss.item() * errors.numel()
+        pixels += (old.alpha.maximum(new.alpha) > _LEAST_ALPHA).sum().item()
+        shown = clip.posed(original, camera.time or 0.0) if clip.is_clip(original) else original
+        by_row += shared_out(shown, camera, torch.stack([errors, torch.ones_like(errors)], 2))
+    error, dissimilarity = error / max(1, pixels), dissimilarity / max(1, pixels)
+    parts = [by_row[rows].sum(0).tolist() for rows in neighbourhoods(original)]
+    worst = max([error, *(total / area for total, area in parts if area >= _LEAST_PART_PIXELS)])
+    sizes = Counter(f"{camera.width}x{camera.height}" for camera in cameras)
+    drawn = {"test_sizes": dict(sizes.most_common()), "background": list(original.background)}
+    return {
+        "psnr": _psnr(error),
+        "psnr_before": None,
+        "psnr_worst": _psnr(worst),
+        "psnr_worst_before": None,
+        "ssim": max(0.0, 1 - dissimilarity),
+        "ssim_before": None,
+        "scored_on": f"{len(cameras)} renders of the original ({conditions(drawn)})",
+        **drawn,
+    }
+
+
+def _psnr(error: float) -> float:
+    return -10 * math.log10(min(max(error, _SMALLEST_ERROR), 1))

@@ -1,0 +1,127 @@
+"""The smallest .skz: measure, prune, tune, round, and tune what is not yet rounded to make up."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from splatkit.compress.contribution import Sensitivity, measure_sensitivity
+from splatkit.compress.pruning import most_important, next_count, rounds_between
+from splatkit.compress.rate import Encoder, allocate, color_steps, default_price, worth_keeping
+from splatkit.core.camera import Camera
+from splatkit.core.errors import log
+from splatkit.core.files import atomic_path
+from splatkit.core.gaussians import Gaussians
+from splatkit.exporting.tuning import tuning
+from splatkit.exporting.views import RenderedView, evenly
+from splatkit.formats.skz.values import with_sorted_axes
+from splatkit.formats.skz.writer import storable
+from splatkit.raster.render import render_view
+from splatkit.scenes import View
+from splatkit.scenes.identity import seen_in
+
+# Shares of the fine-tuning by which pruning is over, and at which rounding begins.
+_PRUNED_BY, _ROUNDED_AT = 0.4, 0.8
+_ROUNDED_LAST = ("opacity_logits", "sh0")
+_CAMERAS_AGAIN, _CAMERAS_FOR_FILL = 64, 32
+_STEPS_PER_ROUND = {"cpu": 400, "cuda": 1000}
+_VISITS_PER_RENDER = 2
+# The views that nobody guessed lose more than those that the file was fitted to.
+_MADE_UP_MARGIN = 1 / 4
+
+
+def compress_skz(
+    model: Gaussians,
+    path: Path,
+    views: Sequence[View],
+    *,
+    size: int | None = None,
+    count: int | None = None,
+    steps: int | None = None,
+    made_up: bool = False,
+) -> None:
+    """Write a .skz that looks like `views`, whose cameras are in world coordinates.
+
+    Args:
+        size: the most bytes. Without it, the loss is about as much as is hard to see.
+        count: exactly how many Gaussians to keep, if `size` allows it.
+        steps: of fine-tuning, the only part that reads the views' photos. By default, the more
+            is pruned, the more steps.
+        made_up: whether the cameras only stand in for unknown ones.
+    """
+    model = storable(model, path).to(model.device)
+    photos = [view for view in views if not isinstance(view, RenderedView)]
+    if photos and steps != 0:
+        model = replace(model, seen=model.seen | seen_in(photos))
+    cameras = [view.camera for view in views]
+    log.info(f"Measuring {len(model):,} Gaussians from {len(cameras)} cameras.")
+    sensitivity = measure_sensitivity(model, cameras)
+    # All of the error falls on the pixels where something is drawn.
+    error_share = _filled_share(model, cameras) * (_MADE_UP_MARGIN if made_up else 1)
+    price = default_price(sensitivity, error_share)
+
+    def wanted() -> int:
+        nonlocal price
+        if size is not None:
+            encoder = _sorted(model, sensitivity)
+            encoder = encoder if count is None else encoder.strongest(count)
+            price = encoder.price_for(size, price, prune=count is None, tolerance=0.04)
+        return count or worth_keeping(sensitivity, price)
+
+    with ExitStack() as stack:
+        tuner, target = None, wanted()
+        rounds = rounds_between(len(model), target)
+        if steps is None:  # Or some part would be pruned, and no step would make up for it.
+            visits = len(views) * (1 if photos else _VISITS_PER_RENDER)
+            steps = rounds * max(_STEPS_PER_ROUND[model.device.type], visits)
+        for done in range(1, rounds + 1):
+            rows = most_important(
+                sensitivity.importance, next_count(len(model), target, rounds - done + 1)
+            )
+            model, sensitivity = model[rows], sensitivity[rows]
+            if tuner is not None:
+                tuner.keep(rows)
+            elif steps:
+                tuner = stack.enter_context(tuning(model, views, steps))
+            if tuner is not None:
+                share = _ROUNDED_AT if done == rounds else _PRUNED_BY * done / (rounds - 1)
+                model = tuner.advance(share, color_steps(sensitivity, price))
+            sensitivity = _measured_again(model, sensitivity, cameras, done)
+            target = wanted() if done < rounds else target
+
+        encoder = _sorted(model, sensitivity)
+        if size is not None:
+            price = encoder.price_for(int(0.997 * size), price, prune=False, tolerance=0.008)
+        model, precision = allocate(encoder.model, encoder.sensitivity, price)
+        if tuner is not None:
+            tuner.hold(precision.rounded(model), free=_ROUNDED_LAST)
+            tuned = tuner.advance(1.0)
+            model = replace(model, opacity_logits=tuned.opacity_logits, sh0=tuned.sh0)
+    content = encoder.fitted(model, precision, size)
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def _filled_share(model: Gaussians, cameras: Sequence[Camera]) -> float:
+    some = evenly(cameras, _CAMERAS_FOR_FILL)
+    return statistics.fmean(render_view(model, camera).alpha.mean().item() for camera in some)
+
+
+def _measured_again(
+    model: Gaussians, before: Sensitivity, cameras: Sequence[Camera], phase: int
+) -> Sensitivity:
+    """From some of the cameras. The earlier measurement speaks for what those do not see."""
+    some = evenly(cameras, max(_CAMERAS_AGAIN, len(cameras) // 4), phase)
+    share_before = 0.0 if len(some) == len(cameras) else 0.4
+    return measure_sensitivity(model, some).mixed(before, share_before)
+
+
+def _sorted(model: Gaussians, sensitivity: Sensitivity) -> Encoder:
+    if model.extras or model.shared:
+        return Encoder(model, sensitivity)
+    order = model.log_scales.argsort(dim=1, descending=True, stable=True)
+    by_size = sensitivity.log_scales.gather(1, order)
+    return Encoder(with_sorted_axes(model), replace(sensitivity, log_scales=by_size))
