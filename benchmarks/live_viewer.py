@@ -24,9 +24,8 @@ from playwright.sync_api import Browser, sync_playwright
 from splatkit.launch import start_run
 from splatkit.training.loop import Progress
 from splatkit.training.watching import LiveRun
-from splatkit.viewer.access import LOOPBACK
+from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.live import watch
-from splatkit.viewer.ports import address_of, listen
 
 LIMIT = 0.10
 SETTLE_SECONDS = 3

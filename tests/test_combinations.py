@@ -22,7 +22,7 @@ from splatkit.scenes import load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.evaluation import world_camera
 from splatkit.training.registry import _BUILT_IN
-from splatkit.viewer.ports import address_of
+from splatkit.viewer.access import address_of
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.scene_fixtures import metrics_of
 from tests.viewer.serving import fetch

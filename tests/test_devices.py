@@ -19,7 +19,7 @@ from splatkit.raster.checks import sample_camera, sample_model
 from splatkit.raster.structs import blend_arguments
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.checks import step_errors
-from splatkit.viewer.pictures import draw
+from splatkit.viewer.tab import draw
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.pretend_gpu import GPU, pretend_gpu
 from tests.scene_fixtures import metrics_of

@@ -23,9 +23,8 @@ from playwright.sync_api import sync_playwright
 import splatkit
 from splatkit.core.cache import cache_folder
 from splatkit.core.framing import frame_model
-from splatkit.viewer.access import LOOPBACK
-from splatkit.viewer.assets import viewer_files
-from splatkit.viewer.ports import address_of, listen
+from splatkit.viewer.access import LOOPBACK, address_of, listen
+from splatkit.viewer.site import viewer_files
 from splatkit.viewer.web_server import WebServer
 
 VIEWERS = ["splatkit", "splatkit, WebGL2", "Spark", "SuperSplat viewer"]

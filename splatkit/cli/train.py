@@ -13,8 +13,7 @@ from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
 from splatkit.core.terminal import command_line, printable
 from splatkit.training.config import Config
-from splatkit.viewer.access import LOOPBACK
-from splatkit.viewer.ports import DEFAULT_PORT, listen
+from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, listen
 
 if TYPE_CHECKING:
     from splatkit.training.run import Result

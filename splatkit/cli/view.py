@@ -12,8 +12,7 @@ import tyro
 from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.options import SceneOptions
-from splatkit.viewer.access import LOOPBACK
-from splatkit.viewer.ports import DEFAULT_PORT, announce, is_remote, listen, open_browser
+from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, announce, is_remote, listen, open_browser
 
 if TYPE_CHECKING:
     from splatkit.methods.drawing import Renderer
@@ -46,8 +45,7 @@ def main(arguments: Sequence[str]) -> None:
     with listen(flags.host, flags.port) as listener:
         from splatkit.kernels.backend import choose_device
         from splatkit.training.signals import stop_requests
-        from splatkit.viewer.exhibits import open_exhibit
-        from splatkit.viewer.modes import choose_mode
+        from splatkit.viewer.exhibits import choose_mode, open_exhibit
         from splatkit.viewer.still import show, show_on_server
 
         def on_ready() -> None:

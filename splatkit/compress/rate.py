@@ -20,8 +20,7 @@ from splatkit.compress.pruning import most_important
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rest_count
 from splatkit.core.keep import too_small
-from splatkit.formats.skz.precision import Precision, class_centres
-from splatkit.formats.skz.values import COLORS, OPPONENTS, to_values
+from splatkit.formats.skz.values import COLORS, OPPONENTS, Precision, class_centres, to_values
 from splatkit.formats.skz.writer import encode_skz
 
 # The error of a value that is one whole step off, in bits' worth.

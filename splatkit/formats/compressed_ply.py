@@ -11,8 +11,8 @@ from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
 from splatkit.formats import packing
-from splatkit.formats.columns import alpha_to_logit, empty_model, fill_rows
 from splatkit.formats.comments import from_comments, to_comments
+from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows
 from splatkit.formats.ply import numbered, rest_names, table
 from splatkit.formats.ply_file import BLOCK_ROWS, PlyFile, ply_header
 from splatkit.formats.reading import damaged

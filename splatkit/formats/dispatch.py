@@ -23,8 +23,7 @@ from splatkit.formats.sog.bundle import LOD_META, META, ZIP_MAGIC, find_descript
 from splatkit.formats.sog.reader import read_sog
 from splatkit.formats.sog.writer import write_sog
 from splatkit.formats.splat import read_splat, write_splat
-from splatkit.formats.spz import read_spz, write_spz
-from splatkit.formats.spz_file import looks_like_spz
+from splatkit.formats.spz import looks_like_spz, read_spz, write_spz
 
 _WRITERS: dict[str, Callable[[Gaussians, Path], None]] = {
     ".compressed.ply": write_compressed_ply,  # Before .ply, in which it also ends.

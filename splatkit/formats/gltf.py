@@ -22,9 +22,9 @@ from splatkit.core.transforms import (
     transform,
 )
 from splatkit.formats import packing
-from splatkit.formats.columns import alpha_to_logit, model_bytes, scale_to_log
 from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.gltf_file import GltfFile, write_gltf_file
+from splatkit.formats.packing import alpha_to_logit, model_bytes, scale_to_log
 from splatkit.formats.ply_file import BLOCK_ROWS
 from splatkit.formats.reading import damaged, parsing, require_plausible, whole_number
 

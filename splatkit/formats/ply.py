@@ -17,13 +17,13 @@ from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0
 from splatkit.core.transforms import origin_near
-from splatkit.formats.columns import (
+from splatkit.formats.comments import from_comments, to_comments
+from splatkit.formats.packing import (
     alpha_to_logit,
     empty_model,
     fill_rows,
     standard_rows,
 )
-from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.ply_file import BLOCK_ROWS, PlyElement, PlyFile, ply_header
 from splatkit.formats.reading import damaged
 

@@ -1,21 +1,27 @@
-"""What `splatkit view` was given: models, and the meshes and ONNX graphs to show with them."""
+"""What `splatkit view` was given, and who draws it: the browser, or this machine."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote
 
 from splatkit.core.clip import is_clip
 from splatkit.core.elastic import is_elastic
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.sizes import format_size
 from splatkit.formats import read_model
 from splatkit.formats.gltf_file import GltfFile
 from splatkit.formats.reading import damaged, parsing, reading, relative_name
 
 _PAGE_SUFFIXES = (".ply", ".splat", ".spz", ".sog", ".skz")
+Mode = Literal["browser", "server"]
+_BROWSER_METHODS = ("splats", "elastic", "dynamic")
+_MOST_IN_BROWSER = 12_000_000  # About 2 GB of the browser's GPU memory.
+_LARGEST_REMOTE_DOWNLOAD = 500e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,3 +97,52 @@ def _mesh(path: Path) -> Exhibit | None:
         if not (path.parent / name).is_file():
             raise InputError(path, f"needs the file {name}", "Put that file beside it")
     return Exhibit(path, None, path, {str(name): path.parent / name for name in names})
+
+
+@dataclass(frozen=True)
+class Choice:
+    mode: Mode
+    reason: str
+
+    def __str__(self) -> str:
+        where = "in the browser" if self.mode == "browser" else "on the server"
+        return f"Drawing {where}, {self.reason}."
+
+
+def choose_mode(exhibits: Sequence[Exhibit], asked: Mode | None, is_remote: bool) -> Choice:
+    """`is_remote` says that the browser is probably on another machine."""
+    browser_only = [exhibit for exhibit in exhibits if exhibit.model is None]
+    models = models_of(exhibits)
+    if asked == "server" and not models:
+        raise InputError("--mode server", "needs a splat model", "Pass one, or leave out --mode")
+    obstacle = _obstacle(exhibits, is_remote) if models else None
+    if asked:
+        choice = Choice(asked, "as --mode asks")
+        if obstacle and asked == "browser":
+            log.warning(f"The server would suit better, since {obstacle}.")
+    elif obstacle:
+        choice = Choice("server", f"since {obstacle}; --mode browser overrides this")
+    elif models:
+        count = sum(map(len, models))
+        choice = Choice(
+            "browser", f"since it can hold {count:,} Gaussians; --mode server overrides this"
+        )
+    else:
+        choice = Choice("browser", "since there is no splat model for the server to draw")
+    if choice.mode == "server" and browser_only:
+        names = ", ".join(exhibit.name for exhibit in browser_only)
+        log.warning(f"Leaving out {names}: only the browser shows meshes and ONNX graphs.")
+    return choice
+
+
+def _obstacle(exhibits: Sequence[Exhibit], is_remote: bool) -> str | None:
+    models = models_of(exhibits)
+    for model in models:
+        if model.method not in _BROWSER_METHODS:
+            return f"the browser cannot draw all of what the method {model.method} learns"
+    if (count := sum(map(len, models))) > _MOST_IN_BROWSER:
+        return f"{count:,} Gaussians are too many for most browsers"
+    size = sum(exhibit.download_bytes for exhibit in exhibits)
+    if is_remote and size > _LARGEST_REMOTE_DOWNLOAD:
+        return f"a browser on another machine would first download {format_size(size)}"
+    return None

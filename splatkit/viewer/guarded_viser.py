@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import html
 import io
 import logging
 import secrets
 import threading
 from collections.abc import Awaitable, Iterator
 from http import HTTPStatus
+from importlib import resources
 from typing import Any
 
 import viser
@@ -16,7 +18,6 @@ from websockets.asyncio import server as websocket_server
 from websockets.http11 import Request, Response
 
 from splatkit.viewer.access import LOOPBACK, NO_SECRET, path_behind
-from splatkit.viewer.viser_page import viser_page
 from splatkit.viewer.web_server import FrameSource
 
 _LARGEST_MESSAGE, _SMALLEST_PICTURE = 2**20, 2**11
@@ -25,6 +26,32 @@ _starting = threading.Lock()
 # Closed tabs drop their connections, which is no news.
 _connection_log = logging.getLogger(f"{__name__}.connections")
 _connection_log.setLevel(logging.CRITICAL)
+# The page would take the address of another server, or of a recording, from its URL. And after a
+# slow drag it would lower its own resolution, and so that of every sharp picture.
+_FIXED_URL = "history.replaceState(null, '', `?fixedDpr=${devicePixelRatio}`);"
+
+# The page redraws once a second, and without pause for a while after any message. In a browser
+# without a GPU that takes cores from training, so there both slow down unless somebody is using it.
+_THRIFTY_FRAMES = """{
+  const [request, cancel, repeat] = [requestAnimationFrame, cancelAnimationFrame, setInterval];
+  let usedAt = -Infinity;
+  for (const type of ["pointermove", "click", "wheel", "keydown"])
+    addEventListener(type, () => { usedAt = performance.now() }, true);
+  const isIdle = () =>
+    performance.now() > usedAt + 3000 && document.getElementById("webgl-software-rendering");
+  window.requestAnimationFrame = (draw) =>
+    isIdle() ? -setTimeout(() => draw(performance.now()), 250) : request(draw);
+  window.cancelAnimationFrame = (id) => (id < 0 ? clearTimeout(-id) : cancel(id));
+  window.setInterval = (tick, period, ...rest) => {
+    let count = 0;
+    const thinned = () => (++count % 10 && isIdle() ? undefined : tick(...rest));
+    return period === 1000 ? repeat(thinned, period) : repeat(tick, period, ...rest);
+  };
+}"""
+
+# The theme hides the Share button too, but only once the page has connected. The warning about
+# a browser without a GPU would mislead, since the scene is not drawn there.
+_STYLE = "button:has(.tabler-icon-share), #webgl-software-rendering {display: none}"
 
 
 class GuardedViser(viser.ViserServer):
@@ -95,3 +122,12 @@ def _serving_with(options: dict[str, Any]) -> Iterator[list[object]]:
 
 def _without_banners() -> contextlib.AbstractContextManager[object]:
     return contextlib.redirect_stdout(io.StringIO())
+
+
+def viser_page(title: str) -> bytes:
+    page = (resources.files(viser) / "client" / "build" / "index.html").read_text("utf-8")
+    head = (
+        f"<title>{html.escape(title)} - splatkit</title>"
+        f"<script>{_FIXED_URL}{_THRIFTY_FRAMES}</script><style>{_STYLE}</style>"
+    )
+    return page.replace("<title>Viser</title>", head, 1).encode(errors="replace")

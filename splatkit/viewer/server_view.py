@@ -16,14 +16,12 @@ from splatkit.core.errors import InputError
 from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene, View
 from splatkit.training.evaluation import world_camera
-from splatkit.viewer.exporting import tell
+from splatkit.viewer.export_button import tell
 from splatkit.viewer.frusta import OVERLAY_NEAR, Frusta
 from splatkit.viewer.guarded_viser import GuardedViser
 from splatkit.viewer.key_frames import KeyFrames
-from splatkit.viewer.pacing import REST_SECONDS, Need
-from splatkit.viewer.pictures import LAYERS, draw
 from splatkit.viewer.stage import Stage, Viewpoint
-from splatkit.viewer.tab import Tab
+from splatkit.viewer.tab import LAYERS, REST_SECONDS, Need, Tab, draw
 from splatkit.viewer.text import brief, fact_table
 
 _HELP = "Drag to orbit, right-drag to pan, scroll to zoom. W A S D Q E fly. Shift-click to focus."

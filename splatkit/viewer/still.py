@@ -16,9 +16,8 @@ from splatkit.core.transforms import merge
 from splatkit.kernels.backend import describe_device
 from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.scenes import Scene
-from splatkit.viewer.exhibits import Exhibit, models_of
-from splatkit.viewer.modes import Mode
-from splatkit.viewer.ports import Listener
+from splatkit.viewer.access import Listener
+from splatkit.viewer.exhibits import Exhibit, Mode, models_of
 from splatkit.viewer.site import Site
 from splatkit.viewer.text import brief
 from splatkit.viewer.web_server import WebServer
@@ -107,7 +106,7 @@ def _serve_frames(
     on_ready: Callable[[], None],
     should_stop: Callable[[], bool],
 ) -> None:
-    from splatkit.viewer.exporting import Exporter
+    from splatkit.viewer.export_button import Exporter
     from splatkit.viewer.server_view import ServerView
 
     shown = [exhibit for exhibit in exhibits if exhibit.model is not None]

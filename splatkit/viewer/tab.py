@@ -1,25 +1,160 @@
-"""One open page: its camera, the controls that are its own, and the pictures sent to it."""
+"""One open page: its camera and controls, which picture it needs next, and sending that."""
 
 from __future__ import annotations
 
 import io
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
+import torch
 import viser
 from PIL import Image
 
-from splatkit.viewer.pacing import Need, Pacer, Wish
-from splatkit.viewer.pictures import Picture
+from splatkit.core.camera import Camera
+from splatkit.methods.drawing import Renderer
 from splatkit.viewer.stage import HOME_DISTANCE, Stage, Viewpoint
 
+LAYERS = ("Colour", "Depth", "Alpha")
+_SOLID = 0.5
+_MOST_SAMPLES = 10_000
+# From far to near. Lightness rises all along it, so it reads without colour vision too.
+_DEPTH_RAMP = [(20, 14, 60), (92, 34, 128), (186, 58, 112), (246, 132, 72), (252, 240, 176)]
+# quick: small, while the camera moves. sharp: once it rests. refresh: only the model has changed.
+Need = Literal["quick", "sharp", "refresh"]
+REST_SECONDS = 0.2
+_QUICK_SECONDS = 1 / 25
+_SMALLEST_SIDE = 240
+_LARGEST_QUICK_SHARE = 0.75
 _LONGEST_SIDES = {"Low (960)": 960, "Medium (1920)": 1920, "High (3840)": 3840}
 _JPEG_QUALITY = {"quick": 75, "sharp": 92, "refresh": 92}
 _DEPTH_MAP_SIDE = 640
 _DEPTH_MAP_RANGE = 160.0  # What viser's 24 bits hold.
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """Arrays on the host that share nothing with the model. `rgb` and `alpha` are 8-bit."""
+
+    rgb: np.ndarray
+    alpha: np.ndarray
+    depth: np.ndarray
+
+    def pixels(self, layer: str) -> np.ndarray:
+        """[H, W, 3] uint8."""
+        if layer == "Depth":
+            return self._coloured_depth()
+        return self.alpha[..., None].repeat(3, 2) if layer == "Alpha" else self.rgb
+
+    def solid_depth(self, step: int = 1) -> np.ndarray:
+        """The depth at every `step`th pixel; infinite where little is drawn."""
+        depth = self.depth[::step, ::step]
+        return np.where((self.alpha[::step, ::step] >= 255 * _SOLID) & (depth > 0), depth, np.inf)
+
+    def _coloured_depth(self) -> np.ndarray:
+        sample = self.solid_depth(max(1, round((self.depth.size / _MOST_SAMPLES) ** 0.5)))
+        sample = sample[np.isfinite(sample)]
+        if not len(sample):
+            sample = self.depth[self.depth > 0]
+        if not len(sample):
+            return np.zeros_like(self.rgb)
+        # On a logarithmic scale between quantiles, neither the sky nor a floater takes the range.
+        near, far = np.log(np.quantile(sample, [0.02, 0.98])).tolist()
+        nearness = (far - np.log(np.maximum(self.depth, 1e-30))) / max(far - near, 1e-3)
+        stops = np.linspace(0, 255, len(_DEPTH_RAMP))
+        ramp = [np.interp(np.arange(256), stops, channel) for channel in np.transpose(_DEPTH_RAMP)]
+        colors = np.transpose(ramp).astype(np.uint16)[(nearness.clip(0, 1) * 255).astype(np.uint8)]
+        return (colors * self.alpha[..., None] // 255).astype(np.uint8)
+
+
+@torch.no_grad()
+def draw(renderer: Renderer, camera: Camera, layer: str) -> Picture:
+    frame = renderer.draw(camera) if layer in LAYERS else renderer.extra_views()[layer](camera)
+    rgb, alpha = (
+        plane.mul(255).nan_to_num_().clamp_(0, 255).round_().byte()
+        for plane in (frame.rgb, frame.alpha)
+    )
+    depth = frame.depth.nan_to_num(0.0, 0.0, 0.0)
+    return Picture(*(plane.contiguous().cpu().numpy() for plane in (rgb, alpha, depth)))
+
+
+@dataclass(frozen=True)
+class Wish:
+    """All that a tab's picture depends on, but the model."""
+
+    viewpoint: Viewpoint
+    width: int
+    height: int
+    layer: str = LAYERS[0]
+    with_depth: bool = False
+
+
+class Pacer:
+    """One tab's progress. `wish` is called by the page's thread, the rest by the one that draws."""
+
+    def __init__(self, wish: Wish) -> None:
+        self.wanted = wish
+        self.drawn_at = self._moved_at = -math.inf
+        self._drawn: Wish | None = None
+        self._is_sharp, self._revision = False, -1
+        self._quick_share = 0.4
+
+    def wish(self, wish: Wish, now: float) -> None:
+        if wish.viewpoint.is_close_to(self.wanted.viewpoint):
+            wish = replace(wish, viewpoint=self.wanted.viewpoint)
+        else:
+            self._moved_at = now
+        self.wanted = wish
+
+    def is_moving(self, now: float) -> bool:
+        return now - self._moved_at < REST_SECONDS
+
+    def need(self, revision: int, now: float) -> Need | None:
+        if self.is_moving(now):
+            return "quick" if self.wanted != self._drawn else None
+        if self.wanted != self._drawn or not self._is_sharp:
+            return "sharp"
+        return "refresh" if revision != self._revision else None
+
+    def size(self, wish: Wish, need: Need) -> tuple[int, int]:
+        least = min(1.0, _SMALLEST_SIDE / max(wish.width, wish.height))
+        share = max(self._quick_share, least) if need == "quick" else 1.0
+        return max(1, round(wish.width * share)), max(1, round(wish.height * share))
+
+    def drew(self, wish: Wish, need: Need, revision: int, started: float, now: float) -> None:
+        self._drawn, self._revision, self.drawn_at = wish, revision, now
+        self._is_sharp = need != "quick"
+        if need == "quick":
+            # Time goes with the area at most. The fourth root steadies the size.
+            change = (_QUICK_SECONDS / max(now - started, 1e-4)) ** 0.25
+            self._quick_share = min(max(self._quick_share * change, 0.05), _LARGEST_QUICK_SHARE)
+
+
+class Budget:
+    """Keeps one kind of work to a share of the time, by resting after each piece of it."""
+
+    def __init__(self, share: float, least_rest: float = 0.0) -> None:
+        self._rest_per_second, self._least_rest = 1 / share - 1, least_rest
+        self._rested_at = -math.inf
+
+    def allows(self, now: float) -> bool:
+        return now >= self._rested_at
+
+    def charge(self, seconds: float, now: float) -> None:
+        self._rested_at = now + max(seconds * self._rest_per_second, self._least_rest)
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            now = time.perf_counter()
+            self.charge(now - started, now)
 
 
 class Tab:

@@ -15,8 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from splatkit.viewer.access import LOOPBACK, NO_SECRET, is_borrowed, path_behind, refusal
-from splatkit.viewer.ports import Listener
+from splatkit.viewer.access import LOOPBACK, NO_SECRET, Listener, is_borrowed, path_behind, refusal
 
 SERVER_VIEW_PATH = "/server/"
 USERS_FILES = "/files/"

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from splatkit.viewer.access import LOOPBACK
+from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.exhibits import open_exhibit
-from splatkit.viewer.ports import address_of, listen
 from splatkit.viewer.still import show
 
 

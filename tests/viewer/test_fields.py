@@ -9,8 +9,7 @@ from splatkit.cli import view
 from splatkit.cli.main import main
 from splatkit.launch import start_run
 from splatkit.viewer import live
-from splatkit.viewer.access import LOOPBACK
-from splatkit.viewer.ports import address_of, listen
+from splatkit.viewer.access import LOOPBACK, address_of, listen
 from tests.viewer.serving import canvas_pixels, until
 
 

@@ -12,12 +12,11 @@ from websockets.asyncio.server import ServerConnection
 
 from splatkit.core.framing import Framing
 from splatkit.exporting.paths import read_path_file
-from splatkit.viewer.curves import History
-from splatkit.viewer.flight import Flight
 from splatkit.viewer.guarded_viser import _PacedConnection
-from splatkit.viewer.pacing import Budget, Pacer, Wish
-from splatkit.viewer.pictures import Picture
+from splatkit.viewer.key_frames import Flight
+from splatkit.viewer.live import History
 from splatkit.viewer.stage import HOME_DISTANCE, Stage, Viewpoint
+from splatkit.viewer.tab import Budget, Pacer, Picture, Wish
 from splatkit.viewer.text import fact_table
 
 # Tilted, and at the coordinates of a map.

@@ -13,8 +13,7 @@ import splatkit
 from splatkit.launch import start_run
 from splatkit.training.signals import Interrupted
 from splatkit.viewer import live
-from splatkit.viewer.access import LOOPBACK
-from splatkit.viewer.ports import address_of, listen
+from splatkit.viewer.access import LOOPBACK, address_of, listen
 from tests.scene_fixtures import metrics_of
 from tests.viewer.serving import canvas_pixels, press, psnr, unfold, until
 

@@ -11,10 +11,9 @@ import splatkit
 from splatkit.cli import view
 from splatkit.cli.main import main
 from splatkit.raster.spacetime_checks import in_motion
-from splatkit.viewer import modes
-from splatkit.viewer.exhibits import Exhibit, open_exhibit
-from splatkit.viewer.modes import choose_mode
-from splatkit.viewer.ports import address_of
+from splatkit.viewer import exhibits
+from splatkit.viewer.access import address_of
+from splatkit.viewer.exhibits import Exhibit, choose_mode, open_exhibit
 from splatkit.viewer.site import Site
 from tests.methods.elastic.models import made_elastic
 from tests.viewer.browser.pages import cloud, saved
@@ -106,16 +105,16 @@ def test_the_server_draws_what_the_browser_cannot(tiny_run, monkeypatch, caplog)
     graph = Exhibit(tiny_run / "wave.onnx", None, tiny_run / "config.toml")
 
     def said(exhibits, asked=None, is_remote=False):
-        return str(modes.choose_mode(exhibits, asked, is_remote))
+        return str(choose_mode(exhibits, asked, is_remote))
 
     assert "in the browser" in said([plain, graph], is_remote=True)
     assert "on the server, since the browser cannot draw" in said([other, graph])
     assert "Leaving out wave.onnx" in caplog.text
     assert "in the browser, as --mode asks" in said([other], "browser")
-    monkeypatch.setattr(modes, "_LARGEST_REMOTE_DOWNLOAD", 100)
+    monkeypatch.setattr(exhibits, "_LARGEST_REMOTE_DOWNLOAD", 100)
     assert "in the browser" in said([plain])
     assert "would first download" in said([plain], is_remote=True)
-    monkeypatch.setattr(modes, "_MOST_IN_BROWSER", len(plain.model))
+    monkeypatch.setattr(exhibits, "_MOST_IN_BROWSER", len(plain.model))
     assert "too many" in said([plain, plain])
     with pytest.raises(splatkit.InputError, match="needs a splat model"):
         said([graph], "server")

@@ -11,10 +11,9 @@ from websockets.sync.client import connect
 
 import splatkit
 from splatkit.core.errors import InputError
-from splatkit.viewer import ports
-from splatkit.viewer.access import LOOPBACK
+from splatkit.viewer import access
+from splatkit.viewer.access import LOOPBACK, address_of, announce, listen
 from splatkit.viewer.guarded_viser import GuardedViser
-from splatkit.viewer.ports import address_of, announce, listen
 from splatkit.viewer.web_server import WebServer
 from tests.viewer.serving import fetch, showing
 
@@ -126,12 +125,12 @@ def test_other_users_find_the_secret_in_no_file_log_or_command_line(tmp_path, mo
         opened.extend([address, page.stat().st_mode & 0o777, page.read_text()])
 
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(ports.webbrowser, "open", browser)
-    monkeypatch.setattr(ports, "_BROWSER_START_SECONDS", 0)
+    monkeypatch.setattr(access.webbrowser, "open", browser)
+    monkeypatch.setattr(access, "_BROWSER_START_SECONDS", 0)
     with listen(LOOPBACK, 0) as listener, output.open("w") as file, redirect_stdout(file):
         output.chmod(0o664)
         announce(listener)
-        ports._open_privately(link := address_of(listener))
+        access._open_privately(link := address_of(listener))
     assert output.read_text() == f"Open {link}\n" and output.stat().st_mode & 0o777 == 0o600
     assert listener.secret not in caplog.text + opened[0]
     assert opened[1] == 0o600 and link in opened[2] and list(tmp_path.iterdir()) == [output]

@@ -12,7 +12,7 @@ from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.core.seen import Seen
 from splatkit.formats.reading import parse_json, whole_number
-from splatkit.formats.skz.streams import WIDTHS
+from splatkit.formats.skz.container import WIDTHS
 from splatkit.formats.skz.tensors import TensorEntry
 from splatkit.formats.skz.values import value_count
 

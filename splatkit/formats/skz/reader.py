@@ -9,7 +9,7 @@ from torch import Tensor
 from splatkit.core.elastic import with_ranks
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.reading import damaged, parsing, require_plausible
-from splatkit.formats.skz.container import Cursor, Records
+from splatkit.formats.skz.container import Cursor, Records, unpack_streams
 from splatkit.formats.skz.header import (
     ANCHOR_ROWS,
     BASE_COMPONENTS,
@@ -18,7 +18,6 @@ from splatkit.formats.skz.header import (
     predictions,
 )
 from splatkit.formats.skz.positions import decode_positions
-from splatkit.formats.skz.streams import unpack_streams
 from splatkit.formats.skz.values import from_values, value_count
 
 _LARGEST_HEADER = 1 << 23

@@ -13,8 +13,15 @@ from splatkit.core import clip, elastic
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats.packing import drawable_rows, tidy_rows, warn_clipped
-from splatkit.formats.skz import clips
-from splatkit.formats.skz.container import record, start, to_zigzag
+from splatkit.formats.skz import tensors
+from splatkit.formats.skz.container import (
+    SYMBOLS,
+    choose_streams,
+    pack_streams,
+    record,
+    start,
+    to_zigzag,
+)
 from splatkit.formats.skz.header import (
     ANCHOR_ROWS,
     BASE_COMPONENTS,
@@ -30,10 +37,14 @@ from splatkit.formats.skz.positions import (
     spatial_order,
     usable_exponents,
 )
-from splatkit.formats.skz.precision import Precision, plain_precision
-from splatkit.formats.skz.streams import SYMBOLS, choose_streams, pack_streams
 from splatkit.formats.skz.tensors import TensorEntry
-from splatkit.formats.skz.values import to_values, value_count, with_sorted_axes
+from splatkit.formats.skz.values import (
+    Precision,
+    plain_precision,
+    to_values,
+    value_count,
+    with_sorted_axes,
+)
 
 # Neighbours tend to share their position step, spacing, size and colour, but not the rest.
 _ANCHOR_STEPS = np.array([1, 1, 0, 0.5, 0.5, 0.5, 0, 0, 0, 0, 0.5, 0.125, 0.0625])
@@ -67,12 +78,12 @@ def write_skz(
         steps: by name, a step to round an extra column or a shared tensor to. Others stay exact.
     """
     if clip.is_clip(model):
-        model = clips.with_unit_quaternions(model)
+        model = tensors.with_unit_quaternions(model)
     ordered = ordered or elastic.is_elastic(model)
     model = with_sorted_axes(elastic.without_ranks(storable(model, path)))
     precision = plain_precision(model)
     if clip.is_clip(model):
-        model, own_steps = clips.rounded(model, precision.exponents)
+        model, own_steps = tensors.rounded(model, precision.exponents)
         steps = own_steps | dict(steps or {})
     colors = torch.cat([model.sh0, model.sh_rest.flatten(1)], 1).abs().amax(1)
     too_bright = colors > precision.steps[0, -1] * _LARGEST_COUNT / 2

@@ -14,9 +14,15 @@ from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rest_count
 from splatkit.core.transforms import merge
-from splatkit.formats.columns import alpha_to_logit, empty_model, fill_rows, model_bytes
 from splatkit.formats.comments import from_comments
-from splatkit.formats.packing import from_array, from_smallest_three
+from splatkit.formats.packing import (
+    alpha_to_logit,
+    empty_model,
+    fill_rows,
+    from_array,
+    from_smallest_three,
+    model_bytes,
+)
 from splatkit.formats.ply_file import BLOCK_ROWS
 from splatkit.formats.reading import (
     damaged,

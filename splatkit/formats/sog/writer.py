@@ -1,5 +1,8 @@
-"""Writing SOG 2, the version that the most viewers read."""
+"""Writing SOG 2, the version that the most viewers read, in the order that makes it small."""
 
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +11,12 @@ from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.geometry import morton_order
 from splatkit.formats import packing
 from splatkit.formats.comments import to_comments
 from splatkit.formats.sog.bundle import encode_image, write_bundle
+from splatkit.formats.sog.grid_sort import grid_sort
 from splatkit.formats.sog.kmeans import kmeans
-from splatkit.formats.sog.layout import smallest_images
 from splatkit.formats.sog.palette import PaletteProblem
 from splatkit.formats.sog.reader import PALETTE_COLUMNS
 
@@ -22,6 +26,8 @@ _LOG_SCALE_STEP, _SH0_STEP, _SH_REST_STEP = 1 / 16, 1 / 25, 1 / 64
 _THINNEST_LOG_RATIO = -6.0
 _SH_REST_LIMIT = 1000.0  # Keeps squared distances finite.
 _LEAST_WEIGHT = 1e-3  # Of the mean, so that what no view shows is still roughly right.
+# What a step of each byte counts for in the grid sort, against a step of the position's high byte.
+_KEY_WEIGHTS = {"sh0": 0.1, "scales": 0.03, "quats": 0.01}
 
 
 def write_sog(
@@ -132,3 +138,35 @@ def _coded(values: Tensor, step: float) -> tuple[Tensor, list[float]]:
     levels, order = levels[:, 0].sort()
     codebook = [float(f"{level:.6g}") for level in levels.tolist()]
     return order.argsort()[labels][codes], codebook + codebook[-1:] * (256 - len(codebook))
+
+
+def smallest_images(pixels: Mapping[str, Tensor], device: torch.device) -> dict[str, bytes]:
+    """Each image's pixels, uint8 [N, channels], as WebP, in one order that all images share.
+
+    The grid sort wins where attributes vary smoothly over surfaces. Where they are noisy, only
+    positions can be predicted, and a curve through space serves those better. Both are tried.
+    """
+    count = len(pixels["means_u"])
+    width = 4 * math.ceil(math.sqrt(count) / 4)
+    keys = [pixels["means_u"] + pixels["means_l"] / 256]
+    keys += [pixels[name] * weight for name, weight in _KEY_WEIGHTS.items()]
+    orders = [_curve_order(pixels), grid_sort(torch.cat(keys, 1).to(device), width).cpu()]
+    candidates = [_encode(pixels, order, width) for order in orders]
+    return min(candidates, key=lambda images: sum(map(len, images.values())))
+
+
+def _curve_order(pixels: Mapping[str, Tensor]) -> Tensor:
+    """Z-order by the positions' high bytes, which makes that image nearly free; then by low x."""
+    order = pixels["means_l"][:, 0].argsort(stable=True)
+    # Two corners pin the curve to a cube of side 256, so that its cells are those of the bytes.
+    corners = torch.tensor([[0.0] * 3, [256.0] * 3])
+    along_curve = morton_order(torch.cat([pixels["means_u"][order] + 0.5, corners]))
+    return order[along_curve[along_curve < len(order)]]
+
+
+def _encode(pixels: Mapping[str, Tensor], order: Tensor, width: int) -> dict[str, bytes]:
+    # Spare pixels repeat the last Gaussian. GPUs want sides that are multiples of 4.
+    order = torch.cat([order, order[-1:].expand(-len(order) % (4 * width))]).view(-1, width)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        images = pool.map(lambda values: encode_image(values[order].numpy()), pixels.values())
+        return dict(zip(pixels, images, strict=True))

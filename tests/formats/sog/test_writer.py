@@ -7,7 +7,7 @@ from PIL import Image
 
 from splatkit.core.errors import InputError
 from splatkit.formats import read_model, write_sog
-from splatkit.formats.sog import layout, palette
+from splatkit.formats.sog import palette, writer
 from tests.formats.models import assert_within, errors, matching_rows, random_model
 
 
@@ -57,7 +57,7 @@ def test_the_grid_sort_is_used_where_it_beats_the_curve(path, monkeypatch):
     model.sh0, model.log_scales = (3 * model.means).sin(), (2 * model.means).cos() - 4
     write_sog(model, path)
     with_sort = path.stat().st_size
-    monkeypatch.setattr(layout, "grid_sort", lambda keys, width: torch.arange(len(keys)))
+    monkeypatch.setattr(writer, "grid_sort", lambda keys, width: torch.arange(len(keys)))
     write_sog(model, path)
     assert with_sort < path.stat().st_size
 

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 from splatkit.exporting.page import scene_manifest
-from splatkit.viewer.access import LOOPBACK
-from splatkit.viewer.assets import viewer_files
+from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.onnx_runtime import FILES
-from splatkit.viewer.ports import address_of, listen
+from splatkit.viewer.site import viewer_files
 from splatkit.viewer.web_server import WebServer
 from tests.viewer.browser.pages import Lab, node_modules
 

@@ -11,7 +11,7 @@ import pytest
 from splatkit.cli.main import main
 from splatkit.core.resources import resource_folder
 from splatkit.viewer import onnx_runtime
-from splatkit.viewer.assets import viewer_files
+from splatkit.viewer.site import viewer_files
 
 
 @pytest.fixture
