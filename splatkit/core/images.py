@@ -1,5 +1,6 @@
 """What a camera sees of a model, and pictures as bytes and files."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from splatkit.core.files import atomic_path
+
+_SMALLEST_ERROR = 1e-10  # so that a perfect picture scores 100 dB, which JSON can hold
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,10 @@ class Rendering:
 
 def to_bytes(values: Tensor) -> Tensor:
     return values.clamp(0, 1).mul_(255).round_().byte()
+
+
+def psnr(mean_squared_error: float) -> float:
+    return -10 * math.log10(max(mean_squared_error, _SMALLEST_ERROR))
 
 
 def write_png(path: Path, pixels: Tensor) -> None:

@@ -12,7 +12,7 @@ from splatkit.core.errors import log
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 Item = TypeVar("Item")
-_SECONDS_BETWEEN_REPORTS = 10
+_SECONDS_BETWEEN_REPORTS = 5
 
 
 def printable(text: str) -> str:
@@ -28,11 +28,23 @@ def command_line(*words: object) -> str:
     )
 
 
-def reporting(items: Sequence[Item], doing: str) -> Iterator[Item]:
-    """The items, with a line in the log now and then, such as `Drawing frame 40 of 240`."""
-    reported = time.monotonic()
-    for index, item in enumerate(items):
-        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            log.info(f"{doing} {index + 1:,} of {len(items):,}")
-            reported = time.monotonic()
+class Progress:
+    """Logs a count now and then, such as `Drawing frame: 40 of 240`."""
+
+    def __init__(self, task: str, total: int) -> None:
+        self._task, self._total, self._done = task, total, 0
+        self._reported = time.monotonic()
+
+    def advance(self) -> None:
+        self._done += 1
+        if time.monotonic() - self._reported >= _SECONDS_BETWEEN_REPORTS:
+            self._reported = time.monotonic()
+            share = f" of {self._total:,}" if self._done <= self._total else ""
+            log.info(f"{self._task}: {self._done:,}{share}")
+
+
+def reporting(items: Sequence[Item], task: str) -> Iterator[Item]:
+    progress = Progress(task, len(items))
+    for item in items:
+        progress.advance()
         yield item

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,16 +13,16 @@ from splatkit.compress.parts import neighbourhoods
 from splatkit.core import clip
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.images import psnr, to_bytes
 from splatkit.core.photo import Photo
 from splatkit.exporting.views import scene_of
 from splatkit.methods.drawing import draw_model
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import View
-from splatkit.training.evaluation import conditions, evaluate, to_bytes
+from splatkit.training.evaluation import conditions, evaluate
 
 _LEAST_ALPHA = 0.05
 _LEAST_PART_PIXELS = 100
-_SMALLEST_ERROR = 1e-10
 
 
 def score_on_photos(
@@ -79,16 +78,12 @@ def score_on_renders(
     sizes = Counter(f"{camera.width}x{camera.height}" for camera in cameras)
     drawn = {"test_sizes": dict(sizes.most_common()), "background": list(original.background)}
     return {
-        "psnr": _psnr(error),
+        "psnr": psnr(min(error, 1)),
         "psnr_before": None,
-        "psnr_worst": _psnr(worst),
+        "psnr_worst": psnr(min(worst, 1)),
         "psnr_worst_before": None,
         "ssim": max(0.0, 1 - dissimilarity),
         "ssim_before": None,
         "scored_on": f"{len(cameras)} renders of the original ({conditions(drawn)})",
         **drawn,
     }
-
-
-def _psnr(error: float) -> float:
-    return -10 * math.log10(min(max(error, _SMALLEST_ERROR), 1))

@@ -11,10 +11,10 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians, Vector
+from splatkit.core.images import to_bytes
 from splatkit.core.photo import Photo
 from splatkit.methods.drawing import draw_model
 from splatkit.scenes import PhotoCache, Scene, View
-from splatkit.training.evaluation import to_bytes
 
 Item = TypeVar("Item")
 

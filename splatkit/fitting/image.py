@@ -14,8 +14,9 @@ from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError, atomic_path
+from splatkit.core.images import psnr
 from splatkit.fields.fitted import Domain, FittedField
-from splatkit.fitting.target import Advice, Sweep, integers, psnr
+from splatkit.fitting.target import Advice, Sweep, integers
 from splatkit.formats.reading import reading
 
 _BAND_ROWS = 256

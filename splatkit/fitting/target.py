@@ -13,8 +13,6 @@ from torch import Tensor
 
 from splatkit.fields.fitted import Domain, FittedField
 
-_SMALLEST_ERROR = 1e-10  # so that a perfect fit scores 100 dB, which JSON can hold
-
 
 @dataclass(frozen=True)
 class Advice:
@@ -64,10 +62,6 @@ class Sweep:
         self._batches += 1
         firsts = torch.arange(count, device=generator.device) * self._total // count
         return (firsts + (self._phases + self._batches * stride) % run).clamp_max_(self._total - 1)
-
-
-def psnr(mean_squared_error: float) -> float:
-    return -10 * math.log10(max(mean_squared_error, _SMALLEST_ERROR))
 
 
 def integers(below: int, count: int, generator: torch.Generator) -> Tensor:

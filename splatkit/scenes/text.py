@@ -64,7 +64,9 @@ def read_json(path: Path) -> Any:
         try:
             return json.loads(text)
         except json.JSONDecodeError:
-            return json.loads(_JSON_EXTRAS.sub(_blank_unless_string, text))
+            for _ in range(2):  # A comment may hide that a comma is the last.
+                text = _JSON_EXTRAS.sub(_blank_unless_string, text)
+            return json.loads(text)
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg})"
         raise InputError(path, cause, "Correct it, or export the file again") from error

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from splatkit.core.errors import InputError
 from splatkit.fields.specs import Activation, GridSpec, NetworkSpec, check_choice
-from splatkit.scenes.text import read_text
-
-_STRING_OR_EXTRA = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])')
+from splatkit.scenes.text import read_json
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A JSON file, which may have comments and trailing commas as tiny-cuda-nn's own do."""
-    text = read_text(Path(path))
-    for pattern in (_STRING_OR_EXTRA, _STRING_OR_LAST_COMMA):
-        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(path, f"is not valid JSON: {error}", "Correct it") from error
+    config = read_json(Path(path))
     if not isinstance(config, dict):
         raise InputError(path, "holds no JSON object", 'Pass a file with "encoding" and "network"')
     return config

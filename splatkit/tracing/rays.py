@@ -14,8 +14,8 @@ from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.raster.blend import Depth, check_depth
 from splatkit.raster.render import background_color
-from splatkit.tracing.orders import order_of
 from splatkit.tracing.trace import TraceSettings, trace_rays
+from splatkit.tracing.tree import order_of
 
 # Takes and returns what `trace_splats` does.
 ModelTracer = Callable[[Gaussians, Tensor, Tensor, float, float], Tensor]

@@ -6,11 +6,13 @@ So any order gives the same results, and one that has gone stale only costs time
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from splatkit.core.gaussians import Gaussians
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 from splatkit.raster.structs import gaussian_columns
@@ -21,6 +23,11 @@ FRAME_FLOATS = constant("FRAME_FLOATS")
 MAX_GAUSSIANS = BRANCHES**7
 _CURVE_BITS = 15
 _SIZE_RATIO = 4.0
+# Gaussians that are being optimised drift, and their tree slowly gets worse.
+_USES_PER_BUILD = 100
+
+# By the identity of the means: their order and its count of uses.
+_orders: dict[int, tuple[Tensor, int]] = {}
 
 
 @torch.no_grad()
@@ -105,3 +112,15 @@ def _hilbert_indices(axes: list[Tensor]) -> Tensor:
     for shift in (1, 2, 4, 8, 16, 32):  # from Gray code
         indices ^= indices >> shift
     return indices
+
+
+def order_of(model: Gaussians) -> Tensor:
+    key = id(model.means)
+    if key not in _orders:
+        weakref.finalize(model.means, _orders.pop, key, None)
+    order, uses = _orders.get(key, (None, 0))
+    fits = order is not None and (len(order), order.device) == (len(model), model.device)
+    if order is None or not fits or uses >= _USES_PER_BUILD:
+        order, uses = build_order(model.means, model.log_scales), 0
+    _orders[key] = order, uses + 1
+    return order

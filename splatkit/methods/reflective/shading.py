@@ -12,8 +12,8 @@ from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.rays import camera_rays
 from splatkit.raster.surfels.render import SurfelFrame
-from splatkit.tracing.orders import order_of
 from splatkit.tracing.trace import TraceSettings, trace_rays
+from splatkit.tracing.tree import order_of
 
 # A pixel with a lower blend weight shows its base colour alone, and costs no ray.
 LEAST_BLEND = 0.02

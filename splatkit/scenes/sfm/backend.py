@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,11 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from splatkit.core.errors import InputError, log
+from splatkit.core.errors import InputError
+from splatkit.core.terminal import Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_REPORT_SECONDS = 5
 _MAX_THREADS = 16  # Finding features takes some hundred megabytes in each thread.
 
 
@@ -36,21 +35,6 @@ def colmap() -> Any:
 
 def thread_count() -> int:
     return min(torch.get_num_threads(), _MAX_THREADS)
-
-
-class Progress:
-    """Logs a count every few seconds."""
-
-    def __init__(self, task: str, total: int) -> None:
-        self._task, self._total, self._done = task, total, 0
-        self._reported = time.monotonic()
-
-    def advance(self) -> None:
-        self._done += 1
-        if time.monotonic() - self._reported >= _REPORT_SECONDS:
-            self._reported = time.monotonic()
-            share = f" of {self._total}" if self._done <= self._total else ""
-            log.info("%s: %d%s", self._task, self._done, share)
 
 
 def in_parallel(

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from splatkit.core.errors import InputError, log
-from splatkit.scenes.sfm.backend import Progress, colmap, database_errors, in_parallel, thread_count
+from splatkit.core.terminal import Progress
+from splatkit.scenes.sfm.backend import colmap, database_errors, in_parallel, thread_count
 from splatkit.scenes.sfm.features import Descriptors, detect, sample, unposed_pairs
 from splatkit.scenes.sfm.georeference import to_utm
 from splatkit.scenes.sfm.photos import MIN_PHOTOS, PhotoFacts, read_photo

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.ndimage import laplace, median_filter
 
 from splatkit.core.errors import InputError, log
-from splatkit.scenes.sfm.backend import Progress
+from splatkit.core.terminal import Progress
 
 if TYPE_CHECKING:
     from av import VideoFrame
