@@ -37,7 +37,7 @@ def test_bonsai_has_the_usual_split_and_downscales_as_pillow_does():
 @pytest.mark.parametrize(
     ("name", "layout", "images", "test_images", "masks"),
     [
-        ("balance_4cam", "transforms", 136, 17, 0),
+        ("balance_4cam", "transforms", 136, 34, 0),
         ("caliterra", "colmap", 75, 10, 0),
         ("fern", "llff", 20, 3, 0),
         ("fox", "transforms", 50, 7, 0),
