@@ -25,16 +25,16 @@ _SIZE, _FOCAL = (800, 600), 640
 _MOST_PIXELS_PER_GAUSSIAN, _LEAST_SCALE = 16, 0.1
 _PATCH_ROWS, _ROWS_APART, _PATCH_COUNTS = 16, 32, (256, 16_000)
 # The deviation of a patch's Gaussians on screen.
-_PIXELS = 1.2, 7.0
+_PIXELS = 1.5, 8.0
 # In those deviations: where a patch ends, and the least room that a camera needs before it.
 _THICKNESS, _LEAST_ROOM = 4, 12
 _DIRECTIONS, _FROM_ABOVE = 4, 0.75
 _NEW_PLACES, _KNOWN_PLACES, _UNCHOSEN_EVERY = 3, 3, 8
 _PREVIEW_SHRINK = 4
 # The pixels that a Gaussian must cover to count as seen, and past which it shows no more.
-_SEEN_PIXELS, _RESOLVED_PIXELS = 0.25, 8
+_SEEN_PIXELS, _RESOLVED_PIXELS = 0.25, 16
 _ROWS_PER_EXTRA_TRY = 1000
-_FAVOUR = 0.45  # The share of the cameras that go to the finest patches.
+_FAVOUR = 1 / 3  # The share of the cameras that go to the finest patches.
 
 
 def made_up_cameras(model: Gaussians, count: int, views: int, seed: int = 0) -> list[Camera]:
@@ -108,7 +108,7 @@ class _Visitor:
             small = camera.resized(*(side // _PREVIEW_SHRINK for side in self.size))
             pixels = _PREVIEW_SHRINK**2 * coverage(self._model, small)
             detail = pixels.clamp_max(_RESOLVED_PIXELS) / _RESOLVED_PIXELS
-            worth = (detail / (1 + self._times_shown).sqrt()).sum().item()
+            worth = (detail / (1 + self._times_shown)).sum().item()
             if best is None or worth > best[0]:
                 best = worth, place, camera, pixels, detail
         if best is not None:

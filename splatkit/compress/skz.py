@@ -31,7 +31,7 @@ _CAMERAS_AGAIN, _CAMERAS_FOR_FILL = 64, 32
 _STEPS_PER_ROUND = {"cpu": 400, "cuda": 1000}
 _VISITS_PER_RENDER = 2
 # The views that nobody guessed lose more than those that the file was fitted to.
-_MADE_UP_MARGIN = 1 / 4
+_MADE_UP_MARGIN = 1 / 8
 
 
 def compress_skz(
