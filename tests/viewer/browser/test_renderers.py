@@ -159,6 +159,7 @@ def test_up_and_the_subject_are_found_without_cameras(lab, tmp_path):
     model = cloud(3000, 0)
     model.means[:2000] *= torch.tensor([5.0, 5, 0])
     model.means[2000:] = 0.3 * model.means[2000:] + torch.tensor([0, 0, 0.5])
+    model.log_scales[2000:] -= 1.2  # A subject is finer than its surroundings.
     matrix = trimesh.transformations.euler_matrix(2.0, 0.5, 1.0)
     path = saved(transforms.transform(model, matrix), tmp_path / "tilted.ply")
     framing = lab.call("frame", lab.site.add(path))
