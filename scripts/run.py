@@ -1,7 +1,8 @@
 """Set up splatkit in .venv, and run it. Needs only Python and a C++ compiler.
 
 python scripts/run.py demo [FLAGS]     any splatkit command
-python scripts/run.py test [FLAGS]     all tests, side by side; or pytest with these flags
+python scripts/run.py test --quick     some tests of every layer, in two minutes on two cores
+python scripts/run.py test [FLAGS]     all tests, side by side, with any flags of pytest
 python scripts/run.py lint             formatting, lint and types; the browser's code needs npm
 """
 
@@ -13,7 +14,8 @@ import sys
 import venv
 from pathlib import Path
 
-SIDE_BY_SIDE = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
+# A file's tests share their fixtures, and tests/conftest.py puts the longest files first.
+SIDE_BY_SIDE = ["-n=auto", "--maxprocesses=8", "--dist=loadfile", "--no-loadscope-reorder"]
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
@@ -34,9 +36,9 @@ def main(arguments: list[str]) -> int:
         print("Installing failed; see above. It needs GCC or Clang on the PATH.", file=sys.stderr)
         return status
     if command == "test":
-        if install_viewer_tools():
+        if "--quick" not in flags and install_viewer_tools():
             print("Without npm's packages, the ONNX and three.js tests skip.", file=sys.stderr)
-        return run("python", "-m", "pytest", *(flags or SIDE_BY_SIDE), cwd=ROOT)
+        return run("python", "-m", "pytest", *SIDE_BY_SIDE, *flags, cwd=ROOT)
     if command == "lint":
         return lint()
     return run("splatkit", *arguments)

@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,35 @@ from splatkit.kernels.cuda.backend import CudaBackend
 
 pytest_plugins = ["tests.scene_fixtures"]
 CPU = torch.device("cpu")
+ROOT = Path(__file__).parents[1]
+QUICK_TESTS = [
+    line for line in (ROOT / "tests/quick.txt").read_text().splitlines() if line[:1] not in "#"
+]
+# These take minutes. Begun last, one would keep a worker busy long after the others are done.
+LONGEST = ("tests/kernels/cuda", "tests/viewer/browser", "test_processes", "test_combinations")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="the tests of tests/quick.txt")
+
+
+def pytest_configure(config):
+    if config.option.quick and config.args_source != config.ArgsSource.ARGS:
+        config.args = [str(ROOT / test) for test in QUICK_TESTS]
+
+
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not any(name in item.path.as_posix() for name in LONGEST))
+    if config.option.quick:
+        items[:] = filter(is_quick, items)
+
+
+def is_quick(item):
+    """Each emulated kernel must first be compiled, so only one test runs on the emulator."""
+    backend = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    if backend == "emulated":
+        return item.originalname == "test_image_sizes"
+    return backend not in instruction_sets()[1:]
 
 
 @pytest.hookimpl(optionalhook=True)
