@@ -163,14 +163,17 @@ def largest_rows(model: Gaussians, count: int) -> Gaussians:
         f"The model had no elastic training, so it is pruned to the {count:,} Gaussians that "
         "cover most. --method elastic --init MODEL makes one that adapts."
     )
-    # A size counts against the neighbours', or whatever was captured closely would go first.
+    return model[log_importance(model).argsort(descending=True, stable=True)[:count]]
+
+
+def log_importance(model: Gaussians) -> Tensor:
+    """Of opacity times size against the neighbours', so that finely captured parts stay too."""
     order = morton_order(model.means)
     sizes = (model.log_scales.sum(1) - model.log_scales.amin(1)).detach()[order] / 2
     groups = torch.nn.functional.pad(sizes, (0, -len(sizes) % _NEIGHBOURS), value=math.nan)
     groups = groups.view(-1, _NEIGHBOURS)
     relative = (groups - groups.nanmedian(1, keepdim=True).values).flatten()[order.argsort()]
-    importance = (relative + model.opacities.log()).nan_to_num(-math.inf)
-    return model[importance.argsort(descending=True, stable=True)[:count]]
+    return (relative + model.opacities.log()).nan_to_num(-math.inf)
 
 
 def _level_lengths(model: Gaussians) -> list[int]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splatkit.core.elastic import log_importance
 from splatkit.core.gaussians import Gaussians
 from splatkit.offload.model import PagedModel
 
@@ -22,7 +23,7 @@ class Selection:
         self.count = len(model) if corners is None else sum(map(len, self._in_box()))
 
     def keep(self, count: int) -> None:
-        """Only the `count` rows with the most opacity times area."""
+        """Only the `count` rows that matter most."""
         ranked = (torch.bincount(_ranks(part), minlength=_RANKS) for part in self._in_box())
         above = [*sum(ranked, next(ranked)).flip(0).cumsum(0).flip(0).tolist()[1:], 0]
         self._lowest_rank = next(rank for rank, rows in enumerate(above) if rows <= count)
@@ -47,6 +48,6 @@ class Selection:
 
 
 def _ranks(model: Gaussians) -> Tensor:
-    log_area = model.log_scales.sum(1) - model.log_scales.amin(1)
-    score = log_area + torch.nn.functional.logsigmoid(model.opacity_logits)
-    return (score * _RANKS_PER_E + _RANKS / 2).nan_to_num(0).clamp(0, _RANKS - 1).long()
+    if not len(model):
+        return model.opacity_logits.long()
+    return (log_importance(model) * _RANKS_PER_E + _RANKS / 2).clamp(0, _RANKS - 1).long()
