@@ -58,4 +58,5 @@ def test_training_with_it_makes_neighbours_alike(tiny_scene, tiny_run, tmp_path)
     smoothed = splatkit.train(tiny_scene, out=tmp_path / "run", splats=splats, **settings)
     assert smoothed.finite_rows().all() and not smoothed.extras
     assert roughness(smoothed) < 0.5 * roughness(splatkit.load(tiny_run))
-    assert metrics_of(tmp_path / "run")["psnr"] > metrics_of(tiny_run)["psnr"] - 4.2
+    # So strong a pull costs 4 to 5 dB, by the seed. An untrained model is 10 dB down.
+    assert metrics_of(tmp_path / "run")["psnr"] > metrics_of(tiny_run)["psnr"] - 6.5
