@@ -31,13 +31,13 @@ from splatkit.blocks.model import BlockedModel
 from splatkit.blocks.partition import Cells, rays
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import write_png
+from splatkit.core.memory import peak_bytes
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for
+from splatkit.placements.checkpoint import Checkpoint
 from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.synth import generate_scene
-from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.evaluation import evaluate, world_camera
-from splatkit.training.memory import peak_bytes
 
 MATRIXCITY_PIXELS = 258_000 * 1920 * 1080
 _TIMES_LARGER = 10

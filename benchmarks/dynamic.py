@@ -30,13 +30,12 @@ import splatkit
 from splatkit.exporting.paths import at_size
 from splatkit.launch import start_run
 from splatkit.methods.dynamic.method import GROWTH_END
-from splatkit.methods.dynamic.settings import DynamicSettings
+from splatkit.methods.settings import DynamicSettings
 from splatkit.scenes import Scene, load_scene
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config import Config, read_config
 from splatkit.training.evaluation import evaluate, render_bytes
 from splatkit.training.loop import SETTLE_INTERVAL, Progress
-from splatkit.training.watching import LiveRun
+from splatkit.training.reporting import LiveRun
 
 RUNS: dict[str, dict[str, Any]] = {
     "lite": {},

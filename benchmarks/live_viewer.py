@@ -23,7 +23,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 from splatkit.launch import start_run
 from splatkit.training.loop import Progress
-from splatkit.training.watching import LiveRun
+from splatkit.training.reporting import LiveRun
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.live import watch
 

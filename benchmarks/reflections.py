@@ -23,8 +23,7 @@ from splatkit.cli.main import main as splatkit_main
 from splatkit.core.images import write_png
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene, SceneOptions, View, load_scene
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config import Config, read_config
 from splatkit.training.evaluation import world_camera
 
 VARIANTS = {

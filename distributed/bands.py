@@ -16,13 +16,15 @@ import torch
 from scipy.optimize import nnls
 
 from splatkit.core.table import Table
-from splatkit.distributed.balance import share_out
 from splatkit.kernels.backend import backend_for
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.raster.band import LOSS_MARGIN, Band, Margins
+from splatkit.placements.placement import Placement
+from splatkit.placements.sharded.partition import share_out
+from splatkit.raster.project import Splats
 from splatkit.raster.spans import PIXEL_LOAD, ROW_LOAD, SPLAT_LOAD, Spans, find_spans
-from splatkit.training.staged import StagedGradients
+from splatkit.raster.stages import LOSS_MARGIN, Band, Margins
+from splatkit.training.step import Step, StepView
 
 CLOCK = Clock(1, 0.0)
 # Out: a row and a colour. Back: their gradients, and the absolute ones while the model grows.
@@ -33,14 +35,17 @@ BYTES_PER_SPLAT = 4 * (8 + 3) + 4 * (8 + 3 + 2)
 class Projection:
     """One view of a table, whose bands can be timed."""
 
-    stages: StagedGradients
+    method: SplatMethod
     table: Table
     sample: Sample
 
     def __post_init__(self) -> None:
         count, device = len(self.table), self.table.device
         self.splats = [torch.empty(count, width, device=device) for width in (8, 3)]
-        self.view = self.stages.project(self.table, self.sample, CLOCK, self.splats)
+        self.step = Step(self.method, Placement(self.table))
+        self.view = StepView(self.sample, CLOCK, self.sample.camera, 1.0)
+        self.step.stages.begin(self.method.background(CLOCK), None, waits=True)
+        self.step.project(self.view, self.table, self.splats)
         self.width, self.height = self.sample.camera.width, self.sample.camera.height
         self.margins = Margins(LOSS_MARGIN, backend_for(device).tile_height)
         self.spans = self.spans_for((SPLAT_LOAD, ROW_LOAD))
@@ -58,11 +63,10 @@ class Projection:
 
     def milliseconds(self, band: Band) -> float:
         picked = self.spans.reaching([(band.first, band.last)])
-        gradients = [self.splats[0].new_empty(len(picked), n) for n in self.view.gradient_widths]
 
         def draw() -> None:
             splats = [each.index_select(0, picked) for each in self.splats]
-            self.stages.draw(self.table, self.sample, CLOCK, splats, band, gradients)
+            self.step.draw(self.view, self.table, band, Splats(*splats, self.width, self.height))
 
         return subject.milliseconds(draw, self.table.device)
 
@@ -79,12 +83,12 @@ class Projection:
 def lopsided(view: Projection) -> Projection:
     kept = view.splats[0][:, 1] > 0.6 * view.height
     table = Table({name: column[kept] for name, column in view.table.columns.items()})
-    return Projection(view.stages, table, view.sample)
+    return Projection(view.method, table, view.sample)
 
 
 def projections(method: SplatMethod, samples: list[Sample]) -> list[Projection]:
     table = method.initial_table()
-    return [Projection(StagedGradients(method, table.device), table, each) for each in samples]
+    return [Projection(method, table, each) for each in samples]
 
 
 def fit(views: list[Projection]) -> None:

@@ -11,11 +11,11 @@ import sys
 import subject
 import torch
 
-from splatkit.distributed.checks import step_errors
-from splatkit.distributed.cluster import find_seat, meet, own_address
-from splatkit.distributed.placer import ShardPlacer
-from splatkit.distributed.start import joined
+from splatkit.placements.sharded.cluster import find_job, meet, own_address
 from splatkit.training.config import Config
+from splatkit.training.sharded.checks import step_errors
+from splatkit.training.sharded.placer import ShardPlacer
+from splatkit.training.sharded.start import joined
 
 TOLERANCE = 1e-5
 # Ranks sum a splat's pixels in another order. The rotation's gradient is what is left when
@@ -26,11 +26,11 @@ TOLERANCES = {"quaternions": 1e-4}
 def main() -> int:
     parser = subject.parser(__doc__)
     parser.add_argument("--views", type=int, default=4, help="each is checked alone, then all")
-    flags, seat = parser.parse_args(), find_seat(os.environ)
-    if seat is None:
+    flags, job = parser.parse_args(), find_job(os.environ)
+    if job is None:
         parser.error("start it with torchrun or srun")
-    with joined(meet(seat), seat.rank, seat.size, own_address(seat)) as ranks:
-        device = ShardPlacer(ranks, seat.local_rank).device(Config(device=flags.device))
+    with joined(meet(job), job.rank, job.size, own_address(job)) as ranks:
+        device = ShardPlacer(ranks, job.local_rank).device(Config(device=flags.device))
         method, samples = subject.load(flags, flags.views, device)
         table = method.initial_table()
         owners = torch.arange(len(table), device=device) % ranks.size

@@ -16,12 +16,13 @@ import bands
 import subject
 
 from splatkit.core.photo import Photo
-from splatkit.distributed.gradients import round_size
 from splatkit.methods.context import Clock, Sample
-from splatkit.raster.band import LOSS_MARGIN, Band
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.placements.placement import Placement
+from splatkit.placements.sharded.placement import round_size
 from splatkit.raster.spans import PIXEL_LOAD, ROW_LOAD, SPLAT_LOAD
-from splatkit.training.adam import Adam
-from splatkit.training.protocols import Method
+from splatkit.raster.stages import LOSS_MARGIN, Band
+from splatkit.training.step import Step
 
 WIDTH, HEIGHT = 4591, 3436
 # Two margins, and half a tile above the first.
@@ -46,31 +47,29 @@ class Costs:
     height: float
 
 
-def measure(method: Method, view: bands.Projection, gpu_ms: list[float] | None) -> Costs:
-    stages, table, device = view.stages, view.table, view.table.device
+def measure(method: SplatMethod, view: bands.Projection, gpu_ms: list[float] | None) -> Costs:
+    table, device = view.table, view.table.device
     rows, visible = len(table), view.spans.count(0, view.height)
     covered = view.spans_for((0, 0)).loads.sum()
     spanned = view.spans_for((0, 1)).loads.sum() - covered
     load = view.spans.loads.sum() + PIXEL_LOAD * view.width * view.height
 
     draw = view.milliseconds(Band.whole(view.height))
-    project = subject.milliseconds(
-        lambda: stages.project(table, view.sample, bands.CLOCK, view.splats), device
-    )
-    optimizer = Adam(method, device)
+    project = subject.milliseconds(lambda: view.step.project(view.view, table, view.splats), device)
     blind = view.sample.camera.resized(1, 1).replace(far=0.011)
     tiny = Sample(0, blind, Photo(view.sample.photo.rgb[:1, :1].contiguous()))
 
     def step(*batch: Sample) -> float:
+        train = Step(method, Placement(table), len(batch))
+
         def work() -> None:
-            optimizer.step(table, batch, Clock(len(batch), 0.0, len(batch)))
-            optimizer.settle()
+            train(batch, Clock(len(batch), 0.0, len(batch)))
+            train.settle()
 
         return subject.milliseconds(work, device)
 
     unseen, whole = step(tiny), step(view.sample)
     seen = max(0.0, whole - draw - project - unseen)
-    optimizer = Adam(method, device, stages)
     stored = step(tiny, tiny)
     on_rows = project + unseen + seen
     drawing, others = (gpu_ms[0] / draw, gpu_ms[1] / on_rows) if gpu_ms else (1.0, 1.0)

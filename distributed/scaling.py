@@ -19,15 +19,15 @@ from pathlib import Path
 import subject
 import torch
 
-from splatkit.distributed.cluster import find_seat
 from splatkit.launch import start_run
+from splatkit.placements.sharded.cluster import find_job
 from splatkit.scenes import load_scene
 from splatkit.training.loop import Progress
 
 
 def measure(flags: Namespace, ranks: int) -> dict[str, float] | None:
     """None on all but rank 0. On the CPU, each rank gets the threads that one alone would."""
-    if not find_seat(os.environ):
+    if not find_job(os.environ):
         torch.set_num_threads(ranks * torch.get_num_threads())
     seen: list[Progress] = []
 
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--steps", type=int, default=100, help="views to time")
     parser.add_argument("--warm-up", type=int, default=0)
-    flags, seat = parser.parse_args(), find_seat(os.environ)
+    flags, seat = parser.parse_args(), find_job(os.environ)
     baseline = 0.0
     for ranks in [seat.size] if seat else flags.ranks:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -10,8 +10,8 @@ import torch
 import splatkit
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.context import Sample, Setup
+from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
 from splatkit.scenes import load_scene
 
 

@@ -23,15 +23,15 @@ import torch
 import tyro
 from town import VIEWS, Town, shifts
 
-from splatkit.offload.cutting import cut
-from splatkit.offload.pager import Pager
-from splatkit.offload.placer import PagedPlacer
+from splatkit.core.memory import peak_bytes
+from splatkit.placements.paged.cutting import cut
+from splatkit.placements.paged.pager import Pager
 from splatkit.training.loop import Progress
-from splatkit.training.memory import peak_bytes
+from splatkit.training.paged.placer import PagedPlacer
 from splatkit.training.placer import Start
+from splatkit.training.reporting import LiveRun
 from splatkit.training.request import Request, resolve
 from splatkit.training.run import Run
-from splatkit.training.watching import LiveRun
 
 _MEANS_RATE = 0.01  # In metres; the default is in proportion to the whole scene.
 _MARKER_POINTS = 2000

@@ -15,8 +15,8 @@ import tyro
 
 from splatkit.core.errors import InputError
 from splatkit.core.sizes import format_size, parse_size
-from splatkit.offload.direct_io import aligned_bytes
-from splatkit.offload.log import BlockLog
+from splatkit.placements.paged.direct_io import aligned_bytes
+from splatkit.placements.paged.log import BlockLog
 
 # A trained block of 4,096 Gaussians at SH degree 3.
 _BLOCK_BYTES, _BLOCK_ROWS = 4096 * 716, 4096

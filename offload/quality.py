@@ -19,14 +19,14 @@ import tyro
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Table
-from splatkit.offload.placer import PagedPlacer
-from splatkit.offload.trajectory import Trajectory
+from splatkit.placements.paged.trajectory import Trajectory
 from splatkit.raster.checks import relative_error
-from splatkit.training.feed import Feed
 from splatkit.training.loop import Trainer
+from splatkit.training.paged.placer import PagedPlacer
 from splatkit.training.placer import Placer, Start
 from splatkit.training.request import resolve
 from splatkit.training.run import Run
+from splatkit.training.schedule import Feed
 
 _BYTES_PER_ROW = 716  # At SH degree 3, with moments and statistics.
 

@@ -32,18 +32,17 @@ from splatkit.kernels.cuda.gpu import GpuDriver
 from splatkit.kernels.loading import loading_seconds
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.drawing import Player, draw_model
+from splatkit.methods.settings import GrowthSettings, SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
-from splatkit.offload.checks import paging_checks
+from splatkit.placements.placement import Placement
 from splatkit.scenes import PhotoCache, Scene, View, load_scene
-from splatkit.training.adam import Adam
 from splatkit.training.doctor import Check, checks
 from splatkit.training.evaluation import evaluate, render_bytes
-from splatkit.training.feed import Feed
 from splatkit.training.loop import Trainer
-from splatkit.training.placement import InMemory
-from splatkit.training.schedule import Schedule, ViewOrder
+from splatkit.training.paged.checks import paging_checks
+from splatkit.training.schedule import Feed, Schedule, ViewOrder
 from splatkit.training.self_check import scene_checks
+from splatkit.training.step import Step
 
 if TYPE_CHECKING:
     from scripts.gpu_check import Report
@@ -256,7 +255,7 @@ def train(scene: Scene, size: Size, driver: Profiler, stack: ExitStack, report: 
     table = SplatMethod(dataclasses.replace(setup, initial=seeds)).initial_table()
     photos = stack.enter_context(PhotoCache(views, _PHOTO_BYTES, device))
     feed = Feed(views, photos, ViewOrder(len(views), 0))
-    trainer = Trainer(method, Adam(method, device), InMemory(table), feed, Schedule(size.steps, 0))
+    trainer = Trainer(Step(method, Placement(table)), feed, Schedule(size.steps, 0))
 
     def psnr(photos: list[View]) -> float:
         return evaluate(trainer.model(), scene, photos, perceptual=False)["psnr"]
@@ -285,20 +284,18 @@ def train(scene: Scene, size: Size, driver: Profiler, stack: ExitStack, report: 
 
 def time_step(trainer: Trainer, size: Size, driver: Profiler, report: Report) -> None:
     """The time is the loop's, once growth is over. The kernels are those of a step during it."""
-    done, optimizer, placement = trainer.schedule.done, trainer.optimizer, trainer.placement
+    done = trainer.schedule.done
     trainer.schedule = Schedule(done + size.timed_calls, 0, done=done)
     ms = 1e3 * seconds_of(lambda: list(trainer.run()), driver.device) / size.timed_calls
 
     def step(number: int) -> None:
-        batch = trainer.feed.batch(number)
-        with placement.resident(batch) as table:
-            optimizer.step(table, batch, Clock(number, 0.0))
+        trainer.step(trainer.feed.batch(number), Clock(number, 0.0))
 
     profiles = []
     for number in range(done + 1, done + 4 * size.profiled_calls):
         profile = driver.profile(partial(step, number))
         # A step that finds its buffers too small does nothing, and quickly.
-        profiles += [profile] if optimizer.settle().steps else []
+        profiles += [profile] if trainer.step.settle().steps else []
     launches = max(sum(name != "memset" for name, _ in profile) for profile in profiles)
     report.add(kernels_per_step=launches, step=timing("step", ms, profiles))
 

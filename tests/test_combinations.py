@@ -21,7 +21,7 @@ from splatkit.cli.main import main
 from splatkit.scenes import load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.evaluation import world_camera
-from splatkit.training.registry import _BUILT_IN
+from splatkit.training.request import BUILT_IN
 from splatkit.viewer.access import address_of
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.scene_fixtures import metrics_of
@@ -86,7 +86,7 @@ def turns_of(run, scene):
 def test_the_tables_have_every_method():
     for heading in ("Training", "Output"):
         listed = {row for row, _, _ in cells(heading)}
-        assert {f"--method {name}" for name in {*_BUILT_IN, "nerf"} - {"auto"}} <= listed
+        assert {f"--method {name}" for name in {*BUILT_IN, "nerf"}} <= listed
 
 
 @pytest.mark.parametrize("row", dict.fromkeys(row for row, _, _ in cells("Training")))

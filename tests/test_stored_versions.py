@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from splatkit.offload.pointer import Pointer
-from splatkit.training.trained_cameras import TrainedCameras
+from splatkit.placements.paged.pointer import Pointer
+from splatkit.training.run_folder import TrainedCameras
 
 TESTS = Path(__file__).parent
 

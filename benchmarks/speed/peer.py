@@ -12,8 +12,7 @@ from torch import Tensor
 import splatkit
 from benchmarks.speed.bench import Bench
 from splatkit.extend import Setup, SplatMethod, photometric_loss
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config import Config, read_config
 from splatkit.training.evaluation import evaluate
 from splatkit.training.schedule import ViewOrder
 

@@ -7,7 +7,7 @@ import torch
 
 import splatkit
 from benchmarks.speed.bench import Bench
-from splatkit.training.memory import peak_bytes
+from splatkit.core.memory import peak_bytes
 
 _SIZES = {"1080p": (1920, 1080), "4K": (3840, 2160), "8K": (7680, 4320)}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splatkit.blocks.model import BlockedModel, open_blocked
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import Rendering
 from splatkit.fields.fitted import FittedField
@@ -24,10 +24,15 @@ from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import SplatRenderer, draw_model, for_format
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame
+from splatkit.scenes.scene import Scene
 from splatkit.tracing.rays import Traced, trace_world_rays
 
 if TYPE_CHECKING:
-    from splatkit.training.registry import MethodFactory
+    from splatkit.methods.context import Setup
+    from splatkit.methods.splats.densification import Densification
+    from splatkit.training.additions import Loss, Penalty
+    from splatkit.training.reporting import StepReport
+    from splatkit.training.request import MethodFactory
 
 PathLike = str | os.PathLike[str]
 Model = Gaussians | RadianceField | FittedField
@@ -37,7 +42,7 @@ Color = Tensor | Sequence[float]
 def load(path: PathLike, device: str | torch.device = "cpu") -> Model | BlockedModel:
     """Read a run folder or a model file. `device` may also be `auto`: a GPU where there is one."""
     from splatkit.formats import read_any
-    from splatkit.offload.model import read_from_store
+    from splatkit.training.paged.model import read_from_store
 
     chosen = choose_device(device)
     if (blocked := open_blocked(Path(path), chosen)) and not blocked.is_splats:
@@ -155,8 +160,12 @@ def trace(
 
 
 def train(
-    scene: PathLike | None = None,
+    scene: PathLike | Scene | None = None,
     *,
+    losses: Sequence[Loss] = (),
+    penalties: Sequence[Penalty] = (),
+    densification: Callable[[Setup], Densification] | None = None,
+    callback: Callable[[StepReport], object] | None = None,
     out: PathLike | None = None,
     config: PathLike | Sequence[PathLike] | None = None,
     method: str | MethodFactory | None = None,
@@ -170,15 +179,25 @@ def train(
     rank 0, and the other ranks get their own rows.
 
     Args:
+        scene: a capture's path, or a scene from `load_scene` or `make_scene`.
+        losses: functions of a whole frame and its view, whose scalars add to the method's loss.
+        penalties: functions of some Gaussians that give a value for each. Those of the rows in
+            view are summed, divided by the model's count, and added too.
+        densification: a rule's class, in place of the built-in ones.
+        callback: called after every update, on rank 0. If it returns True, the run ends early.
         config: a preset's name or a TOML file, or a list of them in which the later win.
         method: a method's name, or its class.
         settings: any setting of config.toml, such as `steps=7000` or `splats={"sh_degree": 1}`.
     """
     from splatkit.launch import start_run
+    from splatkit.training.additions import Additions
 
+    if not isinstance(scene, str | os.PathLike | Scene | None):
+        raise wrong_type("scene", scene, "Pass a capture's path, or a scene from load_scene")
+    path, loaded = (None, scene) if isinstance(scene, Scene) else (scene, None)
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = str(settings["device"])
-    given = {"scene": scene, "method": method if isinstance(method, str) else None, **settings}
+    given = {"scene": path, "method": method if isinstance(method, str) else None, **settings}
     result = start_run(
         {name: value for name, value in given.items() if value is not None},
         config=config,
@@ -186,5 +205,7 @@ def train(
         resume=resume,
         overwrite=overwrite,
         method=None if isinstance(method, str) else method,
+        scene=loaded,
+        additions=Additions(losses, penalties, densification, callback),
     )
     return load(result.folder) if result.held is None else result.held

@@ -56,8 +56,8 @@ from splatkit.formats.field_file import Field
 from splatkit.formats.mesh import mesh_writer, open3d
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for
-from splatkit.offload.model import PagedModel
 from splatkit.scenes import Scene
+from splatkit.training.paged.model import PagedModel
 
 Device = str | torch.device
 

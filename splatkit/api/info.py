@@ -11,8 +11,8 @@ from splatkit.api.inputs import open_unloaded
 from splatkit.blocks.model import BlockedModel
 from splatkit.formats import is_model, read_any
 from splatkit.formats.field_file import Field, describe_field
+from splatkit.placements.checkpoint import Checkpoint
 from splatkit.scenes import SceneOptions, describe_capture
-from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.run_folder import RunFolder
 
 

@@ -24,13 +24,11 @@ from splatkit.fields.fitted import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_any, read_model
 from splatkit.kernels.backend import choose_device
-from splatkit.offload.model import PagedModel, open_paged
 from splatkit.scenes import Scene, SceneOptions, load
 from splatkit.scenes.poses import with_refined_poses
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_stored_config, with_changes
-from splatkit.training.run_folder import RunFolder
-from splatkit.training.trained_cameras import TrainedCameras
+from splatkit.training.config import Config, read_stored_config, with_changes
+from splatkit.training.paged.model import PagedModel, open_paged
+from splatkit.training.run_folder import RunFolder, TrainedCameras
 
 Settings = Mapping[str, Any]
 Viewable = Gaussians | RadianceField | BlockedModel | PagedModel

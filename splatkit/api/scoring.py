@@ -15,8 +15,7 @@ from splatkit.core.gaussians import Vector
 from splatkit.core.seen import Seen
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene
-from splatkit.training.held_out import score_held_out, seen_by
-from splatkit.training.own_render import stored_drawing
+from splatkit.training.held_out import score_held_out, seen_by, stored_drawing
 
 
 @dataclass(frozen=True)

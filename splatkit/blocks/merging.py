@@ -30,8 +30,7 @@ from splatkit.scenes import Scene, View
 from splatkit.training.evaluation import world_camera
 from splatkit.training.held_out import score_held_out
 from splatkit.training.run import METRICS_VERSION
-from splatkit.training.run_folder import RunFolder
-from splatkit.training.trained_cameras import TrainedCameras
+from splatkit.training.run_folder import RunFolder, TrainedCameras
 
 _LEVEL_COLUMNS = POSITION, slice(POSITION.stop, None)
 

@@ -20,7 +20,7 @@ from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import Rendering
 from splatkit.formats import read_any
 from splatkit.methods.drawing import BLACK, Depth, Renderer, renderer_for
-from splatkit.methods.splats.poses import settled
+from splatkit.methods.splats.corrections import settled
 from splatkit.training.run_folder import RunFolder
 
 # Beyond those in view, so that a camera that turns back does not wait for the disk.

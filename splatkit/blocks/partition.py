@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.offload.directory import Frustum
+from splatkit.placements.paged.directory import Frustum
 from splatkit.scenes import Scene, View
 from splatkit.scenes.ground_plane import ground_plane
 from splatkit.scenes.scale import extent_of

@@ -22,22 +22,19 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.table import Table
 from splatkit.kernels.backend import Status
 from splatkit.methods.context import Clock
+from splatkit.placements.placement import Team
 from splatkit.scenes import Scene, View, load_scene
 from splatkit.scenes.identity import seen_in
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_stored_config, write_config
+from splatkit.training.config import Config, read_stored_config, write_config
 from splatkit.training.field_run import FieldRun
 from splatkit.training.held_out import seen_by
 from splatkit.training.placer import Placer
-from splatkit.training.registry import MethodFactory, find_method
-from splatkit.training.request import Request
+from splatkit.training.reporting import Watcher
+from splatkit.training.request import MethodFactory, Request, find_method
 from splatkit.training.run import Result, Run
-from splatkit.training.run_folder import RunFolder
+from splatkit.training.run_folder import RunFolder, TrainedCameras
 from splatkit.training.signals import Interrupted, stop_requests
 from splatkit.training.sizing import chosen_downscale
-from splatkit.training.team import Team
-from splatkit.training.trained_cameras import TrainedCameras
-from splatkit.training.watching import Watcher
 
 # Of a cell's width, or of the distance to the ground: narrower cells share most of their photos.
 _LARGEST_SCALE = 0.3
@@ -86,9 +83,9 @@ def check_supported(config: Config) -> None:
 def _train(request: Request, team: Team, device: torch.device, stack: ExitStack) -> dict[str, Any]:
     began, config, folder = time.perf_counter(), request.config, request.folder
     team.lead(lambda: _check_folder(request))
-    scene = load_scene(Path(config.scene), config.capture, hold_out=config.eval)
+    scene = request.load_scene()
     config = replace(config, downscale=team.lead(partial(chosen_downscale, config, scene, device)))
-    scene = scene.downscaled(config.downscale)
+    scene = scene.downscaled(1 if request.scene else config.downscale)
     views, test_views = scene.split(config.eval)
     cells = team.lead(lambda: partition(replace(scene, views=views), config.blocks))
     manifest = Manifest(cells, scene.offset, tuple(map(folder_name, range(len(cells)))))

@@ -21,7 +21,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.photo import Photo
-from splatkit.offload.directory import Frustum
+from splatkit.placements.paged.directory import Frustum
 from splatkit.scenes import Scene, View, load_scene
 from splatkit.scenes.finder import fingerprint
 from splatkit.scenes.identity import content_digest, recognised, seen_in
@@ -31,7 +31,7 @@ from splatkit.scenes.poses import with_refined_poses
 from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.sfm.photos import find_photos
 from splatkit.scenes.sfm.registering import Anchors, write_placed
-from splatkit.training.config_file import with_changes
+from splatkit.training.config import with_changes
 from splatkit.training.request import Request
 from splatkit.training.run_folder import RunFolder
 

@@ -28,8 +28,8 @@ def main(arguments: Sequence[str]) -> int:
     import torch
 
     from splatkit.kernels.backend import choose_device, describe_device
-    from splatkit.offload.checks import paging_checks
     from splatkit.training.doctor import checks
+    from splatkit.training.paged.checks import paging_checks
 
     names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     devices = [choose_device(name) for name in (names if flags.device == "all" else [flags.device])]

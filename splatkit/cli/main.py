@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from splatkit import __version__
 from splatkit.core.errors import InputError, log
-from splatkit.training.failures import is_out_of_memory, plain_failure
+from splatkit.kernels.failures import is_out_of_memory, plain_failure
 
 COMMANDS = {
     "demo": "generate a scene, train it, and say how to look at it",

@@ -16,8 +16,8 @@ from splatkit.training.config import Config
 from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, listen
 
 if TYPE_CHECKING:
+    from splatkit.training.reporting import Watcher
     from splatkit.training.run import Result
-    from splatkit.training.watching import Watcher
 
 
 @dataclass(frozen=True)

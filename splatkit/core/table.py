@@ -10,6 +10,8 @@ from torch import Tensor
 
 ROW_GROUPS, SHARED_GROUPS = ("columns", "state"), ("shared", "shared_state")
 _GROUPS = ROW_GROUPS + SHARED_GROUPS
+# State that indexes one part's rows, so it cannot travel. It is made again where it is missing.
+GRID_ORDER = "grid_order"
 
 
 @dataclass(eq=False)
@@ -119,3 +121,19 @@ class Table:
             if group in _GROUPS:
                 getattr(table, group)[name] = tensor.to(device)
         return table
+
+
+@dataclass(frozen=True, eq=False)
+class Census:
+    """All rows before a round of densification, for a method that is handed them a part at a time.
+
+    Attributes:
+        room: how many more rows memory holds.
+        survey: the sum of the method's `survey` over all parts.
+        first: how many of the rows are in the parts before this one.
+    """
+
+    rows: int
+    room: int
+    survey: Tensor
+    first: int = 0

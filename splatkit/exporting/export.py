@@ -28,14 +28,13 @@ from splatkit.formats import SUFFIXES, read_model
 from splatkit.formats.native import write_native_parts
 from splatkit.formats.ply import write_ply_parts
 from splatkit.methods.drawing import SplatRenderer, as_plain_splats
-from splatkit.offload.model import PagedModel
-from splatkit.offload.selection import Selection
 from splatkit.scenes import Scene
 from splatkit.scenes.poses import recorded_georeference
 from splatkit.scenes.scene import world_camera, world_cameras
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config import Config, read_config
 from splatkit.training.held_out import seen_by
+from splatkit.training.paged.model import PagedModel
+from splatkit.training.paged.selection import Selection
 from splatkit.training.run_folder import RunFolder
 
 Facts = dict[str, Any]

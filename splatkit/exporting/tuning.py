@@ -11,20 +11,19 @@ from torch import Tensor
 
 from splatkit.compress.parts import neighbourhoods
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
-from splatkit.core.table import Table
+from splatkit.core.memory import free_bytes
+from splatkit.core.table import Census, Table
 from splatkit.exporting.views import RenderCache, RenderedView, scene_of
 from splatkit.formats.skz.values import OPPONENTS
-from splatkit.methods.context import Census, Clock, Setup
+from splatkit.methods.context import Clock, Setup
+from splatkit.methods.settings import GrowthSettings, SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
+from splatkit.placements.placement import Placement
 from splatkit.scenes import PhotoCache, View
-from splatkit.training.adam import Adam
-from splatkit.training.feed import Feed
 from splatkit.training.loop import Trainer
-from splatkit.training.memory import free_bytes
-from splatkit.training.placement import InMemory
 from splatkit.training.reporting import Reporter, console_reporter
-from splatkit.training.schedule import Schedule, ViewOrder
+from splatkit.training.schedule import Feed, Schedule, ViewOrder
+from splatkit.training.step import Step
 
 # That of the means is in units of the median Gaussian's size.
 _RATES = {
@@ -98,9 +97,8 @@ class Tuner:
         self._method = _TuningMethod(Setup(scene, settings, model.device), model)
         columns, self._seen = model.columns().items(), model.seen
         self._table = Table({name: column.contiguous().clone() for name, column in columns})
-        self._adam, self._report = Adam(self._method, model.device), report
-        placement, schedule = InMemory(self._table), Schedule(steps, 0)
-        self._trainer = Trainer(self._method, self._adam, placement, feed, schedule)
+        step, self._report = Step(self._method, Placement(self._table)), report
+        self._trainer = Trainer(step, feed, Schedule(steps, 0))
 
     def advance(self, progress: float, color_steps: Tensor | None = None) -> Gaussians:
         """Train until this share of the run is done. Returns the model, with unit quaternions."""
@@ -112,7 +110,7 @@ class Tuner:
         return replace(model, quaternions=quaternions, seen=self._seen)
 
     def keep(self, rows: Tensor) -> None:
-        self._adam.release()
+        self._trainer.step.release()
         self._table.take_rows(rows)
 
     def hold(self, model: Gaussians, free: Sequence[str]) -> None:

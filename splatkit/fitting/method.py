@@ -15,7 +15,7 @@ from splatkit.fitting.settings import FitSettings
 from splatkit.fitting.target import Target
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.fields import FieldMethod, annealing
-from splatkit.training.feed import Feed
+from splatkit.training.schedule import Feed
 
 _NAME = "field"
 

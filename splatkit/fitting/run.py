@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from splatkit.core import memory
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.images import write_png
@@ -28,11 +29,11 @@ from splatkit.formats.reading import reading
 from splatkit.kernels.backend import choose_device, describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.kernels.errors import REPORT
-from splatkit.training import memory, reporting
-from splatkit.training.field_adam import FieldAdam
-from splatkit.training.field_run import FieldInMemory, require_room
-from splatkit.training.health import NotFinite
-from splatkit.training.loop import Trainer
+from splatkit.placements.placement import Placement
+from splatkit.training import reporting
+from splatkit.training.field_run import require_room
+from splatkit.training.field_step import FieldStep
+from splatkit.training.loop import NotFinite, Trainer
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.schedule import Schedule
 from splatkit.training.signals import Interrupted, stop_requests
@@ -115,7 +116,7 @@ def _train(
 ) -> tuple[FittedField, Schedule]:
     table = method.initial_table()
     schedule = Schedule(settings.steps, settings.time_limit, device=device)
-    trainer = Trainer(method, FieldAdam(method, device), FieldInMemory(table), NoPhotos(), schedule)
+    trainer = Trainer(FieldStep(method, Placement(table)), NoPhotos(), schedule)
     threads = repeatable_threads() if device.type == "cpu" else nullcontext()
     with threads, stop_requests() as should_stop, reporting.console_reporter() as report:
         try:

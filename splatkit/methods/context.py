@@ -1,18 +1,22 @@
-"""What the training loop tells a method."""
+"""What the training loop asks of a method, and what it tells it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.photo import Photo
-from splatkit.methods.dynamic.settings import DynamicSettings
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.core.table import Census, Table
+from splatkit.kernels.backend import Status
+from splatkit.methods.settings import DynamicSettings, SplatSettings
 from splatkit.scenes import Scene
 
 
@@ -25,6 +29,8 @@ class Setup:
         max_gaussians: the user's limit, or 0 for none.
         initial: the model to start from, if any; with several `parts`, this part of it.
         part, parts: `initial_table` makes this one of so many equal parts of the rows.
+        region: where a scene is seeded a region at a time, its number.
+        densification: the user's rule, in place of that which the settings name.
     """
 
     scene: Scene
@@ -36,6 +42,8 @@ class Setup:
     part: int = 0
     parts: int = 1
     dynamic: DynamicSettings = field(default_factory=DynamicSettings, kw_only=True)
+    region: int = field(default=0, kw_only=True)
+    densification: Callable[[Setup], Any] | None = field(default=None, kw_only=True)
 
     def random_seed(self, purpose: str, step: int = 0, part: int = 0) -> int:
         """Random numbers derive from the step, so a resumed run draws the same ones."""
@@ -55,7 +63,7 @@ class Clock:
         progress: the share of the run, in steps or in time, that is over before this update.
         batch: the views in this update.
         is_scoring: whether a view is drawn for a score or a preview, and not to train on.
-        is_recovering: whether the model has yet to get over a round of growth or a reset.
+        is_recovering: whether the model has yet to get over a round of densification or a reset.
     """
 
     step: int
@@ -76,20 +84,6 @@ class Clock:
 
 
 @dataclass(frozen=True, eq=False)
-class Census:
-    """All rows before a round of growth, for a method that is handed them a part at a time.
-
-    Attributes:
-        room: how many more rows memory holds.
-        survey: the sum of the method's `survey` over all parts.
-    """
-
-    rows: int
-    room: int
-    survey: torch.Tensor
-
-
-@dataclass(frozen=True, eq=False)
 class Sample:
     """A training view, in the scene's local coordinates. `index` counts the training views.
 
@@ -99,3 +93,51 @@ class Sample:
     index: int
     camera: Camera
     photo: Photo
+
+
+class Method:
+    """What is learned. All that it must remember across a resume lives in the table."""
+
+    name: str
+
+    def initial_table(self) -> Table:
+        raise NotImplementedError
+
+    def rates(self, clock: Clock) -> dict[str, float]:
+        """The learning rate of every tensor that is learned."""
+        raise NotImplementedError
+
+    def after_update(self, table: Table, clock: Clock, status: Status) -> None:
+        """A change to make after every update, unless `status` says that the update was void."""
+
+    def refines_at(self, clock: Clock) -> bool:
+        """Whether a round of densification and pruning follows this step."""
+        return False
+
+    def recovery_steps(self, clock: Clock) -> int:
+        """How long the model needs to get over the round that follows this step.
+
+        The run does not end, change its optimiser or write its model on Ctrl-C before then.
+        """
+        return 0
+
+    def survey(self, table: Table, clock: Clock) -> Tensor:
+        """What `refine` must know of all rows, as float64 on the host that adds up over parts."""
+        return torch.zeros(0).double()
+
+    def refine(self, table: Table, clock: Clock, census: Census) -> None:
+        """Densify and prune these rows, which may be a part of all.
+
+        Each part finds the shared tensors as they were, and the first part's changes are kept.
+        """
+
+    def model(self, table: Table) -> Any:
+        """The Gaussians that are scored and saved, of these rows, which may be a part of all.
+
+        Where the table has no columns, it is a neural field instead.
+        """
+        raise NotImplementedError
+
+    def attachments(self, table: Table) -> dict[str, Any]:
+        """Further results from the shared tensors, as JSON by file name."""
+        return {}

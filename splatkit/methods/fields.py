@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Status
-from splatkit.methods.context import Census, Clock
+from splatkit.methods.context import Clock, Method, Sample
 
 _WARM_UP_STEPS = 20
 _FINAL_SHARE = 0.02
 
 
-class FieldMethod:
-    def after_update(self, table: Table, clock: Clock, status: Status) -> None:
-        pass
-
-    def refines_at(self, clock: Clock) -> bool:
-        return False
-
-    def recovery_steps(self, clock: Clock) -> int:
-        return 0
-
-    def survey(self, table: Table, clock: Clock) -> Tensor:
-        return torch.zeros(0).double()
-
-    def refine(self, table: Table, clock: Clock, census: Census) -> None:
-        pass
-
-    def attachments(self, table: Table) -> dict[str, Any]:
-        return {}
+class FieldMethod(Method):
+    def backward(self, table: Table, sample: Sample, clock: Clock, weight: float) -> Tensor:
+        """Add `weight` times this view's gradients to the table's tensors, and return its loss."""
+        raise NotImplementedError
 
 
 def annealing(clock: Clock) -> float:

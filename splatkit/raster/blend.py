@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -35,10 +36,25 @@ class Blended:
     depth: Tensor | None
 
 
-BlendFunction = Callable[
-    [Splats, Tensor | None, Depth | None, Callable[[Tensor], None] | None], Blended
-]
-_substitute: ContextVar[BlendFunction | None] = ContextVar("blend", default=None)
+# Is given the absolute gradients [N, 2], in the backward pass.
+Report = Callable[[Tensor], None]
+# Blends the splats that it is given, into planes that are [H, W] or [H, W, C].
+Draw = Callable[[Splats, Report | None], Sequence[Tensor]]
+
+
+class Substitute(Protocol):
+    """Blends for a placement that holds only some of a frame's splats, and gives the whole frame.
+
+    Attributes:
+        gain: the factor on the gradients that pass through it.
+    """
+
+    gain: float
+
+    def __call__(self, splats: Splats, draw: Draw, report: Report | None) -> Sequence[Tensor]: ...
+
+
+substitute: ContextVar[Substitute | None] = ContextVar("blend", default=None)
 
 
 def blend(
@@ -58,7 +74,7 @@ def blend(
     return blend_reporting(splats, background, depth, keep)
 
 
-def absolute_gradients_setter(splats: Splats) -> Callable[[Tensor], None]:
+def absolute_gradients_setter(splats: Splats) -> Report:
     # A strong reference would close a cycle through the graph, which only the collector frees.
     owner = weakref.ref(splats)
 
@@ -73,29 +89,50 @@ def blend_reporting(
     splats: Splats,
     background: Tensor | None,
     depth: Depth | None,
-    report_absolute: Callable[[Tensor], None] | None,
+    report_absolute: Report | None,
 ) -> Blended:
     """`blend`, handing the absolute gradients to a function."""
     _check(splats, background, depth)
-    return (_substitute.get() or blend_here)(splats, background, depth, report_absolute)
+    draw = partial(_blend_here, background, depth)
+    image, alpha, *depths = blend_all(splats, draw, report_absolute)
+    return Blended(image, alpha, depths[0] if depths else None)
+
+
+def blend_all(splats: Splats, draw: Draw, report: Report | None) -> Sequence[Tensor]:
+    """Every primitive blends through here, so that a placement can add the splats it lacks."""
+    other = substitute.get()
+    return other(splats, draw, report) if other else draw(splats, report)
 
 
 @contextmanager
-def substitute_blending(function: BlendFunction) -> Iterator[None]:
-    """Have `function` do this thread's blending, for a placement that holds only some splats."""
-    token = _substitute.set(function)
+def substitute_blending(other: Substitute) -> Iterator[None]:
+    token = substitute.set(other)
     try:
         yield
     finally:
-        _substitute.reset(token)
+        substitute.reset(token)
 
 
-def blend_here(
-    splats: Splats,
-    background: Tensor | None,
-    depth: Depth | None,
-    report_absolute: Callable[[Tensor], None] | None,
-) -> Blended:
+def splats_of(render: Callable[..., object], *arguments: object) -> Splats:
+    """The splats that `render` would blend. It is stopped there, so it draws nothing."""
+    try:
+        with substitute_blending(_Intercepted()):
+            render(*arguments)
+    except _Intercepted as found:
+        return found.args[0]
+    raise TypeError(f"{render} blends nothing")
+
+
+class _Intercepted(BaseException):
+    gain = 1.0
+
+    def __call__(self, splats: Splats, draw: Draw, report: Report | None) -> NoReturn:
+        raise _Intercepted(splats)
+
+
+def _blend_here(
+    background: Tensor | None, depth: Depth | None, splats: Splats, report_absolute: Report | None
+) -> list[Tensor]:
     device, count = splats.rows.device, splats.features.shape[1]
     rows = structs.aligned_rows(splats.rows.float())
     features = structs.kernel_input("features", splats.features, device)
@@ -109,8 +146,9 @@ def blend_here(
     if depth == "median":
         # Pixels that never pass one half hold -1, which picks the appended zero.
         depths = torch.nn.functional.pad(splats.depths, (0, 1))
-        return Blended(image[..., :count], alpha, depths[median_splats.long()])
-    return split_depth(image, alpha, count, depth)
+        return [image[..., :count], alpha, depths[median_splats.long()]]
+    out = split_depth(image, alpha, count, depth)
+    return [out.image, alpha] if out.depth is None else [out.image, alpha, out.depth]
 
 
 def _padded_background(background: Tensor, channels: int, device: torch.device) -> Tensor:
@@ -179,7 +217,7 @@ class _Request:
     width: int
     summed_depth: bool
     median: bool
-    report_absolute: Callable[[Tensor], None] | None
+    report_absolute: Report | None
 
 
 class Workspace:

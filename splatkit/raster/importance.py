@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splatkit.kernels.arguments import constant
-from splatkit.raster.blend import blend
+from splatkit.raster.blend import blend, substitute
 from splatkit.raster.project import Splats
 
 
@@ -23,6 +23,8 @@ def splat_importance(splats: Splats, generator: torch.Generator) -> Tensor:
         image = blend(Splats(rows, colors.requires_grad_(), splats.width, splats.height)).image
     weights = torch.randint(2, image.shape, generator=generator, device=image.device) * 2.0 - 1
     weights[..., 3] = 1
+    if other := substitute.get():
+        weights /= other.gain
     d_rows, d_colors = torch.autograd.grad(image, [rows, colors], weights)
     removal = (d_rows[:, opacity] * rows.detach()[:, opacity]).square()
     return torch.stack([d_colors[:, 3], removal], 1).nan_to_num(0, 0, 0)

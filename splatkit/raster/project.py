@@ -40,6 +40,10 @@ class Splats:
     def visible(self) -> Tensor:
         return self.rows[:, constant("SPLAT_OPACITY")] > 0
 
+    def set_gradients(self, rows: Tensor, features: Tensor, absolute: Tensor | None = None) -> None:
+        """Leave them where autograd would."""
+        self.rows.grad, self.features.grad, self.absolute_gradients = rows, features, absolute
+
     @property
     def depths(self) -> Tensor:
         return self.rows[:, constant("SPLAT_DEPTH")]

@@ -1,1 +1,1 @@
-"""The one training loop, with its optimisers, placements, checkpoints and metrics."""
+"""The training step, the loop around it, and a run from its settings to its scores."""

@@ -1,107 +1,140 @@
-"""Adam: gradients then update, or the two fused where the method allows it."""
+"""Adam, on stored gradients or fused into the backward pass."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Table
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
-from splatkit.methods.context import Clock, Sample
-from splatkit.raster.step import AdamTensors, StepPlan
-from splatkit.training.gradients import LocalGradients
-from splatkit.training.protocols import FusableMethod, Gradients, Method, Outcome, Stride
+from splatkit.methods.context import Clock
+from splatkit.methods.settings import SplatSettings
+from splatkit.placements.placement import Rates
+from splatkit.raster.stages import BETAS, EPSILON, MISSED_STEPS
 
-BETAS = (0.9, 0.999)
-EPSILON = 1e-15
-MISSED_STEPS = "sh_rest.missed_steps"
+_MOMENTS = ("first", "second")
 _MAX_MISSED = constant("MAX_MISSED_STEPS")
 _LAGS = np.arange(1, _MAX_MISSED + 1)
 
 
 class Adam:
-    """The fused step defers the updates of higher harmonics that get no gradient.
+    """Fused, it defers the updates of higher harmonics that get no gradient.
 
     Without a gradient, Adam's moments only decay, so k such steps have a closed form. A row applies
     it when it is next seen, and ends up where ordinary Adam would on the same gradients.
 
     A batch of B views stands for B steps (Zhao et al., "Grendel", 2024): the betas are raised to
     the power B, the rates grow with its root, and epsilon shrinks with its root.
+
+    Attributes:
+        is_fused: whether the kernel `Stages.update` learns the standard columns.
+        stored: the rates of all else in the present update, which learns from its `grad`.
     """
 
-    def __init__(
-        self,
-        method: Method,
-        device: torch.device,
-        gradients: Gradients | None = None,
-        batch: int = 1,
-    ) -> None:
-        self._method, self._backend, self._batch = method, backend_for(device), batch
-        self._is_fusable = isinstance(method, FusableMethod) and method.is_fusable
-        self._gradients = gradients or LocalGradients(method, device)
+    def __init__(self, device: torch.device, is_fused: bool) -> None:
+        self.is_fused, self._backend = is_fused, backend_for(device)
+        self.stored: dict[str, float] = {}
+        self._may_owe = True
         # Twice as long as a row can wait, since void steps write ahead of the completed ones.
         self._recent_rates = np.zeros(2 * _MAX_MISSED)
         # Entry [k, i]: the weight, after k missed steps, of the rate i + 1 steps before the next.
         power = np.arange(_MAX_MISSED)[:, None] - np.arange(_MAX_MISSED)
         self._drift_weights = np.where(power > 0, (BETAS[0] / math.sqrt(BETAS[1])) ** abs(power), 0)
 
-    def stride(self, clock: Clock) -> Stride:
-        return Stride(self._batch, self._batch)
-
-    def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
-        root, views = math.sqrt(1 - BETAS[1] ** clock.step), len(batch)
+    def begin(self, given: dict[str, float], clock: Clock, views: int) -> Rates:
+        root, self._step, self._done = (
+            math.sqrt(1 - BETAS[1] ** clock.step),
+            clock.step,
+            clock.step - views,
+        )
         correction = math.sqrt(views) * root / (1 - BETAS[0] ** clock.step)
-        rates = {name: rate * correction for name, rate in self._method.rates(clock).items()}
-        settings = Arguments(
+        self._rates = rates = {name: rate * correction for name, rate in given.items()}
+        self._settings = Arguments(
             "AdamSettings",
             beta1=BETAS[0] ** views,
             beta2=BETAS[1] ** views,
             epsilon=EPSILON * root / math.sqrt(views),
         )
-        fuses = self._is_fusable and views == 1
-        stored = {n: r for n, r in rates.items() if not (fuses and n in STANDARD_COLUMNS)}
-        for name in stored:
-            table[name].requires_grad_()
+        fused = STANDARD_COLUMNS if self.is_fused else ()
+        self.stored = {name: rate for name, rate in rates.items() if name not in fused}
+        return Rates(given, rates)
 
-        if fuses:
-            self._fused_step(table, batch[0], clock, rates, settings)
-        else:
-            self._catch_up(table, clock.step - views)
-            self._gradients.store(table, batch, clock)
-        for name, rate in stored.items():
-            self._apply_gradient(table, name, rate, settings)
-        self._method.after_update(table, clock, self._gradients.status)
+    def track_shared(self, table: Table) -> list[Tensor]:
+        """The shared tensors that are learned. Until their update, they collect gradients."""
+        return [
+            table.shared[n].requires_grad_() for n in sorted(self.stored) if n not in table.columns
+        ]
 
-    def settle(self) -> Outcome:
-        return self._gradients.settle()
+    def track_columns(self, table: Table, standard: bool = True) -> None:
+        if standard and self._may_owe and not self.is_fused:  # It may have been, before a resume.
+            self.catch_up(table, self._done)
+            self._may_owe = False
+        for name in self.stored:
+            if name in table.columns and (standard or name not in STANDARD_COLUMNS):
+                table[name].requires_grad_()
 
-    def release(self) -> None:
-        self._gradients.release()
+    def update_shared(self, table: Table) -> None:
+        self._update(table, (name for name in self.stored if name not in table.columns))
+
+    def update_columns(self, table: Table) -> None:
+        self._update(table, (name for name in self.stored if name in table.columns))
+
+    def step_state(
+        self, opacity_penalty: float, scale_penalty: float, settings: SplatSettings
+    ) -> Arguments | None:
+        """What the fused kernel needs of this update. The penalties are those of one value."""
+        if not self.is_fused:
+            return None
+        self._recent_rates[self._step % len(self._recent_rates)] = self._rates.get("sh_rest", 0.0)
+        return Arguments(
+            "StepState",
+            adam=self._settings,
+            rates=[self._rates.get(name, 0.0) for name in STANDARD_COLUMNS],
+            opacity_penalty=opacity_penalty,
+            scale_penalty=scale_penalty,
+            penalize_unseen=settings.penalize_unseen,
+            drift=self._drift(self._step).tolist(),
+        )
+
+    def state_of(self, table: Table) -> list[Tensor]:
+        """As the fused kernel takes it."""
+        moments = [table.state_of(name, kind) for kind in _MOMENTS for name in STANDARD_COLUMNS]
+        return [*moments, table.row_state(MISSED_STEPS, dtype=torch.int32)]
 
     def up_to_date(self, table: Table, steps: int) -> Table:
+        """The table with all deferred updates applied. The given one stays as it is."""
         if MISSED_STEPS not in table.state:
             return table
         missed = table.state[MISSED_STEPS].long()
-        first, second = (table.state_of("sh_rest", kind) for kind in ("first", "second"))
+        first, second = (table.state_of("sh_rest", kind) for kind in _MOMENTS)
         drift = torch.from_numpy(self._drift(steps + 1)).to(first)[missed, None, None]
         # One temporary, since this column is most of the model.
         change = second.sqrt().add_(EPSILON).reciprocal_().mul_(first).mul_(drift)
-        columns = table.columns | {"sh_rest": change.neg_().add_(table["sh_rest"])}
+        columns = table.columns | {"sh_rest": change.neg_().add_(table["sh_rest"].detach())}
         return dataclasses.replace(table, columns=columns)
+
+    def catch_up(self, table: Table, steps: int) -> None:
+        """Apply what fused steps have deferred, for good."""
+        if (missed := table.state.get(MISSED_STEPS)) is not None:
+            table["sh_rest"].detach().copy_(self.up_to_date(table, steps)["sh_rest"])
+            for kind, beta in zip(_MOMENTS, BETAS, strict=True):
+                table.state_of("sh_rest", kind).mul_(beta ** missed[:, None, None])
+            missed.zero_()
 
     def retire(self, table: Table, steps: int) -> None:
         """Bring the Gaussians up to date, and free their moments."""
-        self.release()
-        self._catch_up(table, steps)
-        for name, kind in itertools.product(STANDARD_COLUMNS, ("first", "second")):
+        self.catch_up(table, steps)
+        table.state.pop(MISSED_STEPS, None)
+        for name, kind in itertools.product(STANDARD_COLUMNS, _MOMENTS):
             table.state.pop(f"{name}.{kind}", None)
 
     def state(self) -> dict[str, Any]:
@@ -110,62 +143,25 @@ class Adam:
     def restore(self, state: dict[str, Any]) -> None:
         self._recent_rates[:] = state["recent_rates"]
 
-    def _fused_step(
-        self,
-        table: Table,
-        sample: Sample,
-        clock: Clock,
-        rates: dict[str, float],
-        settings: Arguments,
-    ) -> None:
-        self._recent_rates[clock.step % len(self._recent_rates)] = rates.get("sh_rest", 0.0)
-        tensors = AdamTensors(
-            values=[table[name] for name in STANDARD_COLUMNS],
-            first_moments=[table.state_of(name, "first") for name in STANDARD_COLUMNS],
-            second_moments=[table.state_of(name, "second") for name in STANDARD_COLUMNS],
-            missed_steps=table.row_state(MISSED_STEPS, dtype=torch.int32),
-        )
-
-        def state(plan: StepPlan) -> Arguments:
-            return Arguments(
-                "StepState",
-                adam=settings,
-                rates=[rates.get(name, 0.0) for name in STANDARD_COLUMNS],
-                opacity_penalty=plan.opacity_penalty,
-                scale_penalty=plan.scale_penalty,
-                penalize_unseen=plan.penalize_unseen,
-                drift=self._drift(clock.step).tolist(),
-            )
-
-        self._gradients.fuse(table, sample, clock, tensors, state)
-
     def _drift(self, step: int) -> np.ndarray:
         """StepState's `drift`, for rows that are updated at `step`."""
         earlier = self._recent_rates[(step - _LAGS) % len(self._recent_rates)]
         return np.einsum("ki,i->k", self._drift_weights, earlier)
 
-    def _catch_up(self, table: Table, steps: int) -> None:
-        """Apply what earlier fused steps have deferred, for good."""
-        if MISSED_STEPS in table.state:
-            table["sh_rest"].detach().copy_(self.up_to_date(table, steps)["sh_rest"].detach())
-            missed = table.state.pop(MISSED_STEPS)[:, None, None]
-            for kind, beta in zip(("first", "second"), BETAS, strict=True):
-                table.state_of("sh_rest", kind).mul_(beta**missed)
-
-    def _apply_gradient(self, table: Table, name: str, rate: float, settings: Arguments) -> None:
-        values = table[name]
-        gradients, values.grad = values.grad, None
-        values.requires_grad_(False)
-        if gradients is None:
-            return
-        arguments = Arguments(
-            "AdamArguments",
-            values=values,
-            gradients=gradients.contiguous(),
-            first_moments=table.state_of(name, "first"),
-            second_moments=table.state_of(name, "second"),
-            count=values.numel(),
-            settings=settings,
-            rate=rate,
-        )
-        self._backend.adam(arguments)
+    def _update(self, table: Table, names: Iterable[str]) -> None:
+        for name in names:
+            values = table[name]
+            gradients, values.grad = values.grad, None
+            values.requires_grad_(False)
+            if gradients is not None:
+                arguments = Arguments(
+                    "AdamArguments",
+                    values=values,
+                    gradients=gradients.contiguous(),
+                    first_moments=table.state_of(name, "first"),
+                    second_moments=table.state_of(name, "second"),
+                    count=values.numel(),
+                    settings=self._settings,
+                    rate=self.stored[name],
+                )
+                self._backend.adam(arguments)

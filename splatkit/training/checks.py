@@ -11,20 +11,22 @@ from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.table import Table
 from splatkit.kernels.backend import Status
 from splatkit.methods.context import Clock, Sample, Setup
+from splatkit.methods.settings import GrowthSettings, SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
+from splatkit.placements.placement import Placement
 from splatkit.raster import reference
 from splatkit.raster.checks import relative_error, sample_camera, sample_model, sample_photo
+from splatkit.raster.render import Frame
+from splatkit.raster.stages import BETAS, EPSILON
 from splatkit.scenes import Scene
-from splatkit.training.adam import BETAS, EPSILON, Adam
+from splatkit.training.step import Step
 
 
 class UnfusedMethod(SplatMethod):
-    """The plain method, kept off the fused path."""
+    """The plain method, but through autograd."""
 
-    @property
-    def is_fusable(self) -> bool:
-        return False
+    def render(self, table: Table, sample: Sample, clock: Clock) -> Frame:
+        return super().render(table, sample, clock)
 
 
 def sample_setup(model: Gaussians, settings: SplatSettings, device: torch.device) -> Setup:
@@ -41,7 +43,8 @@ def step_errors(fused: bool, device: torch.device) -> dict[str, float]:
     method = (SplatMethod if fused else UnfusedMethod)(
         sample_setup(sample_model(150), settings, device)
     )
-    table, optimizer = method.initial_table(), Adam(method, device)
+    table = method.initial_table()
+    train = Step(method, Placement(table))
     camera, photo, black = sample_camera(), sample_photo(45, 37), torch.zeros(3)
     start = {name: table[name].cpu().double() for name in STANDARD_COLUMNS}
     twin = Gaussians.from_columns(start).map_columns(torch.clone).requires_grad_()
@@ -50,9 +53,9 @@ def step_errors(fused: bool, device: torch.device) -> dict[str, float]:
     twin_optimizer = torch.optim.Adam(groups, betas=BETAS, eps=EPSILON)
 
     for step in (1, 2):
-        optimizer.step(table, [Sample(0, camera, photo.to(device))], Clock(step, 0.0))
-        while not optimizer.settle().steps:
-            optimizer.step(table, [Sample(0, camera, photo.to(device))], Clock(step, 0.0))
+        train([Sample(0, camera, photo.to(device))], Clock(step, 0.0))
+        while not train.settle().steps:
+            train([Sample(0, camera, photo.to(device))], Clock(step, 0.0))
         image = reference.render(twin, camera, black)[0]
         loss = reference.photometric_loss(image, photo, settings.ssim_weight, black)
         twin_optimizer.zero_grad()

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,10 +14,10 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians, Vector
-from splatkit.core.images import Rendering, to_bytes
+from splatkit.core.images import to_bytes
 from splatkit.core.photo import Photo
 from splatkit.fields.radiance import RadianceField
-from splatkit.methods.drawing import FunctionRenderer, Renderer, renderer_for
+from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import PhotoCache, Scene, View
 from splatkit.scenes.scene import world_camera
@@ -34,29 +32,9 @@ def render_bytes(model: Gaussians | RadianceField, camera: Camera) -> Tensor:
     return to_bytes(renderer_for(model).draw(camera).rgb)
 
 
-@dataclass(frozen=True, eq=False)
-class Drawing:
-    """What a placement draws: `draw` does what `render_bytes` does."""
-
-    draw: Callable[[Camera], Tensor]
-    background: Vector
-    device: torch.device
-
-    @classmethod
-    def of(cls, model: Gaussians | RadianceField) -> Drawing:
-        return cls(partial(render_bytes, model), model.background, model.device)
-
-    def renderer(self) -> Renderer:
-        def frames(camera: Camera) -> Rendering:
-            rgb = self.draw(camera) / 255
-            return Rendering(rgb, torch.ones_like(rgb[..., 0]), torch.zeros_like(rgb[..., 0]))
-
-        return FunctionRenderer(frames, self.background, self.device)
-
-
 @torch.no_grad()
 def evaluate(
-    model: Gaussians | RadianceField | Renderer | Drawing,
+    model: Gaussians | RadianceField | Renderer,
     scene: Scene,
     views: Sequence[View],
     *,
@@ -68,7 +46,7 @@ def evaluate(
     A photo weighs by the share of its pixels that count, and `per_view` has each one's scores.
     Whether the model has trained on them is the caller's affair: see `held_out.score_held_out`.
     """
-    renderer = model.renderer() if isinstance(model, Drawing) else renderer_for(model)
+    renderer = renderer_for(model)
     color = background or renderer.background
     lpips = Lpips(renderer.device) if views and perceptual else None
     scores: dict[str, dict[str, float]] = {}

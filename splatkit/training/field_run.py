@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from splatkit.core import memory
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import format_size
@@ -17,39 +18,20 @@ from splatkit.fields.radiance import RadianceField
 from splatkit.fields.samplers import OccupancySampler
 from splatkit.fields.settings import GridSettings
 from splatkit.fields.tiles import TiledField
-from splatkit.formats import read_any, write_model
+from splatkit.formats import read_any
+from splatkit.methods.context import Method
 from splatkit.methods.nerf.method import NerfMethod
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.tiled import TiledNerfMethod
 from splatkit.scenes import Scene
-from splatkit.training import memory
-from splatkit.training.checkpoint import run_identity
 from splatkit.training.config import Config
-from splatkit.training.feed import Feed
-from splatkit.training.field_adam import FieldAdam
 from splatkit.training.loop import Trainer
-from splatkit.training.placement import InMemory
-from splatkit.training.placer import Placer, Start
-from splatkit.training.protocols import Finish, Method, Optimizer, Placement
+from splatkit.training.placer import Placer
 from splatkit.training.request import Request
-from splatkit.training.run import Run
-from splatkit.training.run_folder import RunFolder
+from splatkit.training.run import Run, run_identity
 
 # Settings of Config that only Gaussians have a use for.
 _REFUSED = ("offload", "optimizer", "batch", "max_gaussians")
-
-
-class FieldInMemory(InMemory):
-    def write_model(self, finish: Finish, folder: RunFolder) -> None:
-        write_model(finish(self.table), folder.model)
-
-
-class FieldPlacer(Placer):
-    def place(self, start: Start, feed: Feed) -> Placement:
-        return FieldInMemory(self._saved.table if start.continues else start.method.initial_table())
-
-    def optimizer(self, start: Start, placement: Placement) -> Optimizer:
-        return FieldAdam(start.method, start.setup.device)
 
 
 class FieldRun(Run):
@@ -57,7 +39,7 @@ class FieldRun(Run):
         self, request: Request, placer: Placer | None = None, scene: Scene | None = None
     ) -> None:
         """Over several ranks, the field has a tile for each unless it is told how many."""
-        placer, config = placer or FieldPlacer(), request.config
+        placer, config = placer or Placer(), request.config
         if placer.team.size > 1 and not config.nerf.tiles:
             nerf = dataclasses.replace(config.nerf, tiles=placer.team.size)
             request = dataclasses.replace(request, config=dataclasses.replace(config, nerf=nerf))
@@ -75,6 +57,8 @@ class FieldRun(Run):
                     name == "batch"
                 )
                 raise InputError(f"{flag} {value}", "cannot go with --method nerf", remedy)
+        names = "losses", "penalties", "densification"
+        self._request.additions.refuse(names, "--method nerf", "which draws no frames of Gaussians")
         if config.splats != Config().splats:
             log.warning("The settings of splats do nothing for a field, whose own are --nerf.*")
 

@@ -9,27 +9,27 @@ from typing import Any
 
 import torch
 
+from splatkit.core import memory
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rest_count
 from splatkit.core.sizes import format_size
 from splatkit.formats import read_model
 from splatkit.kernels.backend import choose_device
-from splatkit.methods.context import Setup
+from splatkit.methods.context import Method, Setup
+from splatkit.methods.fields import FieldMethod
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.placements.checkpoint import Checkpoint, Record
+from splatkit.placements.placement import Placement, Team
 from splatkit.scenes import PhotoCache
-from splatkit.training import memory
-from splatkit.training.checkpoint import Checkpoint, Record
+from splatkit.training.additions import Additions
 from splatkit.training.config import Config
-from splatkit.training.feed import Feed
-from splatkit.training.loop import Trainer
-from splatkit.training.placement import InMemory
-from splatkit.training.protocols import Gradients, Method, Optimizer, Placement
-from splatkit.training.registry import OptimizerSetup, find_optimizer
+from splatkit.training.field_step import FieldStep
+from splatkit.training.lm.optimizer import LevenbergMarquardt, check_lm
+from splatkit.training.loop import Stepper, Trainer
 from splatkit.training.run_folder import RunFolder
-from splatkit.training.schedule import Schedule, ViewOrder
-from splatkit.training.staged import StagedGradients
-from splatkit.training.team import Alone, Team
+from splatkit.training.schedule import Feed, Schedule, ViewOrder
+from splatkit.training.step import Step
 
 _CACHE_SHARE = 0.25
 # A clip is streamed, so that its length does not decide the memory.
@@ -54,6 +54,7 @@ class Start:
     continues: bool
     identity: dict[str, Any]
     stack: ExitStack
+    additions: Additions
 
     @property
     def memory_limit(self) -> int:
@@ -64,7 +65,7 @@ class Start:
 class Placer:
     """Serves one run, which calls `device`, `initial_model`, `check` and `trainer` in turn."""
 
-    team: Team = Alone()
+    team: Team = Team()
 
     def device(self, config: Config) -> torch.device:
         return choose_device(config.device)
@@ -95,10 +96,10 @@ class Placer:
         placement = self.place(start, feed)
         if 0 < config.max_gaussians < len(placement) and record:
             _lower_the_count(start, record, placement, schedule)
-        optimizer = self.optimizer(start, placement)
+        step = self.step(start, placement)
         if record:
-            optimizer.restore(record.optimizer)
-        return Trainer(start.method, optimizer, placement, feed, schedule)
+            step.restore(record.optimizer)
+        return Trainer(step, feed, schedule)
 
     def replaced_run(self) -> None:
         """Called on every rank, once this run's files have taken the place of an older run's."""
@@ -124,18 +125,19 @@ class Placer:
         return Feed(views, self.photo_cache(start), ViewOrder(len(views), start.config.seed), done)
 
     def place(self, start: Start, feed: Feed) -> Placement:
-        if not start.continues:
+        if not start.continues and isinstance(start.method, SplatMethod):
             _require_room(start)
         table = self._saved.table if start.continues else start.method.initial_table()
-        return InMemory(table, start.memory_limit, lambda: feed.promised_bytes)
+        return Placement(table, start.memory_limit, lambda: feed.promised_bytes)
 
-    def gradients(self, start: Start, placement: Placement) -> Gradients:
-        return StagedGradients(start.method, start.setup.device)
-
-    def optimizer(self, start: Start, placement: Placement) -> Optimizer:
-        gradients = self.gradients(start, placement)
-        setup = OptimizerSetup(start.config, start.setup, start.method, gradients, self.team)
-        return find_optimizer(start.config.optimizer)(setup)
+    def step(self, start: Start, placement: Placement) -> Stepper:
+        if isinstance(start.method, FieldMethod):
+            return FieldStep(start.method, placement)
+        assert isinstance(start.method, SplatMethod)
+        if start.config.optimizer == "lm":
+            check_lm(start.method, start.additions)
+        step = Step(start.method, placement, start.config.batch, start.additions)
+        return LevenbergMarquardt(start.config, step) if start.config.optimizer == "lm" else step
 
 
 def _lower_the_count(
@@ -143,7 +145,7 @@ def _lower_the_count(
 ) -> None:
     """For a run that is resumed with more Gaussians than its limit. It loses some only in need."""
     method, count, limit = start.method, len(placement), start.config.max_gaussians
-    if record.lacked_memory and isinstance(placement, InMemory) and isinstance(method, SplatMethod):
+    if record.lacked_memory and placement.holds_all and isinstance(method, SplatMethod):
         log.info(f"Dropping the {count - limit:,} faintest Gaussians, to keep {limit:,}.")
         method.thin(placement.table, limit)
         schedule.allow_recovery(_STEPS_AFTER_THINNING)

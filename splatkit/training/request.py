@@ -1,33 +1,49 @@
-"""From what a user asked for to a run: which settings win, and which folder it goes to."""
+"""From what a user asked for to a run: which settings win, which method, and which folder."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from splatkit.core.errors import InputError
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config, read_stored_config, with_changes
-from splatkit.training.registry import MethodFactory, is_built_in, method_name
+from splatkit.methods.context import Method, Setup
+from splatkit.methods.dynamic.method import DynamicMethod
+from splatkit.methods.elastic.method import ElasticMethod
+from splatkit.methods.reflective.method import ReflectiveMethod
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.methods.surface.method import SurfaceMethod
+from splatkit.scenes import Scene, load_scene
+from splatkit.training.additions import Additions
+from splatkit.training.config import Config, read_config, read_stored_config, with_changes
 from splatkit.training.run_folder import RunFolder, default_folder
 
+MethodFactory = Callable[[Setup], Method]
 # A preset or a file, or several that are laid over one another.
 Configs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """`method` is None where the config names it."""
+    """`method` is None where the config names it, and `scene` where the config says where it is."""
 
     config: Config
     method: MethodFactory | None
     folder: RunFolder
     resume: bool
     overwrite: bool
+    scene: Scene | None = None
+    additions: Additions = dataclasses.field(default_factory=Additions)
+
+    def load_scene(self) -> Scene:
+        config = self.config
+        return self.scene or load_scene(Path(config.scene), config.capture, hold_out=config.eval)
 
 
 def resolve(
@@ -37,11 +53,14 @@ def resolve(
     resume: bool = False,
     overwrite: bool = False,
     method: MethodFactory | None = None,
+    scene: Scene | None = None,
 ) -> Request:
     """Settings are the defaults, then the resumed run's, then `config`'s, then `overrides`."""
     if method is not None:
         overrides = overrides | {"method": method_name(method)}
 
+    if scene is not None:
+        overrides = overrides | _settings_of(scene, overrides)
     sources = [config] if isinstance(config, str | os.PathLike) else list(config or ())
 
     def asked(base: Config) -> Config:
@@ -60,11 +79,13 @@ def resolve(
         )
         resume = False
     if out is None:
-        out = default_folder(_scene_name(settings), resume or overwrite, partial(_ran, settings))
+        out = default_folder(
+            _scene_name(settings, scene), resume or overwrite, partial(_ran, settings)
+        )
     folder = RunFolder(out).for_run(resume, overwrite)
     if resume and folder.config in folder.existing_files():
         settings = _resumed(asked, folder)
-    _scene_name(settings)
+    _scene_name(settings, scene)
     if settings.method == "auto" and (settings.blocks or settings.update):
         settings = with_changes(settings, {"method": "splats"})
     if settings.offload:
@@ -74,7 +95,7 @@ def resolve(
         settings = with_changes(settings, {"splats": {"growth": {"strategy": "none"}}})
 
     # Importing runs code, and a config file may have come from anyone.
-    if not is_built_in(settings.method) and ":" in settings.method and "method" not in overrides:
+    if ":" in settings.method and "method" not in overrides:
         cause = f"names the outside method {settings.method}, which a file alone may not import"
         raise InputError(
             sources[-1] if sources else folder.config, cause, "Pass it as --method too"
@@ -90,7 +111,18 @@ def resolve(
         for name in ("scene", "init", "offload", "update")
         if (path := getattr(settings, name))
     }
-    return Request(with_changes(settings, paths), method, folder, resume, overwrite)
+    return Request(with_changes(settings, paths), method, folder, resume, overwrite, scene)
+
+
+def _settings_of(scene: Scene, overrides: dict[str, object]) -> dict[str, object]:
+    """A loaded scene has its size and its split already. A user's own views have no path."""
+    for name in ("downscale", "eval", "capture"):
+        if name in overrides:
+            cause = "cannot change a scene that is loaded already"
+            raise InputError(name, cause, "Pass it to load_scene, or pass the scene's path")
+    has_test_views = any(view.split == "test" for view in scene.views)
+    path = scene.path if scene.settings else ""
+    return {"scene": path, "downscale": 1.0} | scene.settings | {"eval": has_test_views}
 
 
 def _updating(
@@ -131,9 +163,60 @@ def _ran(settings: Config, folder: RunFolder) -> bool:
     return Path(earlier.scene).resolve() == Path(settings.scene).resolve()
 
 
-def _scene_name(settings: Config) -> str:
-    if not settings.scene:
+def _scene_name(settings: Config, scene: Scene | None) -> str:
+    if not (settings.scene or scene):
         remedy = "Pass the folder of a capture, or the --out of a run with --resume"
         raise InputError("--scene", "is missing", remedy)
-    path = Path(settings.scene).resolve()
+    path = Path(scene.path if scene else settings.scene).resolve()
     return (path.stem if path.is_file() else path.name) or "scene"
+
+
+BUILT_IN: dict[str, type[SplatMethod]] = {
+    "splats": SplatMethod,
+    "elastic": ElasticMethod,
+    "dynamic": DynamicMethod,
+    "surface": SurfaceMethod,
+    "reflective": ReflectiveMethod,
+}
+
+
+def _by_scene(setup: Setup) -> Method:
+    return DynamicMethod(setup) if setup.scene.is_clip else SplatMethod(setup)
+
+
+def find_method(name: str) -> MethodFactory:
+    """A built-in method, or `package.module:Class`, looked for in the current folder last."""
+    if name in BUILT_IN or name == "auto":
+        return BUILT_IN.get(name, _by_scene)
+    remedy = (
+        f"Use auto, {', '.join(BUILT_IN)}, nerf, or package.module:Class for a method of your own"
+    )
+    if ":" not in name:
+        raise InputError(f"--method {name}", "is not a method", remedy)
+    try:
+        with _current_folder_on_path():
+            found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"--method {name}", f"cannot be imported ({error})", remedy) from error
+    if not (isinstance(found, type) and hasattr(found, "initial_table")):
+        raise InputError(f"--method {name}", "is not a method's class", remedy)
+    return found
+
+
+@contextmanager
+def _current_folder_on_path() -> Iterator[None]:
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        yield
+    finally:
+        # The imported module, or another thread, may have added entries after it.
+        sys.path[:] = [entry for entry in sys.path if entry is not here]
+
+
+def method_name(factory: MethodFactory) -> str:
+    """The name under which `find_method` would find `factory`."""
+    named = getattr(factory, "func", factory)  # through functools.partial
+    for name, built_in in BUILT_IN.items():
+        if named is built_in:
+            return name
+    return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__name__)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,41 +15,45 @@ from typing import Any
 
 import torch
 
+from splatkit.core import memory
+from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.images import write_png
+from splatkit.core.images import Rendering, write_png
+from splatkit.core.table import Table
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.surface import surface_splats
 from splatkit.formats import read_field, read_model
 from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.kernels.errors import REPORT
-from splatkit.methods.context import Setup
-from splatkit.methods.drawing import drawn_by
-from splatkit.scenes import Scene, load_scene
-from splatkit.training import memory, reporting
-from splatkit.training.advice import OutOfMemory, for_less_memory, to_go_on
-from splatkit.training.checkpoint import run_identity
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_stored_config, write_config
-from splatkit.training.evaluation import Drawing, world_camera
-from splatkit.training.failures import is_out_of_memory, plain_failure
-from splatkit.training.health import NotFinite
-from splatkit.training.held_out import ply_to_score, score_held_out, seen_after, unseen
-from splatkit.training.loop import Progress, Trainer
-from splatkit.training.own_render import has_own_render, own_drawing, own_frames
-from splatkit.training.placement import InMemory
+from splatkit.kernels.failures import is_out_of_memory, plain_failure
+from splatkit.methods.context import Method, Setup
+from splatkit.methods.drawing import FunctionRenderer, Renderer, drawn_by, renderer_for
+from splatkit.methods.settings import SplatSettings
+from splatkit.placements.sharded.placement import Sharded
+from splatkit.scenes import Scene
+from splatkit.training import reporting
+from splatkit.training.config import Config, read_stored_config, write_config
+from splatkit.training.evaluation import world_camera
+from splatkit.training.held_out import (
+    has_own_render,
+    own_frames,
+    ply_to_score,
+    score_held_out,
+    seen_after,
+    unseen,
+)
+from splatkit.training.loop import NotFinite, Progress, Trainer
 from splatkit.training.placer import Placer, Start
-from splatkit.training.protocols import HoldsItsRows, Method
-from splatkit.training.registry import find_method
-from splatkit.training.request import Request
-from splatkit.training.saver import Saver
+from splatkit.training.reporting import LiveRun, StepReport, Watcher
+from splatkit.training.request import Request, find_method
+from splatkit.training.run_folder import TrainedCameras
+from splatkit.training.saver import OutOfMemory, Saver, for_less_memory, to_go_on
 from splatkit.training.self_check import check_device
 from splatkit.training.signals import Interrupted, stop_requests
 from splatkit.training.sizing import sized, with_method
-from splatkit.training.trained_cameras import TrainedCameras
-from splatkit.training.watching import LiveRun, Watcher
 
 METRICS_VERSION = 1
 _SEEDING_PIXELS = 200_000
@@ -79,7 +84,7 @@ class Run:
 
     def __init__(self, request: Request, placer: Placer, scene: Scene | None = None) -> None:
         """`scene` takes the place of the request's, and has the size to train at."""
-        self._launched = time.perf_counter()
+        self._launched, self._is_called_off = time.perf_counter(), False
         self._request, self._placer, self._team = request, placer, placer.team
         self._folder, config = request.folder, request.config
         self._check_method(config)
@@ -93,11 +98,12 @@ class Run:
 
         self._out = self._folder.home if scene is None else None
         given_downscale = config.downscale
-        config = config if scene is None else dataclasses.replace(config, downscale=1.0)
+        if scene or request.scene:
+            config = dataclasses.replace(config, downscale=1.0)
         if scene is not None and continues and not config.max_gaussians:
             stored = read_stored_config(self._folder.config)
             config = dataclasses.replace(config, max_gaussians=stored.max_gaussians)
-        scene = scene or load_scene(Path(config.scene), config.capture, hold_out=config.eval)
+        scene = scene or request.load_scene()
         count = int(self._team.total(torch.tensor(0 if initial is None else len(initial))))
         # Led, since the ranks' cards may differ. Each keeps its own paths and device.
         asked = with_method(config, scene)
@@ -106,6 +112,8 @@ class Run:
         self._config = config = dataclasses.replace(chosen, **own)
         self._downscale = given_downscale or config.downscale
         scene = scene.downscaled(config.downscale)
+        if request.scene and self._out:  # What loads it again from its path.
+            self._config = dataclasses.replace(config, downscale=given_downscale)
         if continues:
             self._team.lead(
                 lambda: TrainedCameras.read(self._folder.cameras).check_unmoved(
@@ -126,10 +134,13 @@ class Run:
             self._team.rank,
             self._team.size,
             dynamic=config.dynamic,
+            densification=request.additions.densification,
         )
         self._method, self._identity = self._build_method()
+        self._identity |= request.additions.identity()
         placer.check(config, self._method)
-        check_device(config, self._scene, self._device)
+        if self._device.type == "cuda":
+            check_device(config, self._scene, self._device)
 
     def execute(self, watchers: Sequence[Watcher] = ()) -> Result:
         team, folder = self._team, self._folder
@@ -146,12 +157,13 @@ class Run:
                 seconds = schedule.seconds
                 saver.make_room()
                 team.lead(saver.save_all)
-                if not schedule.is_over:
+                if not (schedule.is_over or self._is_called_off):
                     where = f"Stopped and saved at step {schedule.done:,}"
                     raise Interrupted(f"{where}. {to_go_on(self._out, self._config)}")
-                trainer.optimizer.release()
-                held = trainer.model() if isinstance(placement, InMemory) else None
-            drawing = self._drawing(trainer, held)
+                trainer.step.release()
+                keeps = placement.holds_all or (team.rank and isinstance(placement, Sharded))
+                held = trainer.finish(placement.table) if keeps else None
+            drawing = self._renderer(trainer, held)
             facts = self._facts(trainer, seconds) | placement.metrics()
             metrics = team.lead(lambda: self._score(drawing, facts, schedule.earlier_seconds))
             if folder.replaced:
@@ -164,6 +176,9 @@ class Run:
             log.warning("The settings of nerf do nothing without --method nerf.")
         if config.optimizer != "lm" and config.lm != Config().lm:
             log.warning("The settings of lm do nothing without --optimizer lm.")
+        if (strategy := config.splats.growth.strategy) != Config().splats.growth.strategy:
+            flag = f"--splats.growth.strategy {strategy}"
+            self._request.additions.refuse(["densification"], flag, "which is another rule")
         self._factory = self._request.method or find_method(config.method)
 
     def _start_from(self, config: Config) -> tuple[Config, Gaussians | None]:
@@ -203,7 +218,16 @@ class Run:
         if folder.replaced:
             log.info(f"The old run stays until this one is complete. It trains in {folder.path}")
         trainer = self._placer.trainer(
-            Start(self._config, self._setup, self._method, folder, continues, self._identity, stack)
+            Start(
+                self._config,
+                self._setup,
+                self._method,
+                folder,
+                continues,
+                self._identity,
+                stack,
+                self._request.additions,
+            )
         )
         trainer.seen = self._seen
         self._team.lead(self._open_folder)
@@ -223,7 +247,7 @@ class Run:
         watchers: Sequence[Watcher],
         should_stop: Callable[[], bool],
     ) -> None:
-        schedule, team = trainer.schedule, self._team
+        schedule, team, additions = trainer.schedule, self._team, self._request.additions
         live = LiveRun(
             self._scene,
             unseen(self._scene, self._test_views, self._seen) if watchers else [],
@@ -242,18 +266,23 @@ class Run:
                 reporters.append(stack.enter_context(board))
             reporters.append(stack.enter_context(reporting.console_reporter()))
 
-        def between_steps(progress: Progress) -> bool:
+        def between_steps(progress: Progress) -> tuple[bool, bool]:
             with schedule.paused():
                 for report in reporters:
                     report(progress)
-            return saver.is_due(self._config.checkpoint_seconds)
+                stops = additions.asks_to_stop(StepReport(**vars(progress), model=trainer.model))
+            return stops, saver.is_due(self._config.checkpoint_seconds)
+
+        if additions.callback:
+            trainer.settle_interval = 1
 
         with ExitStack() as stack:
             with schedule.paused():
                 team.lead(open_reporters)
             try:
-                for progress in trainer.run(should_stop):
-                    if team.lead(partial(between_steps, progress)):
+                for progress in trainer.run(lambda: should_stop() or self._is_called_off):
+                    self._is_called_off, is_due = team.lead(partial(between_steps, progress))
+                    if is_due:
                         trainer.check_values()
                         team.lead(saver.checkpoint_if_possible)
             except InputError:
@@ -271,7 +300,9 @@ class Run:
             self._team.lead(saver.checkpoint_if_possible)
             log.info(
                 f"Training on to step {schedule.recovered_at:,}, until the model has recovered "
-                "from its last round. A second Ctrl-C leaves just the checkpoint."
+                "from its last round."
+                + " A second Ctrl-C leaves just the checkpoint."
+                * (not self._is_called_off)
             )
             for _ in trainer.run(lambda: not schedule.is_recovering):
                 pass
@@ -308,14 +339,20 @@ class Run:
         )
         return drawn_by(frames, model)
 
-    def _drawing(self, trainer: Trainer, held: Gaussians | None) -> Drawing:
-        placement, steps = trainer.placement, trainer.schedule.done
-        drawing = placement.drawing(trainer.finish) if held is None else Drawing.of(held)
-        if not has_own_render(self._method):
-            return drawing
-        assert isinstance(placement, HoldsItsRows), "--offload refuses such a method"
-        table = trainer.optimizer.up_to_date(placement.table, steps)
-        return placement.shared_drawing(own_drawing(self._method, table, steps))
+    def _renderer(self, trainer: Trainer, held: Gaussians | None) -> Renderer:
+        """Of all rows, wherever they are. Every rank calls this, and a led task may use it."""
+        method, steps, config = self._method, trainer.schedule.done, self._config
+
+        def drawer(rows: Table) -> Callable[[Camera], Rendering]:
+            if has_own_render(method):
+                return own_frames(method, trainer.step.up_to_date(rows, steps), steps)
+            return renderer_for(
+                trainer.finish(rows).to(self._device) if held is None else held
+            ).draw
+
+        settings = config.nerf if config.method == "nerf" else config.splats
+        frames = trainer.placement.drawing(drawer)
+        return FunctionRenderer(frames, settings.background, self._device)
 
     def _facts(self, trainer: Trainer, train_seconds: float) -> dict[str, Any]:
         return {
@@ -330,10 +367,10 @@ class Run:
             "georeference": self._scene.georeference,
         } | ({"drawn_by": self._config.method} if has_own_render(self._method) else {})
 
-    def _score(self, model: Drawing, facts: dict[str, Any], earlier: float) -> dict[str, Any]:
+    def _score(self, model: Renderer, facts: dict[str, Any], earlier: float) -> dict[str, Any]:
         scene = self._scene
         shown = (self._test_views or scene.views)[0]
-        write_png(self._folder.preview, model.draw(world_camera(scene, shown)))
+        write_png(self._folder.preview, model.draw(world_camera(scene, shown)).as_bytes())
         ply = ply_to_score(self._method, self._folder)
         scores = score_held_out(model, scene, self._test_views, self._seen, ply)
         metrics = {"version": METRICS_VERSION, **scores, **facts}
@@ -347,3 +384,17 @@ def _adopting(config: Config, initial: Gaussians) -> Config:
     antialiased = config.splats.antialiased or initial.antialiased
     splats = dataclasses.replace(config.splats, antialiased=antialiased, sh_interval=0)
     return dataclasses.replace(config, splats=splats)
+
+
+def run_identity(training_scene: Scene, method: str, settings: SplatSettings) -> dict[str, Any]:
+    """A different set of photos could have held-out ones among those already trained on."""
+    names = "\n".join(view.name for view in training_scene.views)
+    digest = hashlib.sha256(names.encode("utf-8", "replace")).hexdigest()[:8]
+    return {
+        "method": method,
+        "SH degree": settings.sh_degree,
+        "setting of splats.exposure": settings.exposure,
+        "setting of splats.refine_poses": settings.refine_poses,
+        "set of training photos": f"{len(training_scene.views)} photos, hash {digest}",
+        "offset": list(training_scene.offset),
+    }

@@ -1,17 +1,34 @@
-"""Saving a run as it stands, from a task that is led."""
+"""Saving a run as it stands, from a task that is led, and telling its user how to go on."""
 
+from __future__ import annotations
+
+import itertools
 import json
+import shlex
 import time
 import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from splatkit.core.errors import log
+from splatkit.core.errors import RunFailed, log
 from splatkit.core.files import WriteError, write_text
-from splatkit.training.checkpoint import Record
-from splatkit.training.failures import is_out_of_memory
+from splatkit.core.memory import STEP_BYTES_PER_PIXEL, peak_bytes
+from splatkit.formats import write_model
+from splatkit.formats.native import write_native_parts
+from splatkit.formats.ply import write_ply_parts
+from splatkit.kernels.backend import choose_device
+from splatkit.kernels.failures import is_of_the_gpu, is_out_of_memory
+from splatkit.methods.drawing import for_format
+from splatkit.methods.reflective.method import ReflectiveMethod
+from splatkit.placements.checkpoint import Record
+from splatkit.placements.placement import WORKING_BYTES_PER_ROW
+from splatkit.scenes import Scene
+from splatkit.training.config import Config
 from splatkit.training.loop import Trainer
 from splatkit.training.run_folder import RunFolder
 
@@ -36,7 +53,7 @@ class Saver:
         """The checkpoint goes first, since the model files can be made again from it."""
         trainer = self._trainer
         self._checkpoint()
-        trainer.placement.write_model(trainer.finish, self._folder)
+        self._write_model()
         for name, content in trainer.method.attachments(next(trainer.placement.parts())).items():
             write_text(self._folder.path / name, json.dumps(content) + "\n")
 
@@ -62,7 +79,7 @@ class Saver:
         """After `error` has said that memory ran out. What the step held makes the room."""
         self.make_room()
         traceback.clear_frames(error.__traceback__)
-        self._trainer.optimizer.release()
+        self._trainer.step.release()
         self._lacked_memory = True
         try:
             self.checkpoint_if_possible()
@@ -71,11 +88,27 @@ class Saver:
                 raise
             log.warning("There is no memory left to save with. Any earlier checkpoint is intact.")
 
+    def _write_model(self) -> None:
+        trainer, folder, placement = self._trainer, self._folder, self._trainer.placement
+        if not placement.table.columns:  # A field has no rows, and no PLY.
+            write_model(trainer.model(), folder.model)
+        # Reflections are baked into a PLY by the size of the whole model.
+        elif placement.holds_all or isinstance(trainer.method, ReflectiveMethod):
+            write_model(model := trainer.model(), folder.model)
+            write_model(for_format(model, folder.ply), folder.ply)
+        else:
+            for path, write in ((folder.ply, write_ply_parts), (folder.model, write_native_parts)):
+                if placement.makes_way_for(path):
+                    parts = map(trainer.finish, placement.parts())
+                    first = for_format(next(parts), path)
+                    rest = (replace(part, method=first.method) for part in parts)
+                    write(itertools.chain([first], rest), len(placement), path)
+
     def _checkpoint(self) -> None:
         trainer, started = self._trainer, time.perf_counter()
         schedule = trainer.schedule
         record = Record(
-            trainer.optimizer.state(),
+            trainer.step.state(),
             schedule.done,
             schedule.seconds,
             self._identity,
@@ -87,3 +120,49 @@ class Saver:
         finally:
             self._last = time.perf_counter()
             self._cost = self._last - started
+
+
+# A row of SH degree 3 with its moments.
+_BYTES_PER_ROW = 3 * 4 * 59 + WORKING_BYTES_PER_ROW
+_ROWS_KEPT, _FURTHER_DOWNSCALE, _CACHE_KEPT = 0.8, 1.5, 0.25
+_MEGABYTE = 10**6
+
+
+class OutOfMemory(RunFailed):
+    """Its text says how to go on with less."""
+
+
+def to_go_on(out: Path | None, config: Config, flags: Sequence[str] = ()) -> str:
+    """`out` is None for a run that is a part of another, whose command the user knows."""
+    method = ["--method", config.method] if ":" in config.method and out else []
+    words = shlex.join([*(["--out", str(out)] if out else []), "--resume", *method, *flags])
+    return f"To go on: splatkit train {words}" if out else f"To go on, add {words}"
+
+
+def for_less_memory(
+    config: Config, scene: Scene, trainer: Trainer, error: BaseException
+) -> list[str]:
+    """The flags that shrink what takes the most. `scene` has the size that was trained at."""
+    if config.offload:
+        name = "gpu_memory" if is_of_the_gpu(error) else "host_memory"
+        peak = peak_bytes(choose_device(config.device if is_of_the_gpu(error) else "cpu"))
+        limit = _ROWS_KEPT * min(peak, config.bytes_of(name) or peak)
+        return [f"--{name.replace('_', '-')}", _size(limit)]
+    rows, clock = len(trainer.placement), trainer.schedule.next_clock()
+    pixels = max(view.camera.width * view.camera.height for view in scene.views)
+    for_rows, for_pixels = rows * _BYTES_PER_ROW, pixels * STEP_BYTES_PER_PIXEL
+    if config.method == "nerf":
+        flags = ["--nerf.batch", str(max(1, config.nerf.batch // 2))]
+    elif config.optimizer == "lm" and trainer.step.stride(clock).views > config.batch:
+        flags = ["--optimizer", "adam"]
+    elif for_rows > for_pixels:
+        flags = ["--max-gaussians", str(max(1, int(_ROWS_KEPT * rows)))]
+    else:
+        flags = ["--downscale", f"{_FURTHER_DOWNSCALE * config.downscale:g}"]
+    if (cached := trainer.feed.cache_bytes) > max(_MEGABYTE, 0.1 * (for_rows + for_pixels)):
+        flags += ["--photo-cache", _size(_CACHE_KEPT * cached)]
+    return flags
+
+
+def _size(count: float) -> str:
+    return f"{max(1, round(count / _MEGABYTE))}MB"

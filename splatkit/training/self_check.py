@@ -19,7 +19,7 @@ from splatkit.kernels.cuda.gpu import GpuDriver
 from splatkit.kernels.cuda.sources import fingerprint
 from splatkit.kernels.errors import REPORT, KernelMismatch
 from splatkit.kernels.loading import counted_as_loading
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.methods.settings import SplatSettings
 from splatkit.scenes import Scene, View
 from splatkit.training.config import Config
 from splatkit.training.doctor import Check, checks

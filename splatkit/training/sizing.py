@@ -7,10 +7,10 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
+from splatkit.core.memory import STEP_BYTES_PER_PIXEL
 from splatkit.core.sizes import format_size
 from splatkit.scenes import Scene
 from splatkit.training.config import Config
-from splatkit.training.memory import STEP_BYTES_PER_PIXEL
 
 # None of this may depend on the number of threads, or runs would not repeat across machines.
 _CPU_PIXELS = 120_000

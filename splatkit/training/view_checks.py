@@ -20,14 +20,16 @@ from splatkit.core.table import Table
 from splatkit.kernels.backend import backend_for
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.drawing import Player
-from splatkit.methods.splats.growth import STATISTICS
+from splatkit.methods.settings import SplatSettings
+from splatkit.methods.splats.densification import STATISTICS
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.placements.placement import Placement
 from splatkit.raster import reference
 from splatkit.raster.checks import sample_camera, sample_photo
 from splatkit.raster.render import render_view
-from splatkit.training.adam import BETAS, Adam
+from splatkit.raster.stages import BETAS
 from splatkit.training.checks import sample_setup
+from splatkit.training.step import Step
 
 _CPU = torch.device("cpu")
 _BACKGROUND = (0.2, 0.5, 0.9)
@@ -191,11 +193,12 @@ def _step(
     model = model.to(device)
     picture = render_view(model, camera, background=_BACKGROUND).rgb
     method = _FixedBackground(sample_setup(model, settings, device))
-    table, optimizer = Table(model.map_columns(torch.clone).columns()), Adam(method, device)
+    table = Table(model.map_columns(torch.clone).columns())
+    step = Step(method, Placement(table))
     # The first may find its buffers too small, and do nothing.
     for _ in range(3):
-        optimizer.step(table, [Sample(0, camera, photo.to(device))], Clock(1, 0.0))
-        if (outcome := optimizer.settle()).steps:
+        step([Sample(0, camera, photo.to(device))], Clock(1, 0.0))
+        if (outcome := step.settle()).steps:
             break
     results = {"picture": picture.flatten(0, 1), "loss": torch.tensor([outcome.loss])}
     if STATISTICS in table.state:

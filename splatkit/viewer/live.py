@@ -24,7 +24,7 @@ from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene, View
 from splatkit.training.evaluation import score_image, world_camera
 from splatkit.training.loop import Progress
-from splatkit.training.watching import LiveRun
+from splatkit.training.reporting import LiveRun
 from splatkit.viewer.access import Listener, announce
 from splatkit.viewer.export_button import Exporter, tell
 from splatkit.viewer.server_view import ServerView

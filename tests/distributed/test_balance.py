@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from splatkit.distributed.balance import share_out
-from splatkit.raster.band import Margins
+from splatkit.placements.sharded.partition import share_out
+from splatkit.raster.stages import Margins
 
 MARGINS = Margins(10, 16)
 

@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 import splatkit
-from splatkit.distributed.start import run_rank
+from splatkit.launch import run_here
 from splatkit.training.request import resolve
+from splatkit.training.sharded.start import run_rank
 from tests.distributed.threads import outcomes
 
 
@@ -28,7 +29,7 @@ def train(hosts, init=False, **settings):
         host = hosts[min(ranks.rank, 1)]
         own = {"scene": host / "scene"} | ({"init": host / "start.safetensors"} if init else {})
         common = {"steps": 1, "device": "cpu"}
-        return run_rank(ranks, 0, resolve(common | own | settings, out=hosts[0] / "run"))
+        return run_rank(run_here, ranks, 0, resolve(common | own | settings, out=hosts[0] / "run"))
 
     return outcomes(3, task, None)
 

@@ -11,11 +11,11 @@ import splatkit
 from splatkit.cli.main import main
 from splatkit.core.files import WriteError
 from splatkit.core.transforms import merge
-from splatkit.offload.model import PagedModel
-from splatkit.offload.store import Store
+from splatkit.placements.paged.store import Store
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import load_scene
 from splatkit.scenes.scene import world_cameras
+from splatkit.training.paged.model import PagedModel
 from tests.distributed.threads import train_on
 from tests.scene_fixtures import metrics_of
 
@@ -119,8 +119,6 @@ def test_one_full_disk_leaves_the_last_checkpoint(copied, monkeypatch):
 
 
 def test_stores_that_do_not_belong_together_are_named(copied, finished):
-    with pytest.raises(splatkit.InputError, match="Resume with --ranks 2"):
-        resume(copied, ranks=3)
     resume(copied)
     shutil.rmtree(copied / "store/rank-001")
     with pytest.raises(splatkit.InputError, match=r"rank-001.*is missing"):

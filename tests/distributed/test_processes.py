@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -16,10 +17,10 @@ import torch
 
 import splatkit
 from splatkit.core.errors import RankLost
-from splatkit.distributed.cluster import Seat, find_seat
-from splatkit.distributed.watchdog import GRACE_SECONDS
 from splatkit.extend import SplatMethod
-from splatkit.training.checkpoint import Checkpoint
+from splatkit.placements.checkpoint import Checkpoint
+from splatkit.placements.sharded.cluster import Job, find_job
+from splatkit.placements.sharded.watchdog import GRACE_SECONDS
 from tests.distributed.threads import CPU, train_on
 from tests.scene_fixtures import QUICK, QUICK_FLAGS, metrics_of, start_splatkit
 from tests.training.test_resume import model_bytes, wait_for_new_checkpoint
@@ -132,16 +133,19 @@ import sys, time
 import splatkit
 from splatkit.extend import SplatMethod
 
+class SlowToImport:
+    def __reduce__(self):
+        return time.sleep, (600 * (sys.argv[1] == "importing on 1"),)
+
 class Stalling(SplatMethod):
+    dependency = SlowToImport()
+
     def initial_table(self):
         if sys.argv[1] == f"seeding on {self.setup.part}":
             time.sleep(600)
         return super().initial_table()
 
-if __name__ == "__main__":
-    splatkit.train(sys.argv[2], out="run", method=Stalling, ranks=2, rank_timeout=2, device="cpu")
-elif sys.argv[1] == "importing on 1":
-    time.sleep(600)
+splatkit.train(sys.argv[2], out="run", method=Stalling, ranks=2, rank_timeout=2, device="cpu")
 """
 
 
@@ -231,12 +235,12 @@ def test_two_hosts_train_together_and_stop_when_cut_apart(
 
 def test_bad_requests_start_no_process(tiny_scene, tiny_run, tmp_path, monkeypatch):
     class Local(SplatMethod):
-        name = "local"
+        name, lock = "local", threading.Lock()
 
     monkeypatch.setattr(subprocess, "Popen", None)
     for options, message in [
         ({"out": tiny_run}, "already holds a run"),
-        ({"method": Local}, "other processes cannot import it"),
+        ({"method": Local}, "must send your method, losses and scene to other processes"),
         ({"ranks": 0}, "ranks: is 0"),
         ({"batch": 0}, "batch: is 0"),
     ]:
@@ -250,8 +254,8 @@ def test_bad_requests_start_no_process(tiny_scene, tiny_run, tmp_path, monkeypat
 
 
 def test_a_launchers_variables():
-    assert find_seat({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None  # sbatch without srun
-    assert find_seat({"SLURM_STEP_NUM_TASKS": "1", "RANK": "3"}) is None
+    assert find_job({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None  # sbatch without srun
+    assert find_job({"SLURM_STEP_NUM_TASKS": "1", "RANK": "3"}) is None
     srun = {"STEP_NUM_TASKS": "8", "PROCID": "5", "LOCALID": "1", "JOB_ID": "1234567"}
     srun = {f"SLURM_{name}": value for name, value in srun.items()}
     for hosts, first in [
@@ -259,11 +263,11 @@ def test_a_launchers_variables():
         ("a,b[1-2]", "a"),
         ("r[1,4]n[2-3]", "r1n2"),
     ]:
-        assert find_seat(srun | {"SLURM_STEP_NODELIST": hosts}) == Seat(5, 8, 1, first, 23072)
+        assert find_job(srun | {"SLURM_STEP_NODELIST": hosts}) == Job(5, 8, 1, first, 23072)
     torchrun = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "head", "MASTER_PORT": "99"}
-    assert find_seat(srun | torchrun | {"LOCAL_RANK": "0"}) == Seat(2, 3, 0, "head", 99)
+    assert find_job(srun | torchrun | {"LOCAL_RANK": "0"}) == Job(2, 3, 0, "head", 99)
     with pytest.raises(splatkit.InputError, match="RANK: is '3'"):
-        find_seat(torchrun | {"RANK": "3"})
+        find_job(torchrun | {"RANK": "3"})
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

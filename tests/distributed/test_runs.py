@@ -10,11 +10,11 @@ import torch
 
 import splatkit
 from splatkit.core.table import Table
-from splatkit.distributed.dealing import even_out
-from splatkit.distributed.shards import Sharded
 from splatkit.extend import SplatMethod
+from splatkit.placements.checkpoint import Checkpoint
+from splatkit.placements.sharded.dealing import even_out
+from splatkit.placements.sharded.placement import Sharded
 from splatkit.scenes import View, load_scene
-from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.evaluation import evaluate
 from tests.distributed.threads import CPU, on_ranks, outcomes, train_on
 from tests.scene_fixtures import QUICK, metrics_of

@@ -8,19 +8,20 @@ import pytest
 import torch
 
 import splatkit
-from splatkit.distributed.checks import step_errors
-from splatkit.distributed.partition import Partition
-from splatkit.distributed.whole_frames import whole_frames
 from splatkit.kernels.backend import backend_for
 from splatkit.methods.context import Sample, Setup
+from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.placements.sharded.partition import Partition
+from splatkit.placements.sharded.whole_frames import WholeFrames
+from splatkit.raster.blend import substitute_blending
 from splatkit.raster.checks import sample_camera, sample_model
 from splatkit.raster.project import project
 from splatkit.raster.render import render_view
 from splatkit.scenes import load_scene
 from splatkit.training.checks import UnfusedMethod
-from splatkit.training.config_file import with_changes
+from splatkit.training.config import with_changes
+from splatkit.training.sharded.checks import step_errors
 from tests.distributed.threads import CPU, on_ranks
 from tests.shared_data import shared_path
 
@@ -128,7 +129,7 @@ def test_median_depth_and_features_over_ranks():
         return torch.dstack([frame.depth, frame.features])
 
     def shared(ranks):
-        with whole_frames(ranks):
+        with substitute_blending(WholeFrames(ranks)):
             return drawn(model[100 * ranks.rank : 100 * (ranks.rank + 1)])
 
     assert all(torch.allclose(each, drawn(model), atol=1e-5) for each in on_ranks(2, shared))

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from splatkit import launch
-from splatkit.distributed.start import joined, run_rank
 from splatkit.training.request import resolve
+from splatkit.training.sharded.start import joined, run_rank
 
 CPU = torch.device("cpu")
 
@@ -53,7 +53,9 @@ def train_on(size, settings, watchers=(), **request):
     asked = resolve({"device": "cpu"} | settings, **request)
     before = torch.get_num_threads()
     try:
-        return on_ranks(size, lambda ranks: run_rank(ranks, 0, asked, watchers), None)[0]
+        return on_ranks(
+            size, lambda ranks: run_rank(launch.run_here, ranks, 0, asked, watchers), None
+        )[0]
     finally:
         torch.set_num_threads(before)
 
@@ -62,8 +64,10 @@ def train_on(size, settings, watchers=(), **request):
 def ranks_as_threads():
     """--ranks then starts no process."""
 
-    def run(request, watchers):
-        return on_ranks(request.config.ranks, lambda ranks: run_rank(ranks, 0, request), None)[0]
+    def run(work, request, watchers):
+        return on_ranks(
+            request.config.ranks, lambda ranks: run_rank(work, ranks, 0, request), None
+        )[0]
 
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:

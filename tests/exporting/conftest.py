@@ -9,8 +9,7 @@ from splatkit.cli.main import main
 from splatkit.core.transforms import merge
 from splatkit.formats import read_model, write_model
 from splatkit.methods.drawing import SplatRenderer
-from splatkit.training.config import Config
-from splatkit.training.config_file import write_config
+from splatkit.training.config import Config, write_config
 from tests.exporting.worlds import ball, floor, ring
 from tests.scenes.captures import OPENGL, ply
 

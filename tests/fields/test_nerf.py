@@ -12,7 +12,7 @@ from splatkit.kernels.cpu import CpuBackend
 from splatkit.raster.checks import sample_model
 from splatkit.scenes import load_scene
 from splatkit.training.evaluation import evaluate
-from splatkit.training.field_adam import FieldAdam
+from splatkit.training.field_step import FieldStep
 from tests.scene_fixtures import metrics_of
 
 SMALL = {"batch": 2048, "proposals": (16, 8), "samples": 8, "grid": {"log2_rows": 12}}
@@ -69,15 +69,15 @@ def test_a_resumed_run_on_other_threads_ends_bit_for_bit_alike(scene, tmp_path, 
     monkeypatch.setattr("splatkit.kernels.cpu.kernel_threads", lambda: 1)
     train(scene, tmp_path / "whole", 24, nerf)
     monkeypatch.setattr("splatkit.kernels.cpu.kernel_threads", lambda: 3)
-    step = FieldAdam.step
+    step = FieldStep.__call__
 
-    def failing(self, table, batch, clock):
+    def failing(self, batch, clock):
         if clock.step == 21:
             raise splatkit.InputError("photo", "is gone", "Resume")
-        step(self, table, batch, clock)
+        step(self, batch, clock)
 
     with monkeypatch.context() as patch, pytest.raises(splatkit.InputError, match="is gone"):
-        patch.setattr(FieldAdam, "step", failing)
+        patch.setattr(FieldStep, "__call__", failing)
         train(scene, tmp_path / "cut", 24, nerf)
     with pytest.raises(splatkit.InputError, match=r"another setting of nerf\.grid"):
         splatkit.train(out=tmp_path / "cut", resume=True, nerf={"grid": {"levels": 4}})

@@ -16,10 +16,10 @@ from splatkit.launch import start_run
 from splatkit.methods.context import Setup
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.tiled import TiledNerfMethod, _view, tile_of
+from splatkit.placements.placement import Team
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import load_scene
 from splatkit.training.signals import Interrupted
-from splatkit.training.team import Alone
 from tests.distributed.threads import CPU, on_ranks, train_on
 from tests.scene_fixtures import metrics_of
 from tests.training.test_resume import interrupt_after, model_bytes
@@ -87,7 +87,7 @@ def results(segment, table):
 @pytest.mark.parametrize("space", ["bounded", "unbounded"])
 def test_ranks_equal_one_process_that_integrates_unsplit(tiny_scene, size, space):
     scene = load_scene(tiny_scene)
-    case = tiled(scene, Alone(), size, space)
+    case = tiled(scene, Team(), size, space)
     expected = results(unsplit(*case), case[1])
     assert Crossings.of(case[2], case[1]["boxes"]).is_hit.sum(0).max() > 1
 
@@ -110,7 +110,7 @@ def test_ranks_equal_one_process_that_integrates_unsplit(tiny_scene, size, space
 def test_bytes_for_a_ray_do_not_depend_on_its_samples(tiny_scene):
     scene, sent, samples = load_scene(tiny_scene), [], []
     for count in (4, 32):
-        method, table, rays, shifts, _ = tiled(scene, Alone(), 4, "unbounded", count)
+        method, table, rays, shifts, _ = tiled(scene, Team(), 4, "unbounded", count)
         samples.append(method.trace(table, rays, shifts, None, False).samples)
         sent.append(method.exchanged_bytes)
     assert samples[1] == 8 * samples[0] and sent[0] == sent[1] <= 4 * 28 * len(rays)

@@ -10,27 +10,27 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.table import Table
-from splatkit.methods.context import Clock, Sample, Setup
+from splatkit.methods.context import Sample, Setup
+from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
-from splatkit.offload.budget import Budget, Limits
-from splatkit.offload.directory import Directory
-from splatkit.offload.gradients import PagedGradients
-from splatkit.offload.history import History
-from splatkit.offload.layout import Layout
-from splatkit.offload.pager import Pager
-from splatkit.offload.placement import Paged
-from splatkit.offload.pointer import Pointer
-from splatkit.offload.saved import Description
-from splatkit.offload.store import Store
+from splatkit.placements.paged.budget import Budget, Limits
+from splatkit.placements.paged.directory import Directory
+from splatkit.placements.paged.history import History
+from splatkit.placements.paged.layout import Layout
+from splatkit.placements.paged.pager import Pager
+from splatkit.placements.paged.placement import Paged
+from splatkit.placements.paged.pointer import Pointer
+from splatkit.placements.paged.saved import Description
+from splatkit.placements.paged.settings import PagingSettings
+from splatkit.placements.paged.store import Store
+from splatkit.placements.placement import Placement
 from splatkit.raster.checks import sample_model, sample_photo
+from splatkit.raster.stages import MISSED_STEPS
 from splatkit.scenes import Scene, View
-from splatkit.training.adam import MISSED_STEPS, Adam
-from splatkit.training.config_file import with_changes
+from splatkit.training.config import with_changes
 from splatkit.training.loop import Trainer
-from splatkit.training.paging import PagingSettings
-from splatkit.training.placement import InMemory
 from splatkit.training.schedule import Schedule
+from splatkit.training.step import Step
 
 WIDTH, HEIGHT, SIDE = 40, 28, 12.0
 
@@ -70,6 +70,9 @@ class InTurn:
     def at(self, position):
         return position % len(self.cameras)
 
+    def camera_at(self, position):
+        return self.cameras[self.at(position)]
+
     def batch(self, step, views=1):
         return [Sample(self.at(step - 1), self.cameras[self.at(step - 1)], self.photo)]
 
@@ -87,8 +90,8 @@ def method_for(model, cameras, device, settings):
 
 def in_memory(model, cameras, steps, device, settings=None, **planes):
     method = method_for(model, cameras, device, settings)
-    placement, feed = InMemory(method.initial_table()), InTurn(cameras, device, planes)
-    return Trainer(method, Adam(method, device), placement, feed, Schedule(steps, 0))
+    placement, feed = Placement(method.initial_table()), InTurn(cameras, device, planes)
+    return Trainer(Step(method, placement), feed, Schedule(steps, 0))
 
 
 def small_budget(device, **changes):
@@ -107,14 +110,19 @@ def open_pager(stack, folder, table, budget, half=False, block_rows=32):
 def paged(stack, folder, model, cameras, steps, budget, settings=None, half=False, **planes):
     method = method_for(model, cameras, budget.device, settings)
     table, feed = method.initial_table(), InTurn(cameras, budget.device, planes)
-    method.plan(table, feed.batch(1)[0], Clock(1, 0.0))
+    method.reserve(table)
     pager = open_pager(stack, folder, table, budget, half)
-    description = Description("run", pager.layout, {}, Limits(), PagingSettings())
+    description = Description("run", pager.layout, Limits(), PagingSettings())
     shared = Table({}, shared=table.shared)
     directory, pointer = Directory(pager.append(table)), Pointer("run", folder, folder)
-    placement = Paged(pager, directory, shared, description, pointer, method, feed)
-    optimizer = Adam(method, budget.device, PagedGradients(method, placement))
-    return Trainer(method, optimizer, placement, feed, Schedule(steps, 0))
+    placement = Paged(pager, directory, shared, description, pointer, feed.camera_at, method.name)
+    return Trainer(paged_step(method, placement), feed, Schedule(steps, 0))
+
+
+def paged_step(method, placement):
+    step = Step(method, placement)
+    placement.let_go = step.release
+    return step
 
 
 def trained(trainer, until=math.inf):
@@ -123,9 +131,10 @@ def trained(trainer, until=math.inf):
     for progress in trainer.run(lambda: trainer.schedule.done >= until):
         steps, loss = progress.step, loss + progress.loss * (progress.step - steps)
     placement = trainer.placement
-    if isinstance(placement, InMemory):
+    if placement.holds_all:
         table = placement.table
-        trainer.optimizer._catch_up(table, steps)
+        trainer.step.adam.catch_up(table, steps)
+        table.state.pop(MISSED_STEPS, None)
     else:
         placement._release()
         table = placement.with_shared(all_rows(placement.pager, placement.directory.blocks))

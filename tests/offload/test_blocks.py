@@ -11,12 +11,12 @@ from scipy.spatial.transform import Rotation
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.table import Table
-from splatkit.offload.checks import paging_checks
-from splatkit.offload.cutting import cut, cut_gaussians
-from splatkit.offload.directory import Directory, Frustum
-from splatkit.offload.external_sort import sorted_regions
-from splatkit.offload.trajectory import Trajectory
+from splatkit.placements.paged.cutting import cut, cut_gaussians
+from splatkit.placements.paged.directory import Directory, Frustum
+from splatkit.placements.paged.external_sort import sorted_regions
+from splatkit.placements.paged.trajectory import Trajectory
 from splatkit.raster.project import project
+from splatkit.training.paged.checks import paging_checks
 from tests.offload.fields import all_rows, camera_over, field, open_pager, small_budget
 
 CPU = torch.device("cpu")

@@ -11,11 +11,11 @@ import torch
 import splatkit
 from splatkit.cli.main import main
 from splatkit.core.transforms import merge
-from splatkit.offload import log
-from splatkit.offload.model import open_paged
-from splatkit.offload.placer import PagedPlacer
-from splatkit.offload.store import REPLACEMENT, Store
+from splatkit.placements.paged import log
+from splatkit.placements.paged.store import REPLACEMENT, Store
 from splatkit.training.loop import Trainer
+from splatkit.training.paged.model import open_paged
+from splatkit.training.paged.placer import PagedPlacer
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("ranks_as_threads")

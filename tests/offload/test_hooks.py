@@ -96,7 +96,7 @@ def overriding(hook, body=None):
 @pytest.mark.parametrize(
     ("hook", "body"),
     [
-        *((hook, None) for hook in ("render", "loss", "backward", "after_update", "model")),
+        *((hook, None) for hook in ("render", "loss", "after_update", "model")),
         ("supplement", lambda self, table, *_: table.row_state("visits").add_(1)),
         ("supplement", lambda self, table, *_: table["sh0"].mul_(0.5)),
         ("refine", lambda self, table, *_: table.row_state("rounds").add_(1)),

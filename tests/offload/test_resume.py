@@ -6,19 +6,17 @@ import pytest
 import torch
 
 from splatkit.launch import start_run
-from splatkit.offload import budget
-from splatkit.offload.gradients import PagedGradients
-from splatkit.offload.pager import Pager
-from splatkit.offload.placement import Paged
-from splatkit.offload.saved import Saved
-from splatkit.offload.store import Store
-from splatkit.training.adam import Adam
-from splatkit.training.checkpoint import Record
+from splatkit.placements.checkpoint import Record
+from splatkit.placements.paged import budget
+from splatkit.placements.paged.pager import Pager
+from splatkit.placements.paged.placement import Paged
+from splatkit.placements.paged.saved import Saved
+from splatkit.placements.paged.store import Store
 from splatkit.training.loop import Trainer
 from splatkit.training.schedule import Schedule
 from splatkit.training.signals import Interrupted
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
-from tests.offload.fields import OVERVIEW, PATH, field, paged, small_budget, trained
+from tests.offload.fields import OVERVIEW, PATH, field, paged, paged_step, small_budget, trained
 from tests.scene_fixtures import QUICK
 
 CPU = torch.device("cpu")
@@ -65,13 +63,13 @@ def reopened(stack, store, trainer, sizes):
         saved.shared,
         saved.description,
         trainer.placement._pointer,
-        method,
-        feed,
+        feed.camera_at,
+        method.name,
     )
     placement.resume(saved)
-    optimizer = Adam(method, CPU, PagedGradients(method, placement))
-    optimizer.restore(saved.record.optimizer)
-    return Trainer(method, optimizer, placement, feed, Schedule(30, 0, saved.record.steps))
+    step = paged_step(method, placement)
+    step.restore(saved.record.optimizer)
+    return Trainer(step, feed, Schedule(30, 0, saved.record.steps))
 
 
 @pytest.mark.parametrize("half", [False, True])
@@ -90,7 +88,7 @@ def test_nor_while_blocks_come_and_go(stack, tmp_path, half):
     for stop in (2, 5, 10, 12, 15, 18, 23, 27):
         list(trainer.run(lambda: trainer.schedule.done >= stop))  # noqa: B023
         trainer.placement.exact_until = 30
-        record = Record(trainer.optimizer.state(), stop, 0.0, {})
+        record = Record(trainer.step.state(), stop, 0.0, {})
         trainer.placement.write_checkpoint(tmp_path / "pointer", record)
         trainer.placement.pager.store.close()
         trainer = reopened(stack, tmp_path / "cut", trainer, sizes)

@@ -20,11 +20,11 @@ from splatkit.cli.main import main
 from splatkit.core.transforms import merge
 from splatkit.formats.ply_file import ply_header
 from splatkit.methods.drawing import SplatRenderer
-from splatkit.offload import budget, log
-from splatkit.offload.model import PagedModel, open_paged
-from splatkit.offload.store import INDEX
+from splatkit.placements.paged import budget, log
+from splatkit.placements.paged.store import INDEX
 from splatkit.raster.checks import relative_error, sample_camera
 from splatkit.scenes import load_scene
+from splatkit.training.paged.model import PagedModel, open_paged
 from tests.scene_fixtures import QUICK_FLAGS, metrics_of
 
 CPU = torch.device("cpu")
@@ -196,7 +196,6 @@ def test_a_disk_that_fills_up_loses_only_the_steps_since_the_checkpoint(
     ("flags", "named"),
     [
         (["--batch=2"], "--batch 2"),
-        (["--config=mcmc"], "mcmc"),
         (["--splats.smoothness=0.1"], "--splats.smoothness"),
         (["--host-memory=50MB"], "--host-memory"),
         (["--paging.cache=100kB"], "--paging.cache"),
@@ -212,7 +211,7 @@ def test_what_cannot_work_is_refused_by_name(tiny_scene, tmp_path, capsys, flags
 def test_a_run_that_does_not_fit_in_memory_suggests_the_flags(
     tiny_scene, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("splatkit.training.memory.free_bytes", lambda *_: 10**5)
+    monkeypatch.setattr("splatkit.core.memory.free_bytes", lambda *_: 10**5)
     assert train(tiny_scene, tmp_path, "--offload=") == 2
     assert "--offload DIR, --host-memory SIZE" in capsys.readouterr().err
 

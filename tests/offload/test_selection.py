@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from splatkit.offload.selection import Selection
 from splatkit.raster.checks import sample_model
+from splatkit.training.paged.selection import Selection
 
 
 class Paged(SimpleNamespace):

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
-from splatkit.offload import drawing
-from splatkit.offload.split_view import SplitView
+from splatkit.placements.paged.split_view import SplitView
 from splatkit.raster.checks import relative_error
 from splatkit.raster.render import render_view
 from tests.offload.fields import OVERVIEW, PATH, field, in_memory, paged, small_budget, trained
@@ -114,12 +113,10 @@ def test_drawing_in_regions_gives_the_same_picture(stack, tmp_path, monkeypatch,
     monkeypatch.setattr(SplitView, "_draw", lambda *a, **k: drawn.append(a) or original(*a, **k))
     budget = small_budget(CPU, part_blocks=9, splat_bytes=100_000)
     trainer = paged(stack, tmp_path, field(), PATH, 1, budget)
-    placement = trainer.placement
-    stores = [(placement.pager, placement.directory)]
-    ours = drawing.draw_into(
-        placement.view_of(OVERVIEW), stores, trainer.finish, OVERVIEW, None, depth
-    )
+    ours = trainer.placement.drawing(
+        lambda rows: lambda camera: render_view(trainer.finish(rows), camera, depth=depth)
+    )(OVERVIEW)
     expected = render_view(field(), OVERVIEW, depth=depth)
     assert len(drawn) > 8 and drawn[0][0]._spool._spilled
-    for plane, whole in zip(vars(ours).values(), vars(expected).values(), strict=False):
-        assert relative_error(plane, whole) < 1e-6
+    for name in ("rgb", "alpha", "depth"):
+        assert relative_error(getattr(ours, name), getattr(expected, name)) < 1e-6

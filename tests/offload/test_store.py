@@ -13,11 +13,11 @@ import pytest
 
 from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError
-from splatkit.offload import direct_io, log
-from splatkit.offload.direct_io import ALIGNMENT, aligned_bytes
-from splatkit.offload.host_cache import HostCache
-from splatkit.offload.log import BlockLog, segment_files
-from splatkit.offload.store import INDEX, Snapshot, Store
+from splatkit.placements.paged import direct_io, log
+from splatkit.placements.paged.direct_io import ALIGNMENT, aligned_bytes
+from splatkit.placements.paged.host_cache import HostCache
+from splatkit.placements.paged.log import BlockLog, segment_files
+from splatkit.placements.paged.store import INDEX, Snapshot, Store
 
 KEYS, SIZE = 40, 2 * ALIGNMENT
 

@@ -27,7 +27,6 @@ from splatkit.exporting.colmap import write_colmap
 from splatkit.formats.spz import write_spz
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.launch import start_run
-from splatkit.offload.model import model_parts
 from splatkit.scenes import load_scene
 from splatkit.scenes.sfm import solve
 from splatkit.scenes.sfm.backend import colmap
@@ -36,6 +35,7 @@ from splatkit.scenes.sfm.photos import read_photo
 from splatkit.scenes.synth import generate_scene, sample_surfaces
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.evaluation import world_camera
+from splatkit.training.paged.model import model_parts
 from splatkit.training.signals import Interrupted
 
 SPLATS = {"sh_degree": 1, "sh_interval": 10, "growth": {"interval": 10, "end": 0.8}}

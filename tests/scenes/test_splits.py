@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 
 from splatkit.scenes import SceneOptions, load_scene
-from splatkit.training.config import Config
-from splatkit.training.config_file import read_config
+from splatkit.training.config import Config, read_config
 
 
 def rig_of(scene, folder, cameras, jitter=0.0, has_times=True):

@@ -8,17 +8,18 @@ from splatkit.kernels.arguments import constant
 from splatkit.kernels.backend import backend_for
 from splatkit.kernels.cpu import CpuBackend
 from splatkit.methods.context import Clock, Sample
-from splatkit.methods.splats.growth import STATISTICS
+from splatkit.methods.settings import SplatSettings
+from splatkit.methods.splats.densification import STATISTICS
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.placements.placement import Placement
 from splatkit.raster.checks import relative_error, sample_camera, sample_model, sample_photo
-from splatkit.training.adam import Adam
+from splatkit.raster.stages import MISSED_STEPS
 from splatkit.training.checks import UnfusedMethod, sample_setup
-from splatkit.training.config_file import with_changes
+from splatkit.training.config import with_changes
 from splatkit.training.doctor import checks
 from splatkit.training.loop import Trainer
-from splatkit.training.placement import InMemory
 from splatkit.training.schedule import Schedule
+from splatkit.training.step import Step
 
 
 class Views:
@@ -39,8 +40,8 @@ class Views:
 def trained(kind, model, settings, feed, steps):
     settings = with_changes(SplatSettings(sh_interval=0), settings)
     method = kind(sample_setup(model, settings, feed.device))
-    placement = InMemory(method.initial_table())
-    trainer = Trainer(method, Adam(method, feed.device), placement, feed, Schedule(steps, 0))
+    placement = Placement(method.initial_table())
+    trainer = Trainer(Step(method, placement), feed, Schedule(steps, 0))
     reports = list(trainer.run())
     assert reports[-1].step == steps
     return trainer
@@ -63,7 +64,8 @@ def test_the_fused_step_gathers_the_same_gradients(device, absolute, in_use):
     fused, plain = (
         trained(kind, sample_model(77), settings, feed, 4) for kind in (SplatMethod, UnfusedMethod)
     )
-    fused.optimizer._catch_up(fused.placement.table, 4)
+    fused.step.adam.catch_up(fused.placement.table, 4)
+    del fused.placement.table.state[MISSED_STEPS]
     ours, expected = fused.placement.table.state, plain.placement.table.state
     assert ours.keys() == expected.keys() and expected[STATISTICS].any()
     for key in expected:
@@ -98,12 +100,13 @@ def test_overflow_freezes_training_until_the_steps_are_repeated(device):
     feed = Views(lambda step: blind if step == 1 else camera, device)
 
     method = SplatMethod(sample_setup(model, with_changes(SplatSettings(), settings), device))
-    table, optimizer = method.initial_table(), Adam(method, device)
-    optimizer.step(table, feed.batch(1), Clock(1, 0))
+    table = method.initial_table()
+    step = Step(method, Placement(table))
+    step(feed.batch(1), Clock(1, 0))
     before = {name: tensor.clone() for name, tensor in table.flattened().items()}
-    optimizer.step(table, feed.batch(2), Clock(2, 0))
-    optimizer.step(table, feed.batch(1), Clock(3, 0))
-    assert optimizer.settle().steps == 1
+    step(feed.batch(2), Clock(2, 0))
+    step(feed.batch(1), Clock(3, 0))
+    assert step.settle().steps == 1
     assert all(torch.equal(tensor, before[name]) for name, tensor in table.flattened().items())
 
     fused, plain = (

@@ -4,8 +4,7 @@ import pytest
 
 from splatkit import InputError
 from splatkit.core.sizes import parse_size
-from splatkit.training.config import Config
-from splatkit.training.config_file import preset_names, read_config, with_changes, write_config
+from splatkit.training.config import Config, preset_names, read_config, with_changes, write_config
 
 CLEAN = 'scene = "Straße 写真"\nsteps = 7000\neval = true\n\n[splats.rates]\nmeans = 0.00025\n'
 EXPECTED = with_changes(

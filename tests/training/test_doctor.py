@@ -14,8 +14,8 @@ from splatkit.kernels.cuda.backend import CudaBackend
 from splatkit.kernels.cuda.catalogue import representative_kernels
 from splatkit.kernels.cuda.driver import Launch
 from splatkit.kernels.cuda.sources import read_sources
-from splatkit.offload.checks import paging_checks
 from splatkit.training.doctor import Check, checks
+from splatkit.training.paged.checks import paging_checks
 from splatkit.training.view_checks import crowded_step_errors, row_error
 from tests.emulator import EmulatedDriver
 from tests.kernels.cuda.broken import run_wrongly

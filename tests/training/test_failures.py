@@ -18,10 +18,9 @@ from splatkit.extend import SplatMethod
 from splatkit.kernels.cpu import CpuBackend
 from splatkit.kernels.errors import CudaError
 from splatkit.launch import start_run
-from splatkit.training.advice import OutOfMemory
-from splatkit.training.checkpoint import Checkpoint
-from splatkit.training.health import Health, NotFinite, are_finite
-from splatkit.training.loop import Trainer
+from splatkit.placements.checkpoint import Checkpoint
+from splatkit.training.loop import Health, NotFinite, Trainer, are_finite
+from splatkit.training.saver import OutOfMemory
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
 from tests.scene_fixtures import QUICK, QUICK_FLAGS, metrics_of
 
@@ -39,12 +38,12 @@ def saved(run):
     return Checkpoint.read(run / "checkpoint.safetensors", CPU)
 
 
-def spoil(monkeypatch, kernel, field, operation=None):
+def spoil(monkeypatch, kernel, field, operation=None, when=lambda: True):
     """The kernel finds NaN in one of its tensors, as if the one before it were broken."""
     whole = getattr(CpuBackend, kernel)
 
     def broken(self, *given):
-        if operation in (None, given[0]):
+        if operation in (None, given[0]) and when():
             tensor = given[-1]
             for name in field.split("."):
                 tensor = tensor.values[name]
@@ -113,11 +112,14 @@ def test_no_bad_state_is_checkpointed_however_often_one_is_due(
 ):
     class Failing(SplatMethod):
         def after_update(self, table, clock, status):
-            if clock.step == 40 and fault == "gradients":
-                spoil(monkeypatch, "update", "splat_gradients")
+            steps.append(clock.step)
             if clock.step == 41 and fault == "values":
                 table["sh0"][::10] = math.nan
 
+    steps = []
+    spoil(
+        monkeypatch, "update", "splat_gradients", when=lambda: fault == "gradients" and 40 in steps
+    )
     monkeypatch.setattr("splatkit.training.saver.Saver.is_due", lambda *_: True)
     with pytest.raises(NotFinite, match=fault):
         splatkit.train(tiny_scene, out=tmp_path, method=Failing, steps=300, device="cpu")

@@ -11,15 +11,17 @@ from PIL import Image
 
 import splatkit
 from splatkit.cli.main import main
+from splatkit.core.images import Rendering
 from splatkit.core.photo import Photo
 from splatkit.core.seen import Seen
 from splatkit.core.transforms import merge
 from splatkit.extend import SplatMethod
 from splatkit.launch import start_run
+from splatkit.methods.drawing import FunctionRenderer, renderer_for
 from splatkit.scenes import View, load_scene
 from splatkit.scenes.identity import seen_in
 from splatkit.training import held_out
-from splatkit.training.evaluation import Drawing, evaluate
+from splatkit.training.evaluation import evaluate
 from tests.distributed.threads import train_on
 from tests.scene_fixtures import metrics_of
 
@@ -150,15 +152,19 @@ def test_runs_of_the_release_are_traced_through_their_folders(
 
 
 def test_a_masked_photo_weighs_by_its_pixels(tiny_scene, monkeypatch):
-    """All of one photo is 0.1 off, which is 20 dB, and a quarter of another is 1 off: 0 dB."""
+    """All of one photo is 0.2 off, or 13.98 dB, and a quarter of another is 1 off: 0 dB."""
     scene, mask = load_scene(tiny_scene), torch.zeros(36, 48, dtype=torch.uint8)
     mask[:9] = 255
     white = torch.full((36, 48, 3), 255, dtype=torch.uint8)
     photos = {scene.views[0]: Photo(white), scene.views[1]: Photo(white, mask=mask)}
     monkeypatch.setattr(View, "read", lambda view: photos[view])
-    pictures = iter([0.9 * white, 0 * white])
-    drawing = Drawing(lambda _: next(pictures), (0, 0, 0), torch.device("cpu"))
-    assert evaluate(drawing, scene, list(photos), perceptual=False)["psnr"] == pytest.approx(16)
+    pictures = iter([white / 255 - 0.2, 0.0 * white])
+    drawing = FunctionRenderer(
+        lambda _: Rendering(next(pictures), mask, mask), (0, 0, 0), torch.device("cpu")
+    )
+    assert evaluate(drawing, scene, list(photos), perceptual=False)["psnr"] == pytest.approx(
+        0.8 * 13.9794
+    )
 
 
 def test_scores_state_size_and_background(make_scene, tmp_path, scored, capsys):
@@ -186,8 +192,13 @@ class Swapped(SplatMethod):
 def test_an_own_render_is_what_is_scored(tiny_scene, tmp_path, scored, more):
     model = splatkit.train(tiny_scene, out=tmp_path, method=Swapped, eval=True, steps=120, **more)
     scene, metrics = load_scene(tiny_scene), metrics_of(tmp_path)
-    plain = Drawing.of(model)
-    swapped = replace(plain, draw=lambda camera: plain.draw(camera).flip(-1))
+    plain = renderer_for(model)
+
+    def swap(camera):
+        frame = plain.draw(camera)
+        return replace(frame, rgb=frame.rgb.flip(-1))
+
+    swapped = FunctionRenderer(swap, plain.background, plain.device)
     own, of_ply = (evaluate(d, scene, scene.split(True)[1])["psnr"] for d in (swapped, plain))
     assert metrics["psnr"] == pytest.approx(own, abs=0.02) and own > of_ply + 2
     assert metrics["ply_psnr"] == of_ply
@@ -214,7 +225,7 @@ def test_ply_psnr_is_the_plys_own_score(tiny_scene, tmp_path, scored, method):
 
 def test_a_ply_too_large_for_memory_scores_the_same(tiny_run, tiny_scene, monkeypatch):
     monkeypatch.setattr(held_out, "_PLY_SHARE_OF_MEMORY", 0)
-    scene, drawing = load_scene(tiny_scene), Drawing.of(splatkit.load(tiny_run))
+    scene, drawing = load_scene(tiny_scene), renderer_for(splatkit.load(tiny_run))
     test_views, ply = scene.split(True)[1], tiny_run / "scene.ply"
     scores = held_out.score_held_out(drawing, scene, test_views, Seen(), ply)
     assert scores["ply_psnr"] == scores["psnr"]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -10,26 +9,24 @@ import torch
 import splatkit
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Table
-from splatkit.distributed.gradients import ShardedGradients
 from splatkit.kernels.backend import Status
 from splatkit.launch import start_run
 from splatkit.methods.context import Clock, Sample, Setup
+from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.placements.checkpoint import Checkpoint
+from splatkit.placements.placement import Placement, Team
+from splatkit.placements.sharded.placement import Sharded
 from splatkit.raster.buffers import Buffers
 from splatkit.raster.checks import relative_error, sample_camera, sample_model, sample_photo
 from splatkit.raster.jacobian_checks import dense_jacobian
 from splatkit.scenes import load_scene
-from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.checks import UnfusedMethod
 from splatkit.training.lm import solver
 from splatkit.training.lm.iteration import Iteration
-from splatkit.training.lm.system import System
-from splatkit.training.lm.vectors import Space
-from splatkit.training.lm.view import Canvas, DrawnView, Problem
+from splatkit.training.lm.solver import Space
+from splatkit.training.lm.system import Canvas, DrawnView, Problem, System
 from splatkit.training.signals import Interrupted
-from splatkit.training.staged import StagedGradients
-from splatkit.training.team import Alone
 from tests.distributed.threads import CPU, on_ranks, train_on
 from tests.scene_fixtures import QUICK, metrics_of
 from tests.training.test_resume import interrupt_after, model_bytes, threads
@@ -41,7 +38,7 @@ class Case:
     """A few Gaussians before two masked, partly transparent photos."""
 
     def __init__(self, scene, device=CPU, rows=14, size=(26, 19), team=None, cache=0, **settings):
-        self.model, self.team = sample_model(rows, 1), team or Alone()
+        self.model, self.team = sample_model(rows, 1), team or Team()
         chosen = SplatSettings(sh_degree=1, sh_interval=0, scale_penalty=0.01, **settings)
         self.method = SplatMethod(Setup(load_scene(scene), chosen, device))
         own = self.model[self.team.rank :: self.team.size].map_columns(torch.clone).to(device)
@@ -52,16 +49,11 @@ class Case:
         photo = sample_photo(*size, alpha=True, mask=True).to(device)
         lenses = enumerate(("pinhole", "fisheye"))
         self.samples = [Sample(i, sample_camera(*size, lens), photo) for i, lens in lenses]
-        self.problems = [Problem(each, partial(self.plan, each), 0.5) for each in self.samples]
-        gradients = (
-            ShardedGradients(self.method, team) if team else StagedGradients(self.method, device)
-        )
-        self.divide, self.space = gradients.divide, Space(self.table, self.team)
+        self.problems = [Problem(self.method, self.table, s, CLOCK, 0.5) for s in self.samples]
+        placement = Sharded(self.table, team) if team else Placement(self.table)
+        self.divide, self.space = placement.divide, Space(self.table, self.team)
         self.system = System(self.space, self.divide, device, cache)
         self.values = [self.table[name] for name in STANDARD_COLUMNS]
-
-    def plan(self, sample, photo):
-        return self.method.plan(self.table, dataclasses.replace(sample, photo=photo), CLOCK)
 
     def iteration(self, steps=3, damping=0.5):
         return Iteration(self.space, self.system, self.table, damping, steps)
@@ -80,7 +72,8 @@ class Case:
         leaves = Table({n: c.clone().requires_grad_() for n, c in self.table.columns.items()})
         leaves.shared = self.table.shared
         for sample in self.samples:
-            self.method.backward(leaves, sample, CLOCK, 0.5)
+            frame = self.method.render(leaves, sample, CLOCK)
+            (0.5 * self.method.loss(leaves, frame, sample, CLOCK)).backward()
         return torch.cat([leaves[name].grad.flatten() for name in STANDARD_COLUMNS]).cpu().double()
 
     def dense_curvature(self):
@@ -88,8 +81,8 @@ class Case:
         for problem in self.problems:
             view = DrawnView(problem, self.values, self.divide, Canvas(device))
             weights = view.weights(Status(device), Buffers(device)).cpu().double().flatten()
-            background = torch.tensor(view.plan.background)
-            jacobian = torch.cat(dense_jacobian(self.model, view.plan.camera, background), 1)
+            background = torch.tensor(self.method.background(CLOCK))
+            jacobian = torch.cat(dense_jacobian(self.model, problem.sample.camera, background), 1)
             total = total + jacobian.T @ (weights[:, None] * jacobian)
         return total
 

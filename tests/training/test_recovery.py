@@ -12,9 +12,9 @@ from splatkit.extend import SplatMethod
 from splatkit.launch import start_run
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.reflective.method import ReflectiveMethod
-from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
+from splatkit.methods.settings import GrowthSettings, SplatSettings
+from splatkit.placements.checkpoint import Checkpoint
 from splatkit.scenes import load_scene
-from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.evaluation import evaluate
 from splatkit.training.signals import Interrupted
 from tests.scene_fixtures import metrics_of

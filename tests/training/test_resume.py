@@ -14,7 +14,7 @@ import torch
 
 import splatkit
 from splatkit.launch import start_run
-from splatkit.training.checkpoint import Checkpoint
+from splatkit.placements.checkpoint import Checkpoint
 from splatkit.training.signals import Interrupted
 from tests.scene_fixtures import QUICK, QUICK_FLAGS, metrics_of, start_splatkit
 

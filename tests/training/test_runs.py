@@ -15,11 +15,11 @@ import torch
 from PIL import Image
 
 import splatkit
+from splatkit.core import memory
 from splatkit.extend import SplatMethod
 from splatkit.kernels.backend import substitute_backend
 from splatkit.launch import start_run
 from splatkit.scenes import View, load_scene
-from splatkit.training import memory
 from splatkit.training.config import Config
 from splatkit.training.evaluation import evaluate
 from splatkit.training.request import resolve
@@ -278,7 +278,7 @@ def test_a_folder_that_cannot_be_used_is_named(tiny_scene, tmp_path):
 
 def test_more_shapes_than_are_kept_train_alike(tiny_scene, tmp_path, monkeypatch):
     kept = train(tiny_scene, tmp_path / "kept", steps=25)
-    monkeypatch.setattr("splatkit.raster.step._MOST_PIPELINES", 0)
+    monkeypatch.setattr("splatkit.raster.stages._MOST_KEPT_STAGES", 0)
     assert torch.equal(train(tiny_scene, tmp_path / "direct", steps=25).means, kept.means)
 
 

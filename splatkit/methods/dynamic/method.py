@@ -12,22 +12,24 @@ from torch import Tensor
 from splatkit.core import clip
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.table import Table
+from splatkit.core.table import Census, Table
 from splatkit.kernels.backend import Status
-from splatkit.methods.context import Census, Clock, Sample, Setup
+from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.dynamic import rows, sampling
-from splatkit.methods.dynamic.drawing import ClipFrame, active_rows, render_clip
+from splatkit.methods.dynamic.drawing import ClipFrame, render_clip
 from splatkit.methods.dynamic.stereo import SIGHTING_FLOATS, Rig
 from splatkit.methods.dynamic.thinning import GROWN, STAGE, STAGES_AT, WATCHED, Thinning
 from splatkit.methods.dynamic.tracking import velocities
-from splatkit.methods.splats.growth import SHORTEST_RECOVERY, recovery_between, replicate
+from splatkit.methods.splats.densification import SHORTEST_RECOVERY, recovery_between, replicate
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.methods.splats.seeding import initial_model
 from splatkit.raster.importance import splat_importance
 from splatkit.raster.render import Frame
+from splatkit.raster.spacetime import project_clip
 
 _SIGHTINGS = "clip.sightings"
 GROWTH_END = 0.5
+_HIDDEN_LOGIT = -100.0
 # Durations: of the scene's points, as shares of the clip, and of sightings, in their own spacings.
 _LASTING, _MONOCULAR, _SIGHTED = 3.0, 0.3, 1.5
 # In frames. A briefer Gaussian could paint one frame alone, and be wrong between the frames.
@@ -43,7 +45,7 @@ _GUIDED_INTERVAL, _GUIDED_PER_EPOCH, _GUIDED_FROM = 10, 40, 0.1
 
 class DynamicMethod(SplatMethod):
     name = "dynamic"
-    _shrinks_veils = False
+    _shrinks_floaters = False
 
     def __init__(self, setup: Setup) -> None:
         _check(setup)
@@ -54,7 +56,7 @@ class DynamicMethod(SplatMethod):
         self._rig = Rig(setup.scene)
         self._thinning = Thinning(setup, self._rig)
         self._is_full = setup.dynamic.model == "full"
-        self._observes = self._is_due = self._prunes = False
+        self._is_due = self._prunes = False
         positions = torch.stack([views[0].camera.position for views in self._rig.stands.values()])
         self._middle = positions.mean(0).float().to(setup.device)
 
@@ -86,47 +88,43 @@ class DynamicMethod(SplatMethod):
             rates |= dict.fromkeys((clip.HIDDEN, clip.OUTPUT), _DECODER_RATE * annealing)
         return rates
 
+    def reserve(self, table: Table) -> None:
+        super().reserve(table)
+        self._thinning.reserve(table)
+
+    def travel(self, table: Table) -> Tensor:
+        return rows.travel(table.columns)
+
+    def supplement(self, table: Table, sample: Sample, clock: Clock, weight: float) -> None:
+        """It adds no gradient, but measures what each row is worth, for pruning and the masks."""
+        end, stage = self.settings.growth.end, int(table[STAGE])
+        progress = (clock.progress - end) / (1 - end)
+        if progress < 0 and stage:  # A finished run was given more steps, and grows again.
+            self._thinning.restart(table)
+        self._is_due = stage < len(STAGES_AT) and progress >= STAGES_AT[stage]
+        self._prunes = self._thinning.prunes_in(stage) and clock.steps_until(1) >= SHORTEST_RECOVERY
+        if progress >= 0 and self._thinning.is_wanted(stage):
+            with torch.no_grad():
+                splats = project_clip(self._instant(table, sample), sample.camera)
+            importance = splat_importance(splats, self.setup.generator("signs", clock.step))
+            self._thinning.observe(table, splats, importance[:, 1], sample.camera)
+
     def render(self, table: Table, sample: Sample, clock: Clock) -> Frame:
-        model = Gaussians.from_columns(
-            rows.per_clip(table.columns),
-            shared=self._shared(table),
-            antialiased=self.settings.antialiased,
-        )
         return render_clip(
-            model,
-            self._corrections.camera(table, sample),
+            self._instant(table, sample),
+            self.camera(table, sample),
             background=self.background(clock),
-            absolute_gradients=self._growth.is_active(clock)
+            absolute_gradients=self.densification.is_active(clock)
             and self.settings.growth.absolute_gradients,
         )
 
     def loss(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> Tensor:
         if self._guides_at(clock):
             self._sample_errors(table, frame, sample, clock)
-        if self._observes:
-            importance = splat_importance(frame.splats, self.setup.generator("signs", clock.step))
-            self._thinning.observe(table, frame.splats, importance[:, 1], sample.camera)
-        if clip.MASK in table.columns:
-            # The penalties go by the frame's splats, which are those of the active rows.
-            model = Gaussians.from_columns(table.columns, shared=self._shared(table))
-            active = active_rows(model, sample.camera.time or 0.0)
-            columns = {name: table[name][active] for name in ("opacity_logits", "log_scales")}
-            others = len(table) + table.rows_elsewhere - len(columns["log_scales"])
-            table = Table(columns, shared=table.shared, rows_elsewhere=others)
         loss = super().loss(table, frame, sample, clock)
         if isinstance(frame, ClipFrame) and frame.decoded is not None:
             loss = loss + _BASE_COLOR_WEIGHT * frame.decoded.abs().mean()
         return loss
-
-    def backward(self, table: Table, sample: Sample, clock: Clock, weight: float) -> Tensor:
-        end, stage = self.settings.growth.end, int(table[STAGE])
-        progress = (clock.progress - end) / (1 - end)
-        if progress < 0 and stage:  # A finished run was given more steps, and grows again.
-            self._thinning.restart(table)
-        self._observes = progress >= 0 and self._thinning.is_wanted(stage)
-        self._is_due = stage < len(STAGES_AT) and progress >= STAGES_AT[stage]
-        self._prunes = self._thinning.prunes_in(stage) and clock.steps_until(1) >= SHORTEST_RECOVERY
-        return super().backward(table, sample, clock, weight)
 
     def after_update(self, table: Table, clock: Clock, status: Status) -> None:
         table[clip.LOG_DURATION].clamp_(min=math.log(_BRIEFEST * self._rig.frame_time))
@@ -152,30 +150,51 @@ class DynamicMethod(SplatMethod):
         else:
             # Sightings come first, and growth counts them among the rows that stay.
             staying = int(census.survey.sum())
-            room = min(self._growth.limit, census.rows + census.room) - staying
+            room = min(self.densification.limit, census.rows + census.room) - staying
             sightings, survey = table[_SIGHTINGS][: max(0, room)], census.survey.clone()
             table.shared[_SIGHTINGS] = sightings.new_zeros(0, SIGHTING_FLOATS)
             survey[0] += len(sightings)
+            ends = census.first, census.first + len(table)
+            first, last = (len(sightings) * end // max(1, census.rows) for end in ends)
             super().refine(table, clock, dataclasses.replace(census, survey=survey))
-            own = sightings[table.part :: self.setup.parts]
-            rows.append(table, rows.from_sightings(own, _SIGHTED * self._rig.frame_time))
+            brief = rows.from_sightings(sightings[first:last], _SIGHTED * self._rig.frame_time)
+            rows.append(table, brief)
         rows.renew_units(table)
 
+    @staticmethod
+    def model_columns(columns: rows.Columns) -> rows.Columns:
+        return rows.per_clip(columns)
+
     def model(self, table: Table) -> Gaussians:
-        whole = Table(rows.per_clip(table.columns), shared=table.shared | self._shared(table))
+        whole = Table(dict(table.columns), shared=table.shared | self._shared(table))
         for name in (STAGE, WATCHED, GROWN, _SIGHTINGS):
             del whole.shared[name]
+        if not self._thinning.has_masks(table):
+            whole.columns.pop(clip.MASK, None)
         return super().model(whole)
 
+    def _instant(self, table: Table, sample: Sample) -> Gaussians:
+        """The clip to draw this view of. Rows that are masked out stay, so each has a splat."""
+        columns = rows.per_clip(table.columns)
+        masks = columns.pop(clip.MASK, None)
+        if masks is not None and self._thinning.has_masks(table):
+            interval = clip.interval_at(sample.camera.time or 0.0, len(table[WATCHED]))
+            logits = columns["opacity_logits"]
+            columns["opacity_logits"] = logits.where(clip.active_in(masks, interval), _HIDDEN_LOGIT)
+        antialiased = self.settings.antialiased
+        return Gaussians.from_columns(columns, shared=self._shared(table), antialiased=antialiased)
+
     def _initial_rows(self, generator: torch.Generator) -> rows.Columns:
-        setup, limit = self.setup, self._growth.limit
+        setup, limit = self.setup, self.densification.limit
         own_limit = len(range(setup.part, limit, setup.parts))
         if setup.initial is not None and clip.is_clip(setup.initial):
             clip.check(model := setup.initial.to("cpu"))
             model = model[model.opacity_logits.argsort(descending=True, stable=True)[:own_limit]]
             shift = torch.from_numpy(np.subtract(model.offset, setup.scene.offset))
             return rows.from_clip(model) | {"means": (model.means + shift).float()}
-        sightings = sampling.moving_seeds(self._rig, generator)
+        sightings = torch.zeros(0, SIGHTING_FLOATS)
+        if not setup.region:
+            sightings = sampling.moving_seeds(self._rig, generator)
         kept = torch.randperm(len(sightings), generator=generator)[: limit // 2]
         own = kept[setup.part :: setup.parts]
         still = initial_model(setup, limit - len(kept)).to("cpu")
@@ -196,7 +215,7 @@ class DynamicMethod(SplatMethod):
         shared = {}
         if seconds := self.setup.scene.seconds:
             shared[clip.SECONDS] = torch.tensor([seconds], device=table.device)
-        if clip.MASK in table.columns:
+        if self._thinning.has_masks(table):
             shared[clip.INTERVALS] = table[STAGE].new_tensor(
                 [len(table[WATCHED])], dtype=torch.int32
             )
@@ -211,7 +230,7 @@ class DynamicMethod(SplatMethod):
 
     def _guides_at(self, clock: Clock) -> bool:
         interval = max(_GUIDED_INTERVAL, len(self.setup.scene.views) // _GUIDED_PER_EPOCH)
-        is_growing = clock.progress >= _GUIDED_FROM and self._growth.is_active(clock)
+        is_growing = clock.progress >= _GUIDED_FROM and self.densification.is_active(clock)
         return self.setup.dynamic.guided and is_growing and clock.reaches(interval)
 
     @torch.no_grad()

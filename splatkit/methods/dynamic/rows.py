@@ -19,6 +19,9 @@ from splatkit.core.table import Table
 UNIT = "clip.unit"
 # No row is ever further from the middle of the clip than this.
 _LONGEST_UNIT = 0.5
+_SHORTEST_UNIT = 1e-4
+# In durations: where an opaque row has faded from sight, with room for momentum to carry it on.
+_LIFE = 3.0
 _SIGHTED_OPACITY = 0.3
 Columns = dict[str, Tensor]
 
@@ -70,14 +73,23 @@ def append(table: Table, columns: Columns) -> None:
 
 def renew_units(table: Table) -> None:
     """Make each row's unit its present duration, and leave its motion as it is."""
-    units = table[clip.LOG_DURATION].exp().clamp(1e-4, _LONGEST_UNIT)
+    units = table[clip.LOG_DURATION].exp().clamp(_SHORTEST_UNIT, _LONGEST_UNIT)
     table.columns |= _scaled(table.columns, units / table[UNIT]) | {UNIT: units}
 
 
 def per_clip(columns: Columns) -> Columns:
     """The columns of the model, differentiably."""
     kept = {name: column for name, column in columns.items() if name != UNIT}
-    return kept | _scaled(columns, 1 / columns[UNIT])
+    return kept | _scaled(columns, 1 / columns[UNIT].clamp_min(_SHORTEST_UNIT))
+
+
+def travel(columns: Columns) -> Tensor:
+    """[N]: at most how far each row moves from its mean while it shows."""
+    reach = (columns[clip.TIME] - 0.5).abs() + 0.5
+    units = reach.minimum(_LIFE * columns[clip.LOG_DURATION].exp())
+    units /= columns[UNIT].clamp_min(_SHORTEST_UNIT)
+    first, second, third = columns[clip.MOTION].norm(dim=2).unbind(1)
+    return units * (first + units * (second + units * third))
 
 
 def _scaled(columns: Columns, factors: Tensor) -> Columns:

@@ -16,10 +16,10 @@ from torch import Tensor
 from splatkit.core import clip
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
-from splatkit.core.table import Table
-from splatkit.methods.context import Census, Setup
+from splatkit.core.table import Census, Table
+from splatkit.methods.context import Setup
 from splatkit.methods.dynamic.stereo import Rig
-from splatkit.methods.splats.growth import replicate
+from splatkit.methods.splats.densification import replicate
 from splatkit.raster.project import Splats
 from splatkit.raster.reference import MIN_ALPHA
 
@@ -55,9 +55,18 @@ class Thinning:
         table.shared[STAGE] = torch.zeros(1, dtype=torch.int64, device=table.device)
         table.shared[GROWN] = table[STAGE].clone()
         table.shared[WATCHED] = table[STAGE].new_zeros(self.intervals)
-        table.columns.pop(clip.MASK, None)
         for name in (_SCORE, _COST, _SEEN):
             table.state.pop(name, None)
+
+    def reserve(self, table: Table) -> None:
+        table.row_state(_SCORE)
+        table.row_state(_COST)
+        table.columns[clip.MASK] = table.row_state(_SEEN, 4, dtype=torch.uint8).clone()
+
+    def has_masks(self, table: Table) -> bool:
+        """The column may be there before it is filled, or be left from before a restart."""
+        is_there = self._settings.masks and clip.MASK in table.columns
+        return is_there and int(table[STAGE]) == len(STAGES_AT)
 
     def prunes_in(self, stage: int) -> bool:
         return stage < _PRUNINGS and bool(self._settings.prune)

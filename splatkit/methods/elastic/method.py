@@ -16,8 +16,8 @@ from torch import Tensor
 
 from splatkit.core.elastic import PREFIX, RANK, TOTAL
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.table import Table
-from splatkit.methods.context import Census, Clock, Sample, Setup
+from splatkit.core.table import Census, Table
+from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.elastic import selector
 from splatkit.methods.elastic.levels import NAMES, SHARES, Levels
 from splatkit.methods.splats.method import SplatMethod
@@ -66,6 +66,10 @@ class ElasticMethod(SplatMethod):
         self._forget_subsets(table)
         return table
 
+    def reserve(self, table: Table) -> None:
+        super().reserve(table)
+        table.row_state(selector.IMPORTANCE, 2)
+
     def rates(self, clock: Clock) -> dict[str, float]:
         is_trained = self.setup.initial is not None
         rates = super().rates(dataclasses.replace(clock, progress=1.0) if is_trained else clock)
@@ -111,13 +115,11 @@ class ElasticMethod(SplatMethod):
         return self._is_due or super().refines_at(clock)
 
     def survey(self, table: Table, clock: Clock) -> Tensor:
-        """First each part's count of rows, to number them; later the candidates' scores by rank."""
+        """The candidates' scores by rank, once the rows are numbered."""
         if not self._is_due:
             return super().survey(table, clock)
         if not int(table[TOTAL]):
-            counts = torch.zeros(self.setup.parts, dtype=torch.float64)
-            counts[table.part] = len(table)
-            return counts
+            return torch.zeros(0).double()
         count, ranks, order, rows = self._candidates(table)
         importance = table.row_state(selector.IMPORTANCE, 2)[order]
         with torch.no_grad():
@@ -140,8 +142,7 @@ class ElasticMethod(SplatMethod):
             else:
                 del table.state[selector.IMPORTANCE]
         else:
-            first = int(census.survey[: table.part].sum())
-            table.columns[RANK] = torch.arange(first, first + len(table)).to(table[RANK])
+            table.columns[RANK] = (census.first + torch.arange(len(table))).to(table[RANK])
             table[TOTAL].fill_(census.rows)
 
     def thin(self, table: Table, count: int) -> None:
@@ -189,17 +190,17 @@ class ElasticMethod(SplatMethod):
 
     def _measure(self, table: Table, rows: Gaussians, sample: Sample, clock: Clock) -> Tensor:
         with torch.no_grad():
-            splats = project(rows, self._corrections.camera(_fixed(table), sample))
+            splats = project(rows, self.camera(_fixed(table), sample))
         return splat_importance(splats, self.setup.generator("signs", clock.step))
 
     def _loss(
         self, table: Table, sample: Sample, clock: Clock, weight: float, rows: Gaussians
     ) -> Tensor:
         table = _fixed(table)
-        camera = self._corrections.camera(table, sample)
+        camera = self.camera(table, sample)
         splats = project(rows, camera, sh_degree=self.sh_degree(clock))
         view = blend(splats, background=torch.tensor(self.background(clock)))
-        return weight * self._image_loss(table, sample, clock, view)
+        return weight * self.image_loss(table, sample, clock, view)
 
 
 def _drawn_counts(total: int, lengths: list[int], draw: random.Random) -> list[int]:

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.table import Table
+from splatkit.core.table import Census, Table
 from splatkit.core.transforms import even_directions, merge
-from splatkit.methods.context import Census, Clock, Setup
+from splatkit.methods.context import Clock, Setup
 from splatkit.methods.reflective.parts import ENVIRONMENT, as_shared, environment_columns
 from splatkit.methods.reflective.shading import trace_environment
-from splatkit.methods.splats.budget import BudgetGrowth
-from splatkit.methods.splats.growth import STATISTICS
+from splatkit.methods.splats.densification import STATISTICS, BudgetedDensification
 from splatkit.methods.splats.seeding import logit
 from splatkit.methods.surface.shapes import facing
 from splatkit.raster.surfels.project import FLAT_LOG_SCALE
@@ -32,7 +31,7 @@ _DOME_RADII = 2.5
 _SEED_OPACITY = 0.5
 
 
-class Environment(BudgetGrowth):
+class Environment(BudgetedDensification):
     """It splits by the gradient to each mean times the distance, in place of one on screen."""
 
     def __init__(self, setup: Setup) -> None:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
-from splatkit.core.table import Table
-from splatkit.methods.context import Census, Clock, Sample, Setup
+from splatkit.core.harmonics import SH_C0
+from splatkit.core.table import Census, Table
+from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.reflective.environment import SH_DEGREE, Environment
 from splatkit.methods.reflective.parts import BLEND, ENVIRONMENT, as_shared, environment_columns
 from splatkit.methods.reflective.shading import LEAST_BLEND, with_reflections
-from splatkit.methods.splats.growth import can_recover, recovery_between
-from splatkit.methods.splats.poses import settled
+from splatkit.methods.splats.corrections import settled
+from splatkit.methods.splats.densification import can_recover, recovery_between
 from splatkit.methods.splats.seeding import logit
 from splatkit.methods.surface import shapes
 from splatkit.methods.surface.method import SurfaceMethod
@@ -42,6 +43,7 @@ _SIDES, _SIDE_INTERVAL = "seen_from_the_front", 5
 class ReflectiveMethod(SurfaceMethod):
     name = "reflective"
     own_settings = ("surface", "reflections")
+    unpageable = "its environment is seeded from all rows at once, and any ray may reach all of it"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -67,7 +69,7 @@ class ReflectiveMethod(SurfaceMethod):
             return super().render(table, sample, clock)
         frame = self._surfels(table, sample, clock, table[BLEND].sigmoid()[:, None])
         traced = frame.features[..., 0] > LEAST_BLEND
-        if self._growth.is_active(clock):
+        if self.densification.is_active(clock):
             draws = torch.rand(
                 traced.shape,
                 generator=self.setup.generator("rays", clock.step),
@@ -76,20 +78,15 @@ class ReflectiveMethod(SurfaceMethod):
             traced |= (draws < _EXPLORED_SHARE) & (frame.alpha > 0.5)
         if sample.photo.mask is not None:
             traced &= sample.photo.mask > 0
-        camera, background = self._corrections.camera(table, sample), self.background(clock)
+        camera, background = self.camera(table, sample), self.background(clock)
         tracer = partial(self._trace, table)
         return with_reflections(frame, camera, torch.tensor(background), traced, tracer)
 
     def loss(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> Tensor:
+        if clock.reaches(_SIDE_INTERVAL) and frame.splats.features.requires_grad:
+            frame.splats.features.register_hook(partial(_count_sides, table, sample))
         loss = super().loss(table, frame, sample, clock)
         return loss + _BLEND_PENALTY * frame.features.sum() / frame.alpha.numel()
-
-    def backward(self, table: Table, sample: Sample, clock: Clock, weight: float) -> Tensor:
-        is_first = table["sh0"].grad is None
-        loss = super().backward(table, sample, clock, weight)
-        if is_first and clock.reaches(_SIDE_INTERVAL):
-            _count_sides(table, sample)
-        return loss
 
     def model(self, table: Table) -> Gaussians:
         """Normals point to the side from which each surfel was seen most."""
@@ -118,10 +115,11 @@ class ReflectiveMethod(SurfaceMethod):
         return max(*growths, spread * self._propagates_at(clock))
 
     def refine(self, table: Table, clock: Clock, census: Census) -> None:
+        before = len(table)
         if super().refines_at(clock):
             super().refine(table, clock, census)
         if _has_environment(table):
-            self._environment.refine(table, clock, max(0, census.rows + census.room - len(table)))
+            self._environment.refine(table, clock, max(0, census.room - (len(table) - before)))
             if self._propagates_at(clock):
                 self._propagate(table, clock)
         elif len(table) and clock.progress >= self._reflections.start:
@@ -150,7 +148,7 @@ class ReflectiveMethod(SurfaceMethod):
         blends = table[BLEND].sigmoid()
         reflective = blends >= _REFLECTIVE
         table["log_scales"][reflective, :2] += math.log(_SPREAD)
-        generator = self.setup.generator("sabotage", clock.step)
+        generator = self.setup.generator("sabotage", clock.step, table.part)
         noise = torch.empty_like(table["sh0"]).uniform_(-_SABOTAGE, _SABOTAGE, generator=generator)
         table["sh0"].add_(noise * (blends <= _DIFFUSE)[:, None])
 
@@ -160,9 +158,9 @@ def _has_environment(table: Table) -> bool:
 
 
 @torch.no_grad()
-def _count_sides(table: Table, sample: Sample) -> None:
+def _count_sides(table: Table, sample: Sample, d_features: Tensor) -> None:
     """A surfel's colour gets a gradient as far as the view shows it."""
-    if (gradients := table["sh0"].grad) is not None:
-        to_camera = sample.camera.position.to(gradients) - table["means"]
-        sides = (shapes.normals_of(table["quaternions"]) * to_camera).sum(1).sign()
-        table.row_state(_SIDES).add_((sides * gradients.abs().sum(1)).nan_to_num())
+    to_camera = sample.camera.position.to(d_features) - table["means"]
+    sides = (shapes.normals_of(table["quaternions"]) * to_camera).sum(1).sign()
+    shown = SH_C0 * d_features[:, :3].abs().sum(1)
+    table.row_state(_SIDES).add_((sides * shown).nan_to_num())

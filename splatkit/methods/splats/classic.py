@@ -1,27 +1,26 @@
 """Adaptive density control, as in Kerbl et al., "3D Gaussian Splatting" (2023)."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from splatkit.core.geometry import quaternion_to_matrix
-from splatkit.core.table import Table
-from splatkit.methods.context import Census, Clock
-from splatkit.methods.splats.growth import ScoredGrowth, recovery_between
-from splatkit.methods.splats.seeding import logit
-from splatkit.methods.splats.sky import is_sky
+from splatkit.core.table import Census, Table
+from splatkit.methods.context import Clock
+from splatkit.methods.splats.densification import (
+    SPLIT_SHRINK,
+    ScoredDensification,
+    recovery_between,
+)
+from splatkit.methods.splats.seeding import is_sky, logit
 
 # Sizes are in units of the scene's extent.
 _LARGEST_CLONED = 0.01
 _LARGEST_KEPT = 0.1
-_SPLIT_SHRINK = 1.6
 _RESET_OPACITY = 0.01
 # Opacities are back after this many steps, or once each photo has been seen.
 _RESET_RECOVERY = 400
 
 
-class ClassicGrowth(ScoredGrowth):
+class ClassicDensification(ScoredDensification):
     def is_due(self, clock: Clock) -> bool:
         return super().is_due(clock) or self._resets_at(clock)
 
@@ -49,7 +48,7 @@ class ClassicGrowth(ScoredGrowth):
         grown = gradients >= self.settings.gradient_threshold
         first_reset = self.settings.reset_interval
         if 0 < first_reset < clock.step and self._has_room(first_reset, clock):
-            oversized = self._sizes(table) / torch.where(grown, _SPLIT_SHRINK, 1) > _LARGEST_KEPT
+            oversized = self._sizes(table) / torch.where(grown, SPLIT_SHRINK, 1) > _LARGEST_KEPT
             if self.setup.settings.sky:
                 oversized &= ~is_sky(table["means"], self.setup.scene)
             kept &= ~oversized
@@ -57,12 +56,7 @@ class ClassicGrowth(ScoredGrowth):
 
     def divide(self, table: Table, clock: Clock, grown: Tensor, further: Tensor) -> None:
         split = grown & (self._sizes(table) > _LARGEST_CLONED)
-        scales = table["log_scales"][split].exp()
-        generator = self.setup.generator("split", clock.step, table.part)
-        steps = scales * torch.randn(scales.shape, generator=generator, device=scales.device)
-        rotations = quaternion_to_matrix(table["quaternions"][split])
-        table["means"][split] += (rotations * steps[:, None]).sum(2)
-        table["log_scales"][split] -= math.log(_SPLIT_SHRINK)
+        self.split(table, clock, split)
         table.reset_state(split | further)
 
     def _resets_at(self, clock: Clock) -> bool:

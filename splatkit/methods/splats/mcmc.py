@@ -1,4 +1,4 @@
-"""Growth by relocation, as in Kheradmand et al., "3D Gaussian Splatting as MCMC" (2024)."""
+"""Densification by relocation, as in Kheradmand et al., "3D Gaussian Splatting as MCMC" (2024)."""
 
 import math
 
@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
-from splatkit.core.table import Table
+from splatkit.core.table import Census, Table
 from splatkit.kernels.arguments import Arguments
 from splatkit.kernels.backend import Status, backend_for
-from splatkit.methods.context import Census, Clock, Setup
-from splatkit.methods.splats.growth import Growth, replicate
+from splatkit.methods.context import Clock, Setup
+from splatkit.methods.splats.densification import Densification, replicate
 from splatkit.raster.structs import gaussian_columns
 
 DEFAULT_BUDGET = 1_000_000
 _GROWTH_PER_ROUND = 0.05
 _MOST_SHARES = 51
+# The step of each paged row's latest noise.
+_WALKED_TO = "noise.step"
 
 
-class McmcGrowth(Growth):
+class McmcDensification(Densification):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.limit = setup.max_gaussians or DEFAULT_BUDGET
@@ -52,18 +54,32 @@ class McmcGrowth(Growth):
         table["opacity_logits"][shared] = thinned.clamp(self.settings.min_opacity, 1 - 1e-6).logit()
         table["log_scales"][shared] += shrink.log()[:, None]
         table.reset_state(shared)
+        if _WALKED_TO in table.state:
+            table.state[_WALKED_TO][shared] = clock.step
         return starved
 
-    def perturb(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:
+    def reserve(self, table: Table) -> None:
+        table.row_state(_WALKED_TO, dtype=torch.int32)
+
+    def after_update(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:
+        """The random walk. A row that was paged out for k steps takes one of root k their size."""
+        walked_to, columns = table.state.get(_WALKED_TO), [table[n] for n in STANDARD_COLUMNS]
+        if walked_to is not None:
+            columns[0] = torch.zeros_like(columns[0])
         arguments = Arguments(
             "PerturbArguments",
-            gaussians=gaussian_columns([table[name] for name in STANDARD_COLUMNS]),
+            gaussians=gaussian_columns(columns),
             status=status.tensor,
             seed=self.setup.random_seed("noise", clock.step, table.part),
             count=len(table),
             strength=self.settings.noise * means_rate / self.setup.scene.extent**2,
         )
         backend_for(table.device).perturb(arguments)
+        if walked_to is not None:
+            table["means"].addcmul_(
+                columns[0].nan_to_num_(), (clock.step - walked_to).sqrt()[:, None]
+            )
+            walked_to.fill_(clock.step)
 
 
 def share_opacity(opacities: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:

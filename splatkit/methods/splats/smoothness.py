@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, normalize, pad
 
-from splatkit.core.table import Table
+from splatkit.core.table import GRID_ORDER, Table
 from splatkit.formats.sog.grid_sort import grid_sort
 
 INTERVAL = 20
-GRID_ORDER = "grid_order"
 _WEIGHTS = {"quaternions": 10 / 11, "opacity_logits": 1 / 11}
 _BLUR_RADIUS, _BLUR_SIGMA = 2, 3.0
 

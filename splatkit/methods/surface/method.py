@@ -11,6 +11,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.methods.splats.seeding import initial_model
 from splatkit.methods.surface import shapes
 from splatkit.methods.surface.priors import NormalPriors
 from splatkit.raster.render import Frame
@@ -24,9 +25,8 @@ _WIDE_SPREAD = 1e-4
 
 class SurfaceMethod(SplatMethod):
     name = "surface"
-    _shrinks_veils = False
+    _shrinks_floaters = False
     own_settings: tuple[str, ...] = ("surface",)
-    splits_over_ranks = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -36,7 +36,11 @@ class SurfaceMethod(SplatMethod):
         table = super().initial_table()
         columns = table.columns
         if self.setup.initial is None:
-            columns["quaternions"] = shapes.facing(shapes.cloud_normals(columns["means"]))
+            seeds = None
+            if self.setup.parts > 1:  # A shard's own seeds are too far apart to show a surface.
+                whole = dataclasses.replace(self.setup, part=0, parts=1, device=torch.device("cpu"))
+                seeds = initial_model(whole, self.densification.limit).means
+            columns["quaternions"] = shapes.facing(shapes.cloud_normals(columns["means"], seeds))
         else:
             columns["log_scales"], columns["quaternions"] = shapes.shortest_axis_last(
                 columns["log_scales"], columns["quaternions"]
@@ -66,9 +70,9 @@ class SurfaceMethod(SplatMethod):
             loss = loss + settings.distortion_weight * spread
         return loss
 
-    def model(self, table: Table) -> Gaussians:
-        model = super().model(table)
-        return dataclasses.replace(model, log_scales=shapes.thinned(model.log_scales))
+    @staticmethod
+    def model_columns(columns: dict[str, Tensor]) -> dict[str, Tensor]:
+        return columns | {"log_scales": shapes.thinned(columns["log_scales"])}
 
     def _shaping(self, clock: Clock) -> float:
         """The share of their weights that the normal and distortion losses have."""
@@ -79,7 +83,7 @@ class SurfaceMethod(SplatMethod):
     ) -> SurfelFrame:
         return render_surfels(
             Gaussians.from_columns(table.columns, antialiased=self.settings.antialiased),
-            self._corrections.camera(table, sample),
+            self.camera(table, sample),
             background=self.background(clock),
             features=features,
             sh_degree=self.sh_degree(clock),

@@ -48,16 +48,17 @@ def facing(normals: Tensor) -> Tensor:
     return torch.nn.functional.normalize(torch.stack([1 + z, -y, x, torch.zeros_like(z)], 1))
 
 
-def cloud_normals(points: Tensor) -> Tensor:
-    """The direction in which each point's neighbours spread least."""
+def cloud_normals(points: Tensor, among: Tensor | None = None) -> Tensor:
+    """The direction in which each point's neighbours, among themselves or others, spread least."""
     from scipy.spatial import KDTree
 
-    cloud = points.double().cpu().numpy()
-    tree, normals = KDTree(cloud, balanced_tree=False), np.empty_like(cloud)
+    asked = points.double().cpu().numpy()
+    cloud = asked if among is None else among.double().cpu().numpy()
+    tree, normals = KDTree(cloud, balanced_tree=False), np.empty_like(asked)
     ranks = list(range(1, min(_NEIGHBOURS, len(cloud)) + 1))
-    for first in range(0, len(cloud), _POINTS_AT_ONCE):
+    for first in range(0, len(asked), _POINTS_AT_ONCE):
         part = slice(first, first + _POINTS_AT_ONCE)
-        near = cloud[tree.query(cloud[part], ranks, workers=-1)[1]]
+        near = cloud[tree.query(asked[part], ranks, workers=-1)[1]]
         near -= near.mean(1, keepdims=True)
         normals[part] = np.linalg.eigh(np.einsum("nki,nkj->nij", near, near))[1][..., 0]
     return torch.from_numpy(normals).to(points)

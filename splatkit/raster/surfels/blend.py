@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.raster.blend import absolute_gradients_setter, blend_whole, workspaces
+from splatkit.raster.blend import (
+    Report,
+    absolute_gradients_setter,
+    blend_all,
+    blend_whole,
+    workspaces,
+)
+from splatkit.raster.project import Splats
 from splatkit.raster.surfels.project import PLANE_FLOATS, Surfels
 
 DEPTH_CHANNELS = constant("DEPTH_CHANNELS")
@@ -26,9 +33,16 @@ def blend_surfels(
     surfel, its inverse and that squared.
     """
     keep = absolute_gradients_setter(surfels) if absolute_gradients else None
-    inputs = surfels.rows, surfels.planes, surfels.features.float().contiguous(), surfels.outlines
-    sums, alpha, medians = _Blend.apply(*inputs, (surfels.height, surfels.width), median, keep)
-    return sums, alpha, _depth_of(surfels, medians.long()) if median else None
+
+    def draw(own: Splats, report: Report | None) -> list[Tensor]:
+        assert isinstance(own, Surfels)
+        inputs = own.rows, own.planes, own.features.float().contiguous(), own.outlines
+        sums, alpha, medians = _Blend.apply(*inputs, (own.height, own.width), median, report)
+        depths = [_depth_of(own, medians.long())] if median else []
+        return [sums.permute(1, 2, 0), alpha, *depths]
+
+    sums, alpha, *depths = blend_all(surfels, draw, keep)
+    return sums.permute(2, 0, 1).contiguous(), alpha.contiguous(), depths[0] if median else None
 
 
 def _depth_of(surfels: Surfels, chosen: Tensor) -> Tensor:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Table
-from splatkit.training.health import are_finite
-from splatkit.training.lm.solver import solve
-from splatkit.training.lm.system import System
-from splatkit.training.lm.vectors import Space
-from splatkit.training.lm.view import Problem
-from splatkit.training.staged import NO_PHOTO
+from splatkit.training.lm.solver import Space, solve
+from splatkit.training.lm.system import Problem, System
+from splatkit.training.loop import are_finite
 
 # How far a value may move before its quadratic model is worthless. For means, in their own scales.
 _REACH = {
@@ -112,12 +109,14 @@ class Iteration:
         return promised, losses
 
     def _add_penalties(self, problem: Problem, gradient: Tensor, seen: Tensor) -> None:
-        plan, slopes = problem.plan_for(NO_PHOTO), self._named(gradient)
-        shares = torch.ones_like(seen) if plan.penalize_unseen else seen
-        opacities, scales = self.table["opacity_logits"].sigmoid(), self.table["log_scales"].exp()
-        by_logit = opacities * (1 - opacities)
-        slopes["opacity_logits"].addcmul_(by_logit, shares, value=plan.opacity_penalty)
-        slopes["log_scales"].addcmul_(scales, shares[:, None], value=plan.scale_penalty)
+        columns = {
+            n: self.table[n].detach().requires_grad_() for n in ("opacity_logits", "log_scales")
+        }
+        with torch.enable_grad():
+            problem.method.penalty(replace(self.table, columns=columns), seen).backward()
+        for name, column in columns.items():
+            if column.grad is not None:
+                self._named(gradient)[name].add_(column.grad)
 
     def _add_floor(self, gradient: Tensor, diagonal: Tensor, loss: float) -> None:
         """With it, a step of gradient over diagonal stays within each value's reach."""

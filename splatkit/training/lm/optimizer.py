@@ -5,27 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
-from splatkit.core.photo import Photo
+from splatkit.core import memory
+from splatkit.core.errors import InputError
 from splatkit.core.table import Table
+from splatkit.kernels.backend import Status
 from splatkit.methods.context import Clock, Sample
+from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.raster.step import StepPlan
-from splatkit.training import memory
-from splatkit.training.adam import Adam
+from splatkit.placements.placement import Rates
+from splatkit.training.additions import Additions
 from splatkit.training.config import Config
 from splatkit.training.lm.iteration import Iteration, Verdict
-from splatkit.training.lm.refusals import check_start
-from splatkit.training.lm.system import System
-from splatkit.training.lm.vectors import Space
-from splatkit.training.lm.view import Problem
-from splatkit.training.protocols import Outcome, Stride
-from splatkit.training.staged import StagedGradients
-from splatkit.training.team import Team
+from splatkit.training.lm.solver import Space
+from splatkit.training.lm.system import Problem, System
+from splatkit.training.loop import Outcome, Stepper, Stride
+from splatkit.training.step import Step
 
 _MOST_DAMPING = 1e4
 _CACHE_SHARE_OF_PEAK, _CACHE_SHARE_OF_FREE = 1 / 6, 1 / 4
@@ -44,18 +42,17 @@ class _Stage:
     views: int = 0
 
 
-class LevenbergMarquardt:
-    def __init__(
-        self,
-        config: Config,
-        method: SplatMethod,
-        adam: Adam,
-        gradients: StagedGradients,
-        team: Team,
-        photos: int,
-    ) -> None:
-        self._config, self._settings, self._method = config, config.lm, method
-        self._adam, self._gradients, self._team = adam, gradients, team
+class LevenbergMarquardt(Stepper):
+    method: SplatMethod
+
+    def __init__(self, config: Config, adams_step: Step) -> None:
+        self.method, self.placement, self._adam = (
+            adams_step.method,
+            adams_step.placement,
+            adams_step,
+        )
+        self._config, self._settings, self._team = config, config.lm, self.placement.team
+        photos = len(self.method.setup.scene.views)
         self._views = min(config.lm.views, photos) * config.lm.subsets
         self._steps_per_view = _STEPS_TO_PREPARE + config.lm.solver_steps
         growth = config.splats.growth
@@ -63,8 +60,7 @@ class LevenbergMarquardt:
         check_start(self._start, config.splats)
         self._stage = _Stage(config.lm.damping)
         self._workspace: tuple[Space, System] | None = None
-        self._queued, self._steps, self._loss, self._is_void = 0, 0, 0.0, False
-        self._is_finite = True
+        self._steps, self._loss, self._is_finite = 0, 0.0, True
 
     def stride(self, clock: Clock) -> Stride:
         if self._is_adams(clock):
@@ -80,22 +76,24 @@ class LevenbergMarquardt:
             wanted = max(wanted, self._settings.iterations - self._stage.iterations)
         return Stride(math.ceil(left / max(1, round(wanted))), views)
 
-    def step(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
+    def __call__(self, batch: Sequence[Sample], clock: Clock) -> None:
         if self._is_adams(clock):
-            self._adam.step(table, batch, clock)
-            self._queued += clock.batch
-            return
-        if self._queued:
-            self._collect()
-        if self._is_void:
-            return
+            self._adam(batch, clock)
+        elif not self._adam.is_void():
+            with self.placement.resident([], Rates({}, {})):
+                self._iterate(self.placement.table, batch, clock)
+
+    def _iterate(self, table: Table, batch: Sequence[Sample], clock: Clock) -> None:
         space, system = self._workspace = self._workspace or self._begin(table, clock)
         stage, settings = self._stage, self._settings
         count = min(settings.subsets, len(batch))
+        # Each view has the clock of a step of its own, so that it gets its own random background.
         problems = [
             Problem(
+                self.method,
+                table,
                 sample,
-                partial(self._plan, table, sample, clock, number),
+                Clock(clock.step + number, 1.0),
                 1 / len(batch[number % count :: count]),
             )
             for number, sample in enumerate(batch)
@@ -106,8 +104,8 @@ class LevenbergMarquardt:
         with torch.no_grad():
             verdict = iteration.run([problems[first::count] for first in range(count)])
         # The walk of MCMC is for Adam alone, but a method's own rule, such as a clamp, must hold.
-        if type(self._method).after_update is not SplatMethod.after_update:
-            self._method.after_update(table, Clock(clock.step, 1.0), self._gradients.status)
+        if self.method.overrides("after_update"):
+            self.method.after_update(table, Clock(clock.step, 1.0), Status(table.device))
         damping = min(max(stage.damping * _factor(verdict), settings.damping), _MOST_DAMPING)
         self._stage = _Stage(damping, stage.iterations + 1, clock.progress, len(batch))
         self._steps += clock.batch
@@ -115,9 +113,9 @@ class LevenbergMarquardt:
         self._loss += verdict.loss * clock.batch / self._team.size
 
     def settle(self) -> Outcome:
-        self._collect()
-        outcome = Outcome(self._steps, self._loss, self._is_finite)
-        self._steps, self._loss, self._is_void, self._is_finite = 0, 0.0, False, True
+        adams = self._adam.settle()
+        outcome = Outcome(adams.steps + self._steps, adams.loss + self._loss, self._is_finite)
+        self._steps, self._loss, self._is_finite = 0, 0.0, True
         return outcome
 
     def release(self) -> None:
@@ -139,31 +137,17 @@ class LevenbergMarquardt:
         """A few short steps near the optimum could not mend what a round has just done."""
         return clock.progress < self._start or clock.is_recovering
 
-    def _collect(self) -> None:
-        """If some of Adam's steps did nothing, they are repeated, and so is all that follows."""
-        outcome = self._adam.settle()
-        self._is_void |= outcome.steps < self._queued
-        self._queued = 0
-        self._steps += outcome.steps
-        self._loss += outcome.loss
-
     def _begin(self, table: Table, clock: Clock) -> tuple[Space, System]:
         """The solver's vectors take the place of Adam's moments."""
-        self._adam.retire(table, clock.step - clock.batch)
+        self._adam.stages.release(buffers=True)
+        self._adam.adam.retire(table, clock.step - clock.batch)
         device, cache = table.device, self._settings.cache_bytes()
         if cache is None:
             limit = self._config.bytes_of("gpu_memory" if device.type == "cuda" else "host_memory")
             by_peak = _CACHE_SHARE_OF_PEAK * memory.peak_bytes(device)
             cache = int(min(by_peak, _CACHE_SHARE_OF_FREE * memory.free_bytes(device, limit)))
         space = Space(table, self._team)
-        return space, System(space, self._gradients.divide, device, cache)
-
-    def _plan(
-        self, table: Table, sample: Sample, clock: Clock, number: int, photo: Photo
-    ) -> StepPlan:
-        """Each view is planned as a step of its own, so that it gets its own random background."""
-        own_clock = Clock(clock.step + number, 1.0)
-        return self._method.plan(table, dataclasses.replace(sample, photo=photo), own_clock)
+        return space, System(space, self.placement.divide, device, cache)
 
     def _views_in_time(self, clock: Clock) -> int:
         stage = self._stage
@@ -182,3 +166,29 @@ def _factor(verdict: Verdict) -> float:
     if verdict.length == 1:
         return max(1 / 3, 1 - (2 * min(verdict.agreement, 1) - 1) ** 3)
     return 1 / verdict.length if verdict.length else 8
+
+
+def check_lm(method: SplatMethod, additions: Additions) -> None:
+    """Refuse all that its Jacobian of plain RGB splats leaves out."""
+    additions.refuse(("losses", "penalties"), "--optimizer lm", "whose model is of L1 + SSIM alone")
+    if method.overrides("render", "loss", "supplement"):
+        cause = f"cannot train the method {method.name}, which has a render or loss of its own"
+        raise InputError("--optimizer lm", cause, "Use --optimizer adam")
+    settings, setup = method.settings, method.setup
+    has_depths = any(view.source.depth for view in setup.scene.views)
+    for name, is_used in (("smoothness", True), ("depth_weight", has_depths)):
+        if is_used and getattr(settings, name):
+            flag = f"--splats.{name.replace('_', '-')}"
+            raise InputError("--optimizer lm", f"cannot go with {flag}", f"Pass {flag} 0")
+
+
+def check_start(start: float, settings: SplatSettings) -> None:
+    """`start` is the share of the run that Adam takes. Only Adam learns a photo's corrections."""
+    if start >= 1:
+        cause = "begins when growth ends, and growth takes the whole run"
+        raise InputError("--optimizer lm", cause, "Pass a --splats.growth.end below 1")
+    for name in ("exposure", "refine_poses"):
+        if not start and getattr(settings, name):
+            flag = f"--splats.{name.replace('_', '-')}"
+            cause = f"takes this whole run, and only Adam learns {flag}"
+            raise InputError("--optimizer lm", cause, "Give Adam a share, such as --lm.start 0.5")

@@ -1,17 +1,170 @@
-"""The normal equations of some views, as products that never form a matrix."""
+"""The normal equations of some views, as products that never form a matrix.
+
+A view's loss is taken as a quadratic in the stored values, with gradient Jᵀg and curvature JᵀWJ.
+g is the true gradient of L1 + SSIM to each image value, and W its weight from the loss kernel.
+Over ranks, each draws one band of the view, and splats travel as they do in a step of Adam.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from splatkit.kernels.backend import Status
+from splatkit.core.photo import Photo
+from splatkit.core.table import Table
+from splatkit.kernels.backend import Blender, Status, backend_for
+from splatkit.methods.context import Clock, Sample
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.raster import structs
 from splatkit.raster.buffers import Buffers
-from splatkit.training.lm.vectors import Space
-from splatkit.training.lm.view import Canvas, DrawnView, Problem
-from splatkit.training.staged import Portion
+from splatkit.raster.jacobian import BlendJacobian, ProjectionJacobian
+from splatkit.raster.stages import Band
+from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
+from splatkit.training.lm.solver import Space
+
+# Below this error, L1's weight stops growing. It is about the noise of a photo.
+_ERROR_FLOOR = 0.01
+
+
+# The band that this rank draws, if any, and how its splats get here unless they all stay.
+Portion = tuple[Band | None, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """One view. `table` has its photo's corrections, and `weight` scales its loss."""
+
+    method: SplatMethod
+    table: Table
+    sample: Sample
+    clock: Clock
+    weight: float
+
+
+class Canvas:
+    """The memory that one drawn view takes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.buffers: Buffers = Buffers(device)
+        self.blender: Blender = backend_for(device).blender()
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffers.nbytes + self.blender.nbytes
+
+
+class DrawnView:
+    """It is valid until its canvas is drawn on again. Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        columns: Sequence[Tensor],
+        divide: Callable[[Tensor, int, int], Portion],
+        canvas: Canvas,
+    ) -> None:
+        self._problem, method, clock = problem, problem.method, problem.clock
+        camera = method.camera(problem.table, problem.sample)
+        settings = ProjectionSettings(method.sh_degree(clock), method.settings.antialiased)
+        count, buffer = len(columns[0]), canvas.buffers
+        splats, colors = buffer("splats", count, SPLAT_FLOATS), buffer("colors", count, 3)
+        self.rows = ProjectionJacobian(columns, camera, settings, splats, colors)
+        self._band, self._route = divide(splats, camera.width, camera.height)
+        splats, colors = self._send(splats), self._send(colors)
+        self._background = splats.new_tensor(method.background(clock))
+        self._pixels = None
+        if band := self._band:
+            if band.first:
+                splats[:, 1] -= band.first
+            size = band.last - band.first, camera.width
+            frame = buffer("image", *size, 3), buffer("alpha", *size)
+            self._pixels = BlendJacobian(splats, colors, self._background, *frame, canvas.blender)
+
+    def add_loss(self, status: Status, outputs: Sequence[Tensor | None] = (None,) * 3) -> None:
+        """This rank's share of it. `outputs` are for the gradient, its scratch and the weights."""
+        if not (self._band and self._pixels):
+            return
+        band, method = self._band, self._problem.method
+        for start, scale in band.windows(self._problem.weight):
+            planes = (p[start - band.first :] for p in (self._pixels.image, self._pixels.alpha))
+            image, photo = self._corrected(start, *planes)
+            d_image, partials, weights = outputs if scale > 0 else (None,) * 3
+            given = image, photo, self._background, method.settings.ssim_weight, status
+            arguments = structs.loss_arguments(
+                *given, d_image, partials, curvatures=weights, error_floor=_ERROR_FLOOR, scale=scale
+            )
+            backend_for(image.device).photometric_loss(arguments)
+
+    def weights(self, status: Status, scratch: Buffers) -> Tensor | None:
+        return self._differentiate(status, scratch)[2] if self._band else None
+
+    def add_gradient_and_diagonal(
+        self, gradient: list[Tensor], diagonal: list[Tensor], status: Status, scratch: Buffers
+    ) -> Tensor | None:
+        """Adds the loss too, and returns the weights."""
+        d_image = d_alpha = weights = None
+        if self._pixels:
+            d_image, d_alpha, weights = self._differentiate(status, scratch)
+        self._add_transposed(d_image, d_alpha, gradient, scratch)
+        curvatures = BlendJacobian.no_curvatures(scratch)
+        if self._pixels and weights is not None:
+            curvatures = self._pixels.curvatures(weights, scratch)
+        self.rows.add_diagonal(self._send_back(curvatures), diagonal)
+        return weights
+
+    def add_product(
+        self, direction: list[Tensor], weights: Tensor | None, into: list[Tensor], scratch: Buffers
+    ) -> None:
+        tangents = self._send(self.rows.tangents(direction, scratch))
+        change = self._pixels.image_tangents(tangents, weights, scratch) if self._pixels else None
+        self._add_transposed(change, None, into, scratch)
+
+    def _add_transposed(
+        self, d_image: Tensor | None, d_alpha: Tensor | None, into: list[Tensor], scratch: Buffers
+    ) -> None:
+        gradients = BlendJacobian.no_gradients(scratch)
+        if self._pixels and d_image is not None:
+            gradients = self._pixels.gradients(d_image, d_alpha, scratch)
+        d_splats, d_colors = map(self._send_back, gradients)
+        self.rows.add_gradients(d_splats, d_colors, into)
+
+    def _differentiate(
+        self, status: Status, scratch: Buffers
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The gradients to the image and to alpha, and the weights. Margins get zeros."""
+        assert self._band and self._pixels
+        image, alpha, band = self._pixels.image, self._pixels.alpha, self._band
+        d_image, weights = scratch("d image", *image.shape), scratch("weights", *image.shape)
+        partials, d_alpha = scratch("partials", structs.SSIM_PARTIALS, *image.shape), None
+        self.add_loss(status, (d_image, partials, weights))
+        if self._problem.method.settings.exposure:
+            leaves = [plane.detach().requires_grad_() for plane in (image, alpha)]
+            with torch.enable_grad():
+                recorded = self._corrected(band.first, *leaves)[0]
+                gains = torch.autograd.grad(recorded.sum(), leaves[0], retain_graph=True)[0]
+            d_image, d_alpha = torch.autograd.grad(recorded, leaves, d_image, allow_unused=True)
+            weights.mul_(gains.square())
+        for plane in (d_image, d_alpha, weights):
+            if plane is not None:
+                band.clear_margins(plane)
+        return d_image, d_alpha, weights
+
+    def _corrected(self, start: int, image: Tensor, alpha: Tensor) -> tuple[Tensor, Photo]:
+        """The band's rows from `start` on as the photo would have them, and the photo's own."""
+        problem, sample = self._problem, self._problem.sample
+        sample = replace(sample, photo=sample.photo.rows(start, start + len(image)))
+        rgb = problem.method.corrected(problem.table, sample, problem.clock, image, alpha)
+        return rgb, sample.photo
+
+    def _send(self, rows: Tensor) -> Tensor:
+        return self._route.send(rows) if self._route else rows
+
+    def _send_back(self, rows: Tensor) -> Tensor:
+        return self._route.send_back(rows) if self._route else rows
 
 
 class System:

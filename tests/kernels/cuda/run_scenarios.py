@@ -13,8 +13,7 @@ from splatkit.kernels.cuda.gpu import GpuDriver
 from splatkit.kernels.errors import KernelMismatch
 from splatkit.scenes import load_scene
 from splatkit.training import self_check, view_checks
-from splatkit.training.config import Config
-from splatkit.training.config_file import with_changes
+from splatkit.training.config import Config, with_changes
 from splatkit.training.doctor import Check
 from tests.kernels.cuda.broken import run_wrongly
 from tests.kernels.cuda.drivers import Work

@@ -18,11 +18,12 @@ from splatkit.kernels.arguments import Arguments
 from splatkit.kernels.cuda.compiler import compile_kernel
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.methods.context import Clock, Sample
+from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.placements.placement import Placement
 from splatkit.raster.checks import relative_error, sample_camera, sample_model, sample_photo
-from splatkit.training.adam import Adam
 from splatkit.training.checks import sample_setup
+from splatkit.training.step import Step
 
 pytest.importorskip("cuda.bindings")
 pytestmark = pytest.mark.skipif(
@@ -91,9 +92,9 @@ def test_the_ptx_of_a_step_and_of_a_frame_agrees_with_the_cpu_kernels():
 
     def results():
         method = SplatMethod(sample_setup(model, SplatSettings(sh_interval=0), CPU))
-        table, optimizer = method.initial_table(), Adam(method, CPU)
-        while not optimizer.settle().steps:
-            optimizer.step(table, [Sample(0, camera, sample_photo(139, 75))], Clock(1, 0.0))
+        step = Step(method, Placement(table := method.initial_table()))
+        while not step.settle().steps:
+            step([Sample(0, camera, sample_photo(139, 75))], Clock(1, 0.0))
         return table.state, splatkit.Player(model).draw(camera)
 
     expected_state, expected_frame = results()

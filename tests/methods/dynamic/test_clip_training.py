@@ -8,14 +8,13 @@ import torch
 
 import splatkit
 from splatkit.core import clip
-from splatkit.core.table import Table
+from splatkit.core.table import Census, Table
 from splatkit.launch import start_run
-from splatkit.methods.context import Census, Setup
+from splatkit.methods.context import Setup
 from splatkit.methods.dynamic import sampling
-from splatkit.methods.dynamic.settings import DynamicSettings
 from splatkit.methods.dynamic.stereo import Rig
 from splatkit.methods.dynamic.thinning import STAGES_AT, Thinning
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.methods.settings import DynamicSettings, SplatSettings
 from splatkit.raster.project import Splats
 from splatkit.scenes import PhotoCache, load_scene
 from splatkit.scenes.synth.clip import generate_clip
@@ -155,7 +154,6 @@ def test_a_clip_ten_times_longer_holds_no_more_frames(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"offload": "store"}, "--method dynamic: cannot go with --offload"),
         ({"splats": {"refine_poses": True}}, "--splats.refine-poses: cannot go with"),
         ({"optimizer": "lm"}, "--optimizer lm: cannot train the method dynamic"),
         ({"dynamic": {"prune": 1}}, "prune: is 1"),

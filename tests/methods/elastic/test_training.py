@@ -13,8 +13,8 @@ from splatkit.compress.pruning import prune
 from splatkit.core import elastic
 from splatkit.launch import start_run
 from splatkit.methods.elastic import selector
+from splatkit.placements.checkpoint import Checkpoint
 from splatkit.scenes import load_scene
-from splatkit.training.checkpoint import Checkpoint
 from splatkit.training.evaluation import evaluate
 from tests.distributed.threads import CPU, train_on
 
@@ -108,9 +108,7 @@ def test_eval_and_render_take_keep(run, tiny_run, tiny_scene, tmp_path, capsys):
     assert main(["eval", str(run), "--keep", "150%"]) == 2
 
 
-def test_offload_and_lm_are_refused_by_name(tiny_scene, tmp_path):
-    with pytest.raises(splatkit.InputError, match="--method elastic: cannot go with --offload"):
-        splatkit.train(tiny_scene, out=tmp_path / "a", method="elastic", offload=tmp_path / "b")
+def test_lm_is_refused_by_name(tiny_scene, tmp_path):
     with pytest.raises(
         splatkit.InputError, match="--optimizer lm: cannot train the method elastic"
     ):

@@ -18,9 +18,8 @@ from splatkit.core.rays import camera_rays
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.drawing import renderer_for
 from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
-from splatkit.methods.splats.settings import SplatSettings
+from splatkit.methods.settings import SplatSettings, SurfaceSettings
 from splatkit.methods.surface.method import SurfaceMethod
-from splatkit.methods.surface.settings import SurfaceSettings
 from splatkit.methods.surface.shapes import normals_of
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import SceneOptions, load_scene
@@ -227,7 +226,7 @@ def test_skz_keeps_the_reflections_and_a_page_bakes_them(run, scene, tmp_path, c
 
 
 @pytest.mark.parametrize("method", ["reflective"])
-@pytest.mark.parametrize("flag", ["--ranks=2", "--offload=store", "--optimizer=lm"])
+@pytest.mark.parametrize("flag", ["--offload=store", "--optimizer=lm"])
 def test_what_cannot_train_them_is_refused_by_name(
     scene, tmp_path, capfd, monkeypatch, method, flag
 ):

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import splatkit
-from splatkit.methods.splats.poses import PoseRefiner, settled
-from splatkit.methods.splats.sky import is_sky
+from splatkit.methods.splats.corrections import PoseRefiner, settled
+from splatkit.methods.splats.seeding import is_sky
 from splatkit.scenes import SceneOptions, load_scene
 from splatkit.training.evaluation import world_camera
 from tests.scene_fixtures import metrics_of

@@ -5,13 +5,12 @@ import torch
 
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import morton_order, quaternion_to_matrix
-from splatkit.core.table import Table
-from splatkit.methods.context import Census, Clock, Setup
-from splatkit.methods.splats.growth import STATISTICS
+from splatkit.core.table import Census, Table
+from splatkit.methods.context import Clock, Setup
+from splatkit.methods.settings import GrowthSettings, SplatSettings
+from splatkit.methods.splats.densification import STATISTICS, shrink_floaters
 from splatkit.methods.splats.mcmc import share_opacity
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.methods.splats.settings import GrowthSettings, SplatSettings
-from splatkit.methods.splats.veils import shrink_veils
 from splatkit.raster.checks import sample_model
 from splatkit.raster.render import render_view
 from splatkit.scenes import load_scene
@@ -122,7 +121,7 @@ def test_only_scales_that_reach_a_camera_shrink(count):
     distances = torch.cdist(model.means.double(), cameras.double()).amin(1, keepdim=True)
     expected = model.log_scales.minimum((distances / 5).log().float())
     assert count < 1000 or 0.05 < (expected < model.log_scales).float().mean() < 0.5
-    shrink_veils(model.means, model.log_scales, cameras, 5)
+    shrink_floaters(model.means, model.log_scales, cameras, 5)
     torch.testing.assert_close(model.log_scales, expected)
 
 

@@ -69,7 +69,7 @@ def test_photos_with_gps_come_out_in_metres_and_are_solved_once(
     on_the_map = centres + np.array([500_000, 6_681_214.6, 500])
     misses = np.abs(solved_centres(solved) + place["origin"] - on_the_map).max(1)
     assert np.delete(misses, 2).max() < 1
-    assert misses[2] < 15  # Alone with its lens, it trades focal length for height.
+    assert misses[2] < 15  # Team with its lens, it trades focal length for height.
     assert "broken.jpg" in caplog.text
     assert capfd.readouterr() == ("", "")
     assert sorted(folder.parent.rglob("*")) == before

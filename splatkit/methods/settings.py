@@ -1,0 +1,190 @@
+"""The recipe of splat training. The defaults are the default recipe; presets are in `configs/`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from splatkit.core.errors import InputError
+from splatkit.core.limits import check_fields
+
+NormalAxes = Literal["right-up-back", "left-up-back", "right-down-forward"]
+
+
+@dataclass(frozen=True)
+class SurfaceSettings:
+    """The losses that shape 2D Gaussians, in the methods surface and reflective."""
+
+    normal_weight: float = 0.04
+    """The weight of the disagreement between the surfels' normals and those of their depth map."""
+    distortion_weight: float = 0.0
+    """The weight of the spread of relative depth along each ray."""
+    start: float = 0.05
+    """The share of the run after which those two count."""
+    normals: str = ""
+    """A folder of normal maps that are named as the photos are, relative to the scene or absolute.
+    Empty: no normal priors."""
+    normal_axes: NormalAxes = "right-up-back"
+    """Where the red, green and blue of those maps point, as the camera sees it."""
+    prior_weight: float = 0.01
+    """The weight of the disagreement with those maps."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, start=(0, 1))
+
+
+@dataclass(frozen=True)
+class ReflectionSettings:
+    """The environment of the method reflective, and its schedule."""
+
+    start: float = 0.075
+    """The share of the run after which reflections are traced."""
+    environment_share: float = 0.25
+    """The environment's final count of Gaussians, as a share of the base's budget."""
+    propagation_interval: int = 300
+    """Steps between rounds that spread reflective surfels over their neighbours; 0 for none."""
+    propagation_end: float = 0.45
+    """The share of the run after which those stop, and the surface losses fall to a tenth."""
+    detach_rays: bool = False
+    """Pass no gradient from reflections to depth and normals. This is for comparison only."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, start=(0, 1), environment_share=(0.001, 100), propagation_end=(0, 1))
+
+
+_SHARE = (0, 1)
+_POSITIVE_COUNT = (1, math.inf)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Adam's learning rates, at the start of the run."""
+
+    means: float = 8e-4
+    """In units of the scene's extent."""
+    log_scales: float = 2e-2
+    quaternions: float = 4e-3
+    opacity_logits: float = 5e-2
+    sh0: float = 1e-2
+    sh_rest: float = 1e-3
+    sh_rest_photos: int = 40
+    """With fewer photos than this, the rate of sh_rest falls in proportion, or it would overfit."""
+    means_decay: float = 0.02
+    """The share of the means' rate that is left at the end. It falls exponentially."""
+    final_share: float = 0.1
+    """The share of the other rates that is left at the end. They fall over the second half."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, means_decay=_SHARE, final_share=_SHARE)
+
+
+@dataclass(frozen=True)
+class GrowthSettings:
+    """Densification and pruning: how Gaussians are added and removed."""
+
+    strategy: Literal["budget", "classic", "mcmc", "none"] = "budget"
+    """budget splits the Gaussians that fit worst, up to a count; classic clones and splits above a
+    threshold; mcmc moves dead Gaussians onto live ones."""
+    density: float = 40.0
+    """budget: the final count, divided by the square root of the training photos' pixels. Past
+    4,000 steps, the count also grows with the square root of the run's length."""
+    warm_up: int = 0
+    """Steps before densification begins."""
+    interval: int = 100
+    """Steps between rounds of densification."""
+    end: float = 0.6
+    """The share of the run after which the Gaussians stay as they are."""
+    min_opacity: float = 0.01
+    """Gaussians that are fainter are removed, or moved."""
+    clearance: float = 5.0
+    """Each round limits scales to the distance to the nearest camera over this. 0, the default with
+    --init, sets no limit. Surfels and clips have none."""
+    absolute_gradients: bool = True
+    """Judge Gaussians by the sum of each pixel's absolute gradient (AbsGS)."""
+    gradient_threshold: float = 2e-4
+    """classic: the mean screen-space gradient from which a Gaussian grows."""
+    reset_interval: int = 3000
+    """classic: steps between resets of the opacities; 0 for none."""
+    noise: float = 5e5
+    """mcmc: the strength of the random walk of faint Gaussians."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, interval=_POSITIVE_COUNT, end=_SHARE, min_opacity=(1e-6, 0.5))
+
+
+@dataclass(frozen=True)
+class SplatSettings:
+    """What is learned, and how."""
+
+    sh_degree: int = 3
+    """The highest degree of view-dependent colour, 0 to 3."""
+    sh_interval: int = 100
+    """Steps between rises of the degree in use; 0 uses all from the start."""
+    antialiased: bool = False
+    """Compensate opacity for the screen-space blur. Viewers must then draw the scene likewise."""
+    background: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """Red, green and blue, 0 to 1."""
+    solid: bool = True
+    """Train against random backgrounds, so that surfaces end opaque. A --splats.background other
+    than black turns this off."""
+    ssim_weight: float = 0.2
+    """The share of 1 - SSIM in the loss; the rest is L1."""
+    initial_opacity: float = 0.2
+    initial_scale: float = 0.7
+    """A seed's size, in units of the distance to its neighbours."""
+    opacity_penalty: float = 0.003
+    """The weight of the mean opacity in the loss."""
+    scale_penalty: float = 0.0
+    """The weight of the mean scale, in units of the scene's extent, in the loss."""
+    penalize_unseen: bool = False
+    """Apply both penalties to Gaussians out of view too. In a large scene, they then fade before
+    their first photo. --offload turns this off."""
+    exposure: bool = False
+    """Learn each photo's appearance (exposure and colour balance), and leave the scene neutral."""
+    refine_poses: bool = False
+    """Learn a correction to each camera's pose. The run folder gets poses.json."""
+    sky: bool = False
+    """Start with a distant dome of Gaussians, so that the sky is not painted by floaters."""
+    depth_weight: float = 0.5
+    """The weight of the relative depth error, where --capture.depths gives depth maps."""
+    smoothness: float = 0.0
+    """0 to 1: how strongly neighbours are made alike after growth, for smaller SOG files."""
+    rates: Rates = field(default_factory=Rates)
+    growth: GrowthSettings = field(default_factory=GrowthSettings)
+    surface: SurfaceSettings = field(default_factory=SurfaceSettings)
+    reflections: ReflectionSettings = field(default_factory=ReflectionSettings)
+
+    def __post_init__(self) -> None:
+        check_fields(
+            self,
+            sh_degree=(0, 3),
+            background=_SHARE,
+            ssim_weight=_SHARE,
+            smoothness=_SHARE,
+            initial_opacity=(0.004, 0.999),
+            initial_scale=(1e-3, 1e3),
+        )
+
+    def refuse_unread(self, read: tuple[str, ...], method: str) -> None:
+        """Refuse settings of other methods, which this one would ignore."""
+        for group, owners in (("surface", "surface or reflective"), ("reflections", "reflective")):
+            if group not in read and getattr(self, group) != type(getattr(self, group))():
+                cause = f"are not settings of the method {method}"
+                raise InputError(f"--splats.{group}.*", cause, f"Use --method {owners}")
+
+
+@dataclass(frozen=True)
+class DynamicSettings:
+    """For scenes that move."""
+
+    model: Literal["lite", "full"] = "lite"
+    """lite blends colours; full blends features, which a small network turns into colours that
+    change with the view and the time. Other viewers draw only a full model's base colours."""
+    guided: bool = True
+    """Add Gaussians where the training views' error is large."""
+    prune: float = 0.8
+    """The share of the Gaussians that is removed after growth, by the spatial-temporal score."""
+    masks: bool = True
+    """Record which Gaussians show in each stretch of frames, and draw only those."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, prune=(0, 0.99))

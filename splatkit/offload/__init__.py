@@ -1,1 +1,0 @@
-"""Training and drawing models that are larger than memory: disk, host cache and device."""

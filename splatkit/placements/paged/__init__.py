@@ -1,0 +1,1 @@
+"""Rows that are larger than memory: on a disk, in a host cache, and on the device while in view."""

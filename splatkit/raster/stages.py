@@ -1,0 +1,424 @@
+"""The kernels of a training step, a stage at a time and without autograd.
+
+A stage only queues its kernels, and `flush` runs the queue. Where a step comes again on the same
+tensors, their arguments are not built again, and on a GPU each flush is one graph. What changes
+from step to step travels in one small upload, and the photo in another.
+
+A rank draws a band of an image's rows. SSIM looks 5 rows away, so a pixel's gradient depends on the
+image within 10. A band draws that margin too, and keeps the gradients of its own rows. For the
+value, take S(X) as the loss summed over rows X as if they were a whole image: S(A) + S(B) - S(A and
+B) = S(A or B) wherever A and B overlap by 10 rows, since no window then meets both cuts. Each band
+subtracts its overlap with the next, which also gives the gradients of exposure and the like.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from splatkit.core.camera import Camera
+from splatkit.core.photo import Photo
+from splatkit.kernels.arguments import Arguments, constant, struct_type
+from splatkit.kernels.backend import Report, Status, backend_for
+from splatkit.raster import structs
+from splatkit.raster.buffers import Buffers
+from splatkit.raster.project import Splats
+from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
+
+T = TypeVar("T")
+Launch = Callable[[], None]
+
+# Adam's constants, on which the closed forms for rows that have missed steps depend.
+BETAS, EPSILON = (0.9, 0.999), 1e-15
+MISSED_STEPS = "sh_rest.missed_steps"
+LOSS_MARGIN = 10
+# Where every photo has a size of its own, graphs would cost more than they save.
+_MOST_KEPT_STAGES = 64 * 5
+
+
+@dataclass(frozen=True)
+class Margins:
+    """How far beyond its own rows a band is drawn.
+
+    Attributes:
+        tile_height: drawing starts where one of the whole image's tiles does, to round alike.
+    """
+
+    rows: int
+    tile_height: int
+
+    def above(self, row: int) -> int:
+        return max(0, row - self.rows) // self.tile_height * self.tile_height
+
+    def band(self, top: int, bottom: int, height: int) -> Band:
+        last = min(height, bottom + self.rows)
+        shared_from = last if bottom == height else self.above(bottom)
+        return Band(top, bottom, self.above(top), last, shared_from, height)
+
+
+@dataclass(frozen=True)
+class Band:
+    """Ranges include their start and not their end.
+
+    Attributes:
+        top, bottom: its own rows.
+        first, last: the rows that it draws.
+        shared_from: the first row that the next band draws; `last` where there is none.
+        height: of the whole image.
+    """
+
+    top: int
+    bottom: int
+    first: int
+    last: int
+    shared_from: int
+    height: int
+
+    @classmethod
+    def whole(cls, height: int) -> Band:
+        return cls(0, height, 0, height, height, height)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.bottom - self.top == self.height
+
+    @property
+    def own_rows(self) -> slice:
+        """Among those that it draws."""
+        return slice(self.top - self.first, self.bottom - self.first)
+
+    def windows(self, weight: float) -> list[tuple[int, float]]:
+        """Its share of `weight` times a mean over the image, as weights on means of its own rows.
+
+        Each mean runs from the given row to `last`. The first alone gives gradients to pixels.
+        """
+        windows = [(self.first, 1), *[(self.shared_from, -1)] * (self.shared_from < self.last)]
+        return [(row, sign * weight * (self.last - row) / self.height) for row, sign in windows]
+
+    def clear_margins(self, plane: Tensor) -> None:
+        plane[: self.own_rows.start].zero_()
+        plane[self.own_rows.stop :].zero_()
+
+
+@dataclass(eq=False, kw_only=True)
+class Projection(Splats):
+    """Its gradients are in `rows.grad`, `features.grad` and `absolute_gradients`."""
+
+    arguments: Arguments
+    is_kept: bool
+
+
+@dataclass(eq=False)
+class Canvas:
+    """A band as it was blended. `image` has the summed depth as a fourth channel on request."""
+
+    splats: Splats
+    band: Band
+    arguments: Arguments
+    image: Tensor
+    alpha: Tensor
+    d_image: Tensor
+    is_kept: bool
+    has_gradient: bool = False
+    leaves: tuple[Tensor, Tensor] | None = None
+
+    def for_autograd(self) -> tuple[Tensor, Tensor]:
+        """The image and alpha. `Stages.blend_backward` takes whatever gradients they get."""
+        self.leaves = self.image.detach().requires_grad_(), self.alpha.detach().requires_grad_()
+        return self.leaves
+
+
+class Stages:
+    """A view may need more (tile, splat) pairs than there is room for. A step that waits then makes
+    room and blends again. One that does not wait is void, as are all later ones, until `settle`.
+
+    Attributes:
+        status: that of the present step.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._backend = device, backend_for(device)
+        self._blender, self._pairs = self._backend.blender(), 0
+        self._unwaited, self._waited = Status(device), Status(device)
+        self.status = self._unwaited
+        self._buffers, self._sums = Buffers(device), Buffers(device)
+        self._built: dict[Hashable, tuple[Any, Launch]] = {}
+        self._graphs: dict[tuple[Launch, ...], Launch] = {}
+        self._queue: list[Launch] = []
+        self._columns: Sequence[Tensor] = ()
+        self._blending: Arguments | None = None
+        self._is_kept = False
+        sizes = [16, *(ctypes.sizeof(struct_type(name)) for name in ("CameraState", "StepState"))]
+        self._upload = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+        background, self._camera_state, self._step_state = self._upload.split(sizes)
+        self._background = background.view(torch.float32)
+        self._step_bytes = torch.zeros(sizes[2], dtype=torch.uint8)
+        self._d_camera = self.status.tensor.new_zeros(constant("CAMERA_GRADIENTS"))
+
+    def begin(self, background: Sequence[float], state: Arguments | None, waits: bool) -> None:
+        """Begin a step. `state` is the StepState that `update` needs."""
+        self.status, self._queue = self._waited if waits else self._unwaited, []
+        self._color_bytes = torch.tensor([*background, 0], dtype=torch.float32).view(torch.uint8)
+        self._step_bytes = self._step_bytes if state is None else state.to_tensor()
+
+    def project(
+        self,
+        columns: Sequence[Tensor],
+        camera: Camera,
+        settings: ProjectionSettings,
+        keep: bool = False,
+        out: Sequence[Tensor] | None = None,
+    ) -> Projection:
+        """With `keep`, the next projection overwrites this one. Without, it runs at once."""
+        parts = [self._color_bytes, structs.camera_state(camera), self._step_bytes]
+        self._upload.copy_(torch.cat(parts), non_blocking=True)
+        if keep and list(map(id, columns)) != list(map(id, self._columns)):
+            self.release()
+            self._columns = columns
+        key = camera.width, camera.height, camera.lens, settings, self.status
+        keep = keep and (key in self._built or len(self._built) < _MOST_KEPT_STAGES)
+
+        def build() -> tuple[Projection, Launch]:
+            rows, colors = out or self._per_row("splats", len(columns[0]), (SPLAT_FLOATS, 3), keep)
+            state = self._camera_state if keep else self._camera_state.clone()
+            arguments = structs.project_arguments(columns, camera, state, settings, rows, colors)
+            size = camera.width, camera.height
+            splats = Projection(rows, colors, *size, arguments=arguments, is_kept=keep)
+            return splats, partial(self._backend.project, arguments)
+
+        splats = self._stage(key, keep, build)
+        if not keep:
+            self.flush()
+        return splats
+
+    def blend(self, splats: Splats, band: Band, with_depth: bool) -> Canvas:
+        """It moves the splats up to the band, in place."""
+        keep, blender = isinstance(splats, Projection) and splats.is_kept, self._blender
+        if band.first:
+            splats.rows[:, 1] -= band.first
+
+        def build() -> tuple[Canvas, Launch]:
+            size, status = (band.last - band.first, splats.width), self.status
+            image, d_image = (self._buffer(n, *size, 3 + with_depth) for n in ("image", "d image"))
+            alpha = self._buffer("alpha", *size)
+            inputs = splats.rows, splats.features, self._background
+            arguments = structs.blend_arguments(*inputs, image, alpha)
+
+            def launch() -> None:
+                blender.count_pairs(arguments, status)
+                blender.blend(arguments)
+
+            return Canvas(splats, band, arguments, image, alpha, d_image, keep), launch
+
+        canvas = self._stage((splats, with_depth), keep, build)
+        canvas.has_gradient, canvas.leaves, self._blending = False, None, canvas.arguments
+        return canvas
+
+    def photometric_loss(
+        self, canvas: Canvas, photo: Photo, ssim_weight: float, weight: float
+    ) -> None:
+        """Add the band's share of `weight` times L1 + SSIM to the status, with its gradient."""
+        band, keep = canvas.band, canvas.is_kept
+        planes = photo.rgb, photo.alpha, photo.mask
+
+        def build() -> tuple[Sequence[Tensor | None], Launch]:
+            held = [
+                self._buffer(f"photo {n}", *p.shape, dtype=p.dtype) if keep and p is not None else p
+                for n, p in enumerate(planes)
+            ]
+            partials = self._buffer("partials", structs.SSIM_PARTIALS, *canvas.image.shape)
+            windows = [
+                structs.loss_arguments(
+                    canvas.image[start - band.first :],
+                    Photo(*held).rows(start, band.last),  # type: ignore[arg-type]
+                    self._background,
+                    ssim_weight,
+                    self.status,
+                    *((None, None) if scale < 0 else (canvas.d_image, partials)),
+                    scale=scale,
+                )
+                for start, scale in band.windows(weight)
+            ]
+            return held, partial(
+                _run, [partial(self._backend.photometric_loss, w) for w in windows]
+            )
+
+        key = canvas, photo.alpha is None, photo.mask is None, ssim_weight, weight
+        for held, plane in zip(self._stage(key, keep, build), planes, strict=True):
+            if held is not None and plane is not None and held is not plane:
+                held.copy_(plane, non_blocking=True)
+        canvas.has_gradient = True
+
+    def wait(self) -> float:
+        """In a step that waits, complete all that is queued, and return the loss that it adds."""
+        if self.status is self._unwaited:
+            return 0.0
+        launches = self._queue
+        while True:
+            self._make_room()
+            self.flush()
+            report = self.status.read()
+            self.status.clear()
+            if not report.overflowed:
+                return report.loss
+            self._pairs, self._queue = max(self._pairs, report.most_pairs), launches
+
+    def blend_backward(self, canvas: Canvas, absolute: bool) -> None:
+        """Give the canvas's splats their gradients."""
+        splats, keep, d_alpha = canvas.splats, canvas.is_kept, None
+        if canvas.leaves:
+            d_image, d_alpha = (leaf.grad for leaf in canvas.leaves)
+            if not canvas.has_gradient:
+                canvas.d_image.zero_() if d_image is None else canvas.d_image.copy_(d_image)
+            elif d_image is not None:
+                canvas.d_image.add_(d_image)
+            if d_alpha is not None:
+                d_alpha = self._buffer("d alpha", *d_alpha.shape).copy_(d_alpha)
+            canvas.leaves = None
+        if not canvas.band.is_whole:
+            for plane in (canvas.d_image, *([] if d_alpha is None else [d_alpha])):
+                canvas.band.clear_margins(plane)
+
+        def build() -> tuple[list[Tensor], Launch]:
+            widths = SPLAT_FLOATS, 3, *[2] * absolute
+            gradients = self._per_row("gradients", len(splats.rows), widths, keep)
+            arguments = Arguments(
+                "BlendBackwardArguments",
+                forward=canvas.arguments,
+                image_gradients=canvas.d_image,
+                alpha_gradients=d_alpha,
+                splat_gradients=gradients[0],
+                feature_gradients=gradients[1],
+                absolute_gradients=gradients[2] if absolute else None,
+            )
+            return gradients, partial(self._blender.blend_backward, arguments)
+
+        splats.set_gradients(*self._stage((canvas, absolute, d_alpha is None), keep, build))
+        if not keep:
+            self.flush()
+
+    def project_backward(self, splats: Projection, pose: Tensor, adds: bool) -> list[Tensor]:
+        """The columns' gradients, which it `adds` to those of the call before, and the pose's."""
+
+        def build() -> tuple[list[Tensor], Launch]:
+            columns = splats.arguments.values["gaussians"].values
+            sums = [self._sums(name, *column.shape) for name, column in columns.items()]
+            arguments = Arguments(
+                "ProjectBackwardArguments",
+                **self._backward_inputs(splats, pose),
+                gradients=structs.gaussian_columns(sums),
+                accumulate=adds,
+            )
+            return sums, partial(self._backend.project_backward, arguments)
+
+        sums = self._stage((splats, pose.requires_grad, adds), splats.is_kept, build)
+        self._flush_into(pose)
+        return sums
+
+    def update(
+        self, splats: Projection, pose: Tensor, state: Sequence[Tensor], statistics: Tensor | None
+    ) -> None:
+        """`project_backward` with Adam inside it, so that the gradients never reach memory.
+
+        Args:
+            state: the columns' first moments, then their second moments, then MISSED_STEPS.
+            statistics: [N, 2]. Visible rows add their screen-space gradient, and 1.
+        """
+
+        def build() -> tuple[None, Launch]:
+            arguments = Arguments(
+                "UpdateArguments",
+                **self._backward_inputs(splats, pose),
+                absolute_gradients=splats.absolute_gradients,
+                first_moments=structs.gaussian_columns(state[:6]),
+                second_moments=structs.gaussian_columns(state[6:12]),
+                missed_steps=state[12],
+                statistics=statistics,
+                step=self._step_state,
+                status=self.status.tensor,
+            )
+            return None, partial(self._backend.update, arguments)
+
+        key = splats, pose.requires_grad, id(statistics), *map(id, state)
+        self._stage(key, splats.is_kept, build)
+        self._flush_into(pose)
+
+    def flush(self) -> None:
+        launches, self._queue = tuple(self._queue), []
+        if (graph := self._graphs.get(launches)) is None:
+            self._make_room()
+            graph = partial(_run, launches)
+            if self._is_kept:
+                graph = self._graphs[launches] = self._backend.capture(graph)
+        graph()
+
+    def settle(self) -> Report:
+        """Wait for the steps that did not, and say how many of them were completed."""
+        report = self._unwaited.read()
+        self._unwaited.clear()
+        self._pairs = max(self._pairs, report.most_pairs)
+        if report.overflowed:
+            self._graphs.clear()
+        return report
+
+    def release(self, buffers: bool = False) -> None:
+        """Let go of the model's tensors, before they are replaced, and on request of all memory."""
+        self._built, self._graphs, self._columns, self._blending = {}, {}, (), None
+        self._sums.clear()
+        if buffers:
+            self._buffers.clear()
+            self._blender = self._backend.blender()
+
+    def _stage(self, key: Hashable, keep: bool, build: Callable[[], tuple[T, Launch]]) -> T:
+        """Queue a stage and return its result. One that is kept is built once for each key."""
+        found = self._built.get(key) if keep else None
+        result, launch = found = found or build()
+        if keep:
+            self._built[key] = found
+        self._is_kept = keep
+        self._queue.append(launch)
+        return result
+
+    def _make_room(self) -> None:
+        """Lay the tile lists out for the latest blend. All graphs must use the same memory."""
+        if self._blending is not None:
+            before = self._blender.nbytes
+            self._blender.prepare(self._blending, self._pairs)
+            if self._blender.nbytes != before:
+                self._graphs.clear()
+
+    def _backward_inputs(self, splats: Projection, pose: Tensor) -> dict[str, Any]:
+        return {
+            "forward": splats.arguments,
+            "splat_gradients": splats.rows.grad,
+            "color_gradients": splats.features.grad,
+            "camera_gradients": self._d_camera if pose.requires_grad else None,
+        }
+
+    def _flush_into(self, pose: Tensor) -> None:
+        self.flush()
+        if pose.requires_grad:  # Several parts of the rows may share the pose's graph.
+            pose.backward(structs.pose_gradient(pose, self._d_camera), retain_graph=True)
+            self._d_camera.zero_()
+
+    def _per_row(self, name: str, count: int, widths: Sequence[int], keep: bool) -> list[Tensor]:
+        if keep:
+            return [self._buffer(f"{name} {width}", count, width) for width in widths]
+        return [self._background.new_empty(count, width) for width in widths]
+
+    def _buffer(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Steps of all shapes share one allocation per name."""
+        if self._buffers.outgrows(name, *shape):
+            self._built, self._graphs = {}, {}
+        return self._buffers(name, *shape, dtype=dtype)
+
+
+def _run(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()

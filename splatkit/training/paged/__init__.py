@@ -1,0 +1,1 @@
+"""Setting up a run with --offload, and opening the model that it stores."""

@@ -1,0 +1,53 @@
+"""Picking rows of a paged model in passes over it: those in a box, and the largest of those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatkit.core.elastic import log_importance
+from splatkit.core.gaussians import Gaussians
+from splatkit.training.paged.model import PagedModel
+
+_RANKS, _RANKS_PER_E = 1 << 14, 128
+
+
+class Selection:
+    def __init__(self, model: PagedModel, corners: Sequence[float] | None) -> None:
+        """`corners` are those of a box in world coordinates, or None for all rows."""
+        self._model, self._lowest_rank, self._ties = model, -1, 0
+        self._box = None if corners is None else np.sort(np.reshape(corners, (2, 3)), axis=0)
+        self.count = len(model) if corners is None else sum(map(len, self._in_box()))
+
+    def keep(self, count: int) -> None:
+        """Only the `count` rows that matter most."""
+        ranked = (torch.bincount(_ranks(part), minlength=_RANKS) for part in self._in_box())
+        above = [*sum(ranked, next(ranked)).flip(0).cumsum(0).flip(0).tolist()[1:], 0]
+        self._lowest_rank = next(rank for rank, rows in enumerate(above) if rows <= count)
+        self._ties, self.count = count - above[self._lowest_rank], count
+
+    def parts(self) -> Iterator[Gaussians]:
+        ties = self._ties
+        for part in self._in_box():
+            if self._lowest_rank >= 0:
+                ranks = _ranks(part)
+                is_tied = ranks == self._lowest_rank
+                part = part[(ranks > self._lowest_rank) | (is_tied & (is_tied.cumsum(0) <= ties))]
+                ties -= int(is_tied.sum())
+            yield part
+
+    def _in_box(self) -> Iterator[Gaussians]:
+        for part in self._model.parts(self._box):
+            if self._box is not None:
+                low, high = torch.from_numpy(self._box - part.offset).to(part.device)
+                part = part[((part.means >= low) & (part.means <= high)).all(1)]
+            yield part
+
+
+def _ranks(model: Gaussians) -> Tensor:
+    if not len(model):
+        return model.opacity_logits.long()
+    return (log_importance(model) * _RANKS_PER_E + _RANKS / 2).clamp(0, _RANKS - 1).long()

@@ -1,0 +1,43 @@
+"""The program of the ranks that `run_spawned` starts. Rank 0 reports whatever they have to say."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from splatkit.core.errors import InputError
+
+
+def main(meeting: Path, rank: int, size: int) -> None:
+    # Ctrl-C reaches every process of a terminal. Until training begins, it is for rank 0 alone.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_input, daemon=True).start()
+    with (meeting / "request").open("rb") as file:
+        sys.path[:], sys.argv[:] = pickle.load(file)
+        work, request = pickle.load(file)
+
+    import torch.distributed as dist
+
+    from splatkit.kernels.failures import plain_failure
+    from splatkit.training.sharded.start import joined, run_rank
+
+    store = dist.FileStore(str(meeting / "store"))
+    store.set(f"started/{rank}", "")
+    try:
+        with joined(store, rank, size, seconds=request.config.rank_timeout) as ranks:
+            run_rank(work, ranks, rank, request)
+    except BaseException as error:
+        if not (isinstance(error, InputError | KeyboardInterrupt) or plain_failure(error)):
+            raise
+
+
+def _end_with_input() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    os._exit(0)

@@ -1,0 +1,294 @@
+"""The training step. There is one, for every splat method and every placement:
+
+    rows in view -> project -> blend -> photo corrections -> losses -> backward -> update
+
+The method says what each stage computes, and the placement carries rows, splats and gradients from
+one stage to the next. The loop densifies between steps.
+
+Fusion is a property of a stage. Plain Gaussians project and blend by bare kernels, and anything
+else through autograd, which calls the same kernels. L1 + SSIM is one more kernel, and other losses
+run under autograd on the frame alone. With one view and no penalty of the user's, Adam runs inside
+the backward pass. Where all stages are kernels, a GPU replays the step as one graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splatkit.core.camera import Camera
+from splatkit.core.gaussians import STANDARD_COLUMNS
+from splatkit.core.table import Table
+from splatkit.methods.context import Clock, Sample
+from splatkit.methods.splats.method import SplatMethod
+from splatkit.placements.placement import Placement
+from splatkit.raster.blend import Blended, Depth, blend, splats_of, split_depth
+from splatkit.raster.project import Splats
+from splatkit.raster.stages import Band, Projection, Stages
+from splatkit.raster.structs import ProjectionSettings
+from splatkit.training.adam import Adam
+from splatkit.training.additions import Additions, DepthWanted
+from splatkit.training.loop import Outcome, Stepper, Stride
+
+
+@dataclass(frozen=True, eq=False)
+class StepView:
+    """One view of one step. `camera` has its pose corrected, and `weight` scales its loss."""
+
+    sample: Sample
+    clock: Clock
+    camera: Camera
+    weight: float
+
+
+class Step(Stepper):
+    method: SplatMethod
+
+    def __init__(
+        self,
+        method: SplatMethod,
+        placement: Placement,
+        batch: int = 1,
+        additions: Additions | None = None,
+    ) -> None:
+        self.method, self.placement, self._batch = method, placement, batch
+        self._user = user = additions or Additions()
+        self._device = placement.table.device
+        self._supplement = getattr(method, "supplement", None)
+        self.is_plain = not method.overrides("render", "loss")
+        self.needs_whole_frames = bool(user.losses) or not self.is_plain
+        self.adam = Adam(self._device, is_fused=self.is_plain and batch == 1 and not user.penalties)
+        self.stages = Stages(self._device)
+        self._user_reads_depth = False
+        self._steps = self._unwaited = 0
+        self._loss: float | Tensor = 0.0
+        self._is_void = False
+
+    def __call__(self, batch: Sequence[Sample], clock: Clock) -> None:
+        method, placement, adam = self.method, self.placement, self.adam
+        rates = adam.begin(method.rates(clock), clock, len(batch))
+        waits = not self._is_all_kernels(batch[0])
+        if self._is_void or (waits and self.is_void()):
+            return
+        shared = adam.track_shared(placement.table)
+        views = [
+            StepView(sample, clock, method.camera(placement.table, sample), 1 / len(batch))
+            for sample in batch
+        ]
+        with placement.resident([view.camera for view in views], rates):
+            adam.track_columns(placement.table, standard=False)
+            if self._supplement:
+                with placement.rows_in_view() as rows, placement.whole_frames():
+                    for view in views:
+                        self._supplement(rows, view.sample, clock, view.weight * placement.share)
+            state = adam.step_state(*method.penalty_weights(len(placement)), method.settings)
+            self.stages.begin(method.background(clock), state, waits)
+
+            # The placement calls `project` and `draw`, wherever it has rows and splats.
+            for view, rows, splats in placement.carry(views, self):
+                self._backward(view, rows, splats, is_first=view is views[0])
+                if view is views[-1]:
+                    self._update(view, rows)
+
+            placement.sum_gradients(shared)
+            adam.update_shared(placement.table)
+        if waits:
+            self._steps += len(batch)
+        else:
+            self._unwaited += 1
+
+    def project(self, view: StepView, rows: Table, out: Sequence[Tensor] | None = None) -> Splats:
+        """The first stage alone, for a placement that blends elsewhere. It may fill `out`."""
+        self.adam.track_columns(rows)
+        if self.is_plain:
+            splats: Splats = self._project(view, rows, out=out)
+            splats.rows.requires_grad_(out is None)
+            splats.features.requires_grad_(out is None)
+            return splats
+        return _retaining(splats_of(self.method.render, rows, view.sample, view.clock))
+
+    def draw(
+        self, view: StepView, rows: Table, band: Band | None, splats: Splats | None = None
+    ) -> Splats:
+        """Blend, correct, take the losses, and go back as far as the splats, which it returns.
+
+        Args:
+            band: None where the placement stands in for `blend`, and gives the whole frame.
+            splats: those to blend, where they are not the projection of `rows`.
+        """
+        method, sample, clock, stages = self.method, view.sample, view.clock, self.stages
+        self.adam.track_columns(rows)
+        # Where ranks take the same loss, each has a share of it, as if its rows were all.
+        weight = view.weight * (1 if band else self.placement.share)
+        canvas, terms = None, []
+
+        if not self.is_plain:
+            own = replace(rows, rows_elsewhere=self.placement.own_rows - len(rows))
+            frame = method.render(own, sample, clock)
+            splats = _retaining(frame.splats)
+            terms.append(weight * method.loss(own, frame, sample, clock))
+            drawn = Blended(frame.rgb, frame.alpha, frame.depth)
+        else:
+            depth: Depth | None = None
+            if method.compares_depth(sample) or self._user_reads_depth:
+                depth = "expected"
+            absolute, frame = self.wants_absolute(view, rows), None
+            if band is None:
+                splats, color = self.project(view, rows), torch.tensor(method.background(clock))
+                drawn = blend(splats, background=color, depth=depth, absolute_gradients=absolute)
+                terms.append(weight * method.image_loss(rows, sample, clock, drawn))
+            else:
+                splats = splats or self._project(view, rows, keep=True)
+                canvas = stages.blend(splats, band, with_depth=bool(depth))
+                is_photometric = not (depth or method.settings.exposure)
+                if is_photometric:
+                    stages.photometric_loss(
+                        canvas, sample.photo, method.settings.ssim_weight, weight
+                    )
+                kernel_loss = stages.wait()
+                if self._user.losses or not is_photometric:
+                    drawn = split_depth(*canvas.for_autograd(), 3, depth)
+                if not is_photometric:
+                    terms += self._image_losses(view, rows, drawn, band)
+
+        if self._user.losses:
+            rgb = method.corrected(rows, sample, clock, drawn.image, drawn.alpha)
+            try:
+                terms.append(
+                    weight * self._user.loss(method, view, replace(drawn, image=rgb), frame)
+                )
+            except DepthWanted:  # Blending it costs time, so that waits until a loss reads it.
+                self._user_reads_depth = True
+                return self.draw(view, rows, band, splats if canvas else None)
+
+        if terms:
+            loss = sum(terms[1:], terms[0])
+            loss.backward()
+            # A mean over no rows is NaN.
+            self._add_loss(
+                loss.detach() if len(rows) or canvas else loss.detach().nan_to_num(), view
+            )
+        if canvas:
+            self._add_loss(kernel_loss, view)
+            stages.blend_backward(canvas, absolute)
+        return splats
+
+    def wants_absolute(self, view: StepView, rows: Table) -> bool:
+        """Whether densification needs each pixel's absolute gradient, summed for each splat."""
+        is_counting = self.method.densification.statistics(rows, view.clock) is not None
+        return is_counting and self.method.settings.growth.absolute_gradients
+
+    def _project(
+        self, view: StepView, rows: Table, keep: bool = False, out: Sequence[Tensor] | None = None
+    ) -> Projection:
+        method, columns = self.method, [rows[name] for name in STANDARD_COLUMNS]
+        settings = ProjectionSettings(method.sh_degree(view.clock), method.settings.antialiased)
+        return self.stages.project(columns, view.camera, settings, keep, out)
+
+    def _image_losses(
+        self, view: StepView, rows: Table, drawn: Blended, band: Band
+    ) -> Iterator[Tensor]:
+        """The band's share of the method's loss on the image."""
+        for start, weight in band.windows(view.weight):
+            planes: list[Any] = [
+                p if p is None else p[start - band.first :] for p in vars(drawn).values()
+            ]
+            if weight < 0:
+                planes = [p if p is None else p.detach() for p in planes]
+            sample = replace(view.sample, photo=view.sample.photo.rows(start, band.last))
+            yield weight * self.method.image_loss(rows, sample, view.clock, Blended(*planes))
+
+    def _backward(self, view: StepView, rows: Table, splats: Splats, is_first: bool) -> None:
+        """From the splats to the rows. Autograd has done that for all but plain Gaussians."""
+        statistics = self.method.densification.statistics(rows, view.clock)
+        pose = view.camera.world_to_camera
+        if self.adam.is_fused:
+            assert isinstance(splats, Projection)
+            self.stages.update(splats, pose, self.adam.state_of(rows), statistics)
+            return
+        if isinstance(splats, Projection):
+            sums = self.stages.project_backward(splats, pose, adds=not is_first)
+            for name, gradient in zip(STANDARD_COLUMNS, sums, strict=True):
+                rows[name].grad = gradient if rows[name].requires_grad else None
+        if statistics is not None:
+            _add_statistics(statistics, splats, view.weight)
+        self._in_view: Tensor = view.weight * splats.visible + (0 if is_first else self._in_view)
+
+    def _update(self, view: StepView, rows: Table) -> None:
+        """After the last view, for these rows. Fused Adam has done the standard columns."""
+        method = self.method
+        if not self.adam.is_fused:
+            # The method's own penalties are in its `loss`, where that was given these rows.
+            if self.is_plain or rows is not self.placement.table:
+                _backward_if_any(method.penalty(rows, self._in_view))
+            if self._user.penalties:
+                penalty = self._user.penalty(method, rows, self._in_view) / len(self.placement)
+                _backward_if_any(penalty)
+                self._add_loss(penalty.detach(), view)
+        self.adam.update_columns(rows)
+        method.after_update(rows, view.clock, self.stages.status)
+
+    def _is_all_kernels(self, sample: Sample) -> bool:
+        """Then no step needs the host to wait for it, since the device can void all of it."""
+        if not (self.placement.holds_all and self.adam.is_fused) or self.adam.stored:
+            return False
+        return not (self._user.losses or self._supplement or self.method.compares_depth(sample))
+
+    def _add_loss(self, weighted: float | Tensor, view: StepView) -> None:
+        self._loss = self._loss + weighted / view.weight
+
+    def is_void(self) -> bool:
+        """Whether a step since `settle` was void. All that follow it then are too."""
+        if self._unwaited:
+            report = self.stages.settle()
+            self._is_void |= report.completed_steps < self._unwaited
+            self._steps, self._loss = self._steps + report.completed_steps, self._loss + report.loss
+            self._unwaited = 0
+        return self._is_void
+
+    def settle(self) -> Outcome:
+        self.is_void()
+        outcome = Outcome(self._steps, float(self._loss))
+        self._steps, self._loss, self._is_void = 0, 0.0, False
+        return outcome
+
+    def stride(self, clock: Clock) -> Stride:
+        return Stride(self._batch, self._batch)
+
+    def release(self) -> None:
+        self.stages.release(buffers=not self.placement.holds_all)
+
+    def up_to_date(self, table: Table, steps: int) -> Table:
+        return self.adam.up_to_date(table, steps)
+
+    def state(self) -> dict[str, Any]:
+        return self.adam.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.adam.restore(state)
+
+
+def _retaining(splats: Splats) -> Splats:
+    if splats.rows.requires_grad:
+        splats.rows.retain_grad()
+    return splats
+
+
+def _backward_if_any(loss: Tensor) -> None:
+    if loss.requires_grad:
+        loss.backward()
+
+
+def _add_statistics(statistics: Tensor, splats: Splats, weight: float) -> None:
+    """As of each view on its own, so that thresholds keep their meaning in a batch."""
+    gradients = splats.absolute_gradients
+    gradients = splats.rows.grad if gradients is None else gradients
+    if gradients is not None:
+        x = gradients[:, 0] * (splats.width / 2 / weight)
+        y = gradients[:, 1] * (splats.height / 2 / weight)
+        statistics[:, 0] += x.square_().addcmul_(y, y).sqrt_().nan_to_num_(0, 0)
+        statistics[:, 1] += splats.visible
