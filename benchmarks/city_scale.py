@@ -35,9 +35,9 @@ from splatkit.core.memory import peak_bytes
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for
 from splatkit.placements.checkpoint import Checkpoint
-from splatkit.scenes.scene import world_cameras
+from splatkit.scenes.scene import world_camera, world_cameras
 from splatkit.scenes.synth import generate_scene
-from splatkit.training.evaluation import evaluate, world_camera
+from splatkit.training.evaluation import evaluate
 
 MATRIXCITY_PIXELS = 258_000 * 1920 * 1080
 _TIMES_LARGER = 10

@@ -27,13 +27,14 @@ import torch
 from PIL import Image
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.exporting.paths import at_size
-from splatkit.launch import start_run
+from splatkit.methods.drawing import renderer_for
 from splatkit.methods.dynamic.method import GROWTH_END
 from splatkit.methods.settings import DynamicSettings
 from splatkit.scenes import Scene, load_scene
 from splatkit.training.config import Config, read_config
-from splatkit.training.evaluation import evaluate, render_bytes
+from splatkit.training.evaluation import evaluate
 from splatkit.training.loop import SETTLE_INTERVAL, Progress
 from splatkit.training.reporting import LiveRun
 
@@ -99,7 +100,9 @@ def scores(model: splatkit.Gaussians, scene: Scene, split: str) -> dict[str, flo
     for view in views:
         moving = Image.open(scene.path / view.name.replace("images/", "moving/", 1))
         mask = np.array(moving.resize((view.camera.width, view.camera.height))) > 127
-        error = (render_bytes(model, view.camera).cpu() / 255 - view.read().rgb / 255).square()
+        error = (
+            renderer_for(model).draw(view.camera).as_bytes() / 255 - view.read().rgb / 255
+        ).square()
         errors.append(error[torch.from_numpy(mask)])
     return {
         split: evaluate(model, scene, views, perceptual=False)["psnr"],

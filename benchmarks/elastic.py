@@ -27,7 +27,8 @@ from splatkit.compress.pruning import prune
 from splatkit.core import elastic
 from splatkit.exporting.views import evenly
 from splatkit.scenes import load_scene
-from splatkit.training.evaluation import evaluate, world_camera
+from splatkit.scenes.scene import world_camera
+from splatkit.training.evaluation import evaluate
 
 PERCENTS = (1, 2, 5, 10, 15, 20, 50, 100)
 SERIES = {"elastic": "Elastic", "direct": "Trained at that count", "pruned": "Pruned"}

@@ -20,10 +20,11 @@ import torch
 import tyro
 
 import splatkit
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import load_scene
-from splatkit.training.evaluation import evaluate, world_camera
+from splatkit.scenes.scene import world_camera
+from splatkit.training.evaluation import evaluate
 from splatkit.training.request import resolve
 
 Curve = dict[str, Any]

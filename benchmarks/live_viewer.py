@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import Browser, sync_playwright
 
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.training.loop import Progress
 from splatkit.training.reporting import LiveRun
 from splatkit.viewer.access import LOOPBACK, address_of, listen

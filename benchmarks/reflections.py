@@ -23,8 +23,8 @@ from splatkit.cli.main import main as splatkit_main
 from splatkit.core.images import write_png
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene, SceneOptions, View, load_scene
+from splatkit.scenes.scene import world_camera
 from splatkit.training.config import Config, read_config
-from splatkit.training.evaluation import world_camera
 
 VARIANTS = {
     "default": [],

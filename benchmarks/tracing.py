@@ -26,8 +26,8 @@ from splatkit.core.rays import camera_rays
 from splatkit.kernels.backend import describe_device
 from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
 from splatkit.scenes import SceneOptions, load_scene
+from splatkit.scenes.scene import world_camera
 from splatkit.tracing.tree import build_order
-from splatkit.training.evaluation import world_camera
 
 COUNTS = (10_000, 100_000, 1_000_000)
 ENVIRONMENT_COUNT = 300_000

@@ -19,7 +19,7 @@ from pathlib import Path
 import subject
 import torch
 
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.placements.sharded.cluster import find_job
 from splatkit.scenes import load_scene
 from splatkit.training.loop import Progress

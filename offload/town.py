@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splatkit.formats.ply_file import ply_header
+from splatkit.core.ply_file import ply_header
 from splatkit.scenes.synth import generate_scene, sample_surfaces
 
 VIEWS = 225

@@ -31,13 +31,13 @@ from splatkit.kernels.cuda.driver import Command, Launch
 from splatkit.kernels.cuda.gpu import GpuDriver
 from splatkit.kernels.loading import loading_seconds
 from splatkit.methods.context import Clock, Setup
-from splatkit.methods.drawing import Player, draw_model
+from splatkit.methods.drawing import Player, draw_model, renderer_for
 from splatkit.methods.settings import GrowthSettings, SplatSettings
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.placements.placement import Placement
 from splatkit.scenes import PhotoCache, Scene, View, load_scene
 from splatkit.training.doctor import Check, checks
-from splatkit.training.evaluation import evaluate, render_bytes
+from splatkit.training.evaluation import evaluate
 from splatkit.training.loop import Trainer
 from splatkit.training.paged.checks import paging_checks
 from splatkit.training.schedule import Feed, Schedule, ViewOrder
@@ -194,7 +194,7 @@ def generated(folder: Path, size: Size, device: torch.device) -> Path:
         quaternion = ct * c, st * c, ct * s, st * s
         pose = torch.eye(4)
         pose[:3, :3], pose[2, 3] = quaternion_to_matrix(torch.tensor(quaternion)), 3.5
-        photo = render_bytes(truth, Camera(pose, K, size.width, size.height))
+        photo = renderer_for(truth).draw(Camera(pose, K, size.width, size.height)).as_bytes()
         write_png(model.parents[1] / "images" / f"{index:02}.png", photo)
         poses.append((index, *quaternion, 0, 0, 3.5, 1, f"{index:02}.png\n"))
     seeds = enumerate(points[: size.seeds].tolist(), 1)

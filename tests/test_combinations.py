@@ -19,8 +19,8 @@ import splatkit
 from splatkit.cli import view
 from splatkit.cli.main import main
 from splatkit.scenes import load_scene
+from splatkit.scenes.scene import world_camera
 from splatkit.scenes.synth.clip import generate_clip
-from splatkit.training.evaluation import world_camera
 from splatkit.training.request import BUILT_IN
 from splatkit.viewer.access import address_of
 from tests.distributed.threads import ranks_as_threads  # noqa: F401

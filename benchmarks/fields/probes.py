@@ -9,10 +9,10 @@ import torch
 
 import splatkit
 from benchmarks.fields.clock import best_seconds, now
+from splatkit.api.launch import start_run
 from splatkit.fields.settings import GridSettings
 from splatkit.fitting.run import fit
 from splatkit.fitting.settings import FitSettings
-from splatkit.launch import start_run
 
 
 def _plain(*log2_rows):

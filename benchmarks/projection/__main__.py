@@ -18,7 +18,7 @@ from benchmarks.projection import h100, work
 from benchmarks.projection.driver import SECTOR_BYTES, Launched
 from splatkit.formats import read_model
 from splatkit.scenes import load_scene
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 
 _WORK = ("step", "render", "player")
 _MEGABYTE = 1e6 / SECTOR_BYTES

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 import splatkit
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.scenes import Scene, load_scene
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from splatkit.training.run import Result
 
 _REPORTED = ("psnr", "ssim", "gaussians", "steps", "train_seconds", "total_seconds")
@@ -25,7 +25,7 @@ import sys, time, torch
 torch.zeros(1, device=sys.argv[1])
 began = time.perf_counter()
 import contextlib, os, pathlib
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 
 def stop(progress):
     print(time.perf_counter() - began, flush=True)

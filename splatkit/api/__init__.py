@@ -189,7 +189,7 @@ def train(
         method: a method's name, or its class.
         settings: any setting of config.toml, such as `steps=7000` or `splats={"sh_degree": 1}`.
     """
-    from splatkit.launch import start_run
+    from splatkit.api.launch import start_run
     from splatkit.training.additions import Additions
 
     if not isinstance(scene, str | os.PathLike | Scene | None):

@@ -27,7 +27,7 @@ from splatkit.formats.native import write_native_parts
 from splatkit.formats.ply import write_ply_parts
 from splatkit.kernels.backend import describe_device
 from splatkit.scenes import Scene, View
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from splatkit.training.held_out import score_held_out
 from splatkit.training.run import METRICS_VERSION
 from splatkit.training.run_folder import RunFolder, TrainedCameras

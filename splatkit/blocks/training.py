@@ -20,7 +20,7 @@ from splatkit.blocks.partition import members, part_for, partition
 from splatkit.blocks.updating import place_photos, retrained, with_update, with_updates
 from splatkit.core.errors import InputError, log
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock
 from splatkit.placements.placement import Team
 from splatkit.scenes import Scene, View, load_scene

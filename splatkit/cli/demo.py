@@ -23,8 +23,8 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "demo", arguments)
+    from splatkit.api.launch import start_run
     from splatkit.kernels.backend import choose_device
-    from splatkit.launch import start_run
     from splatkit.scenes.synth import generate_scene
     from splatkit.training.run_folder import RunFolder, default_folder
 

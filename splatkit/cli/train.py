@@ -46,7 +46,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "train", arguments)
-    from splatkit.launch import start_run
+    from splatkit.api.launch import start_run
 
     with _watchers(flags) as watchers:
         result = start_run(

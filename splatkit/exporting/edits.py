@@ -26,7 +26,7 @@ from splatkit.methods.drawing import renderer_for
 from splatkit.raster.project import project
 from splatkit.scenes import Scene, View
 from splatkit.scenes.capture import Split
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from splatkit.training.held_out import unseen
 
 # How many are made up at least, and how many are to show each patch of the model.

@@ -15,9 +15,9 @@ from torch import Tensor
 from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError, atomic_path
 from splatkit.core.images import psnr
+from splatkit.core.reading import reading
 from splatkit.fields.fitted import Domain, FittedField
 from splatkit.fitting.target import Advice, Sweep, integers
-from splatkit.formats.reading import reading
 
 _BAND_ROWS = 256
 _TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

@@ -17,6 +17,7 @@ from splatkit.core import memory
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.images import write_png
+from splatkit.core.reading import reading
 from splatkit.fields.fitted import FittedField, Kind
 from splatkit.fitting.image import ImageTarget, write_image
 from splatkit.fitting.method import FitMethod, NoPhotos
@@ -25,7 +26,6 @@ from splatkit.fitting.settings import FitSettings
 from splatkit.fitting.target import Target
 from splatkit.fitting.volume import VolumeTarget, write_volume
 from splatkit.formats import write_model
-from splatkit.formats.reading import reading
 from splatkit.kernels.backend import choose_device, describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.kernels.errors import REPORT

@@ -14,10 +14,10 @@ from torch import Tensor
 from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.core.images import psnr
+from splatkit.core.reading import reading
 from splatkit.fields.fitted import Domain, FittedField
 from splatkit.fitting.pictures import lit_volume
 from splatkit.fitting.target import Advice, Sweep
-from splatkit.formats.reading import reading
 
 _VOXELS_PER_ROW = 64
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.ply_file import parse_number
 from splatkit.core.seen import Seen
-from splatkit.formats.ply_file import parse_number
 
 _ANTIALIASED = re.compile(
     r"splatrendermode\W*mip|(postshot\.)?anti_?alias(ed|ing)\W*(1|true)", re.IGNORECASE

@@ -10,12 +10,12 @@ from torch import Tensor
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
+from splatkit.core.ply_file import BLOCK_ROWS, PlyFile, ply_header
+from splatkit.core.reading import damaged
 from splatkit.formats import packing
 from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows
 from splatkit.formats.ply import numbered, rest_names, table
-from splatkit.formats.ply_file import BLOCK_ROWS, PlyFile, ply_header
-from splatkit.formats.reading import damaged
 
 _CHUNK = 256
 _VECTOR_BITS, _ROTATION_BITS, _COLOUR_BITS = (11, 10, 11), (2, 10, 10, 10), (8, 8, 8, 8)

@@ -10,15 +10,15 @@ import numpy as np
 
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.formats.ply import model_from_rows
-from splatkit.formats.ply_file import (
+from splatkit.core.ply_file import (
     BLOCK_ROWS,
     PlyElement,
     PlyProperty,
     decode_start,
     parse_number,
 )
-from splatkit.formats.reading import parsing
+from splatkit.core.reading import parsing
+from splatkit.formats.ply import model_from_rows
 
 _HEADER = re.compile(r"""([,;\t|])[ "']*rot_[12][ "']*(?:\1|$)""", re.IGNORECASE | re.MULTILINE)
 _KNOWN = re.compile(r"[xyz]|(scale|rot|f_dc|f_rest)_\d+|opacity(_linear)?|red|green|blue")

@@ -14,6 +14,7 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
+from splatkit.core.reading import damaged
 from splatkit.core.seen import Seen
 from splatkit.fields.field import NeuralField, as_stored
 from splatkit.fields.fitted import Domain, FittedField
@@ -24,7 +25,6 @@ from splatkit.fields.rays import Space
 from splatkit.fields.samplers import OccupancySampler, ProposalSampler
 from splatkit.fields.specs import GridSpec, NetworkSpec
 from splatkit.fields.tiles import TiledField
-from splatkit.formats.reading import damaged
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 
 Field = RadianceField | FittedField

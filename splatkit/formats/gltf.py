@@ -13,6 +13,8 @@ from torch import Tensor
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count, sh0_to_rgb, sh_basis
+from splatkit.core.ply_file import BLOCK_ROWS
+from splatkit.core.reading import damaged, parsing, require_plausible, whole_number
 from splatkit.core.transforms import (
     even_directions,
     flip_axes,
@@ -25,8 +27,6 @@ from splatkit.formats import packing
 from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.gltf_file import GltfFile, write_gltf_file
 from splatkit.formats.packing import alpha_to_logit, model_bytes, scale_to_log
-from splatkit.formats.ply_file import BLOCK_ROWS
-from splatkit.formats.reading import damaged, parsing, require_plausible, whole_number
 
 _EXTENSION = "KHR_gaussian_splatting"
 _ROTATION, _SCALE, _OPACITY = (f"{_EXTENSION}:{name}" for name in ("ROTATION", "SCALE", "OPACITY"))

@@ -15,8 +15,8 @@ from torch import Tensor
 from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.core.geometry import quaternion_to_matrix
+from splatkit.core.reading import damaged, parse_json, relative_name, whole_number
 from splatkit.formats.packing import from_array
-from splatkit.formats.reading import damaged, parse_json, relative_name, whole_number
 
 GLB_MAGIC = b"glTF"
 COMPONENT_TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from splatkit.core.elastic import with_ranks, without_ranks
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
+from splatkit.core.reading import damaged
 from splatkit.core.seen import Seen
-from splatkit.formats.reading import damaged
 from splatkit.formats.tensor_file import TensorFile, read_tensor_file, write_tensor_parts
 
 _KIND, _VERSION = "model", 1

@@ -12,9 +12,9 @@ from torch import Tensor
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
+from splatkit.core.ply_file import BLOCK_ROWS
+from splatkit.core.reading import damaged, require_memory
 from splatkit.core.transforms import SMALLEST_LOG_SCALE
-from splatkit.formats.ply_file import BLOCK_ROWS
-from splatkit.formats.reading import damaged, require_memory
 
 _OTHER_THREE = torch.tensor([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
 _LARGEST_LOG_SCALE = 40.0

@@ -16,6 +16,8 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0
+from splatkit.core.ply_file import BLOCK_ROWS, PlyElement, PlyFile, ply_header
+from splatkit.core.reading import damaged
 from splatkit.core.transforms import origin_near
 from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.packing import (
@@ -24,8 +26,6 @@ from splatkit.formats.packing import (
     fill_rows,
     standard_rows,
 )
-from splatkit.formats.ply_file import BLOCK_ROWS, PlyElement, PlyFile, ply_header
-from splatkit.formats.reading import damaged
 
 _XYZ, _RGB = ("x", "y", "z"), ("red", "green", "blue")
 # The thickness given to a 2D Gaussian, as the logarithm of its share of the shorter side.

@@ -9,11 +9,11 @@ from splatkit.core.errors import log
 from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
+from splatkit.core.ply_file import BLOCK_ROWS
+from splatkit.core.reading import damaged
 from splatkit.formats import packing
 from splatkit.formats.comments import drawing_comments
 from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, scale_to_log
-from splatkit.formats.ply_file import BLOCK_ROWS
-from splatkit.formats.reading import damaged
 
 _ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("rotation", "u1", 4)])
 

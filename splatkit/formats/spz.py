@@ -21,12 +21,12 @@ from splatkit.core.files import atomic_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import morton_order
 from splatkit.core.harmonics import rest_count
+from splatkit.core.ply_file import BLOCK_ROWS
+from splatkit.core.reading import damaged, parsing, require_plausible
 from splatkit.core.transforms import flip_axes
 from splatkit.formats import packing
 from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, model_bytes
-from splatkit.formats.ply_file import BLOCK_ROWS
-from splatkit.formats.reading import damaged, parsing, require_plausible
 
 VERSIONS = (2, 3, 4)
 _MAGIC, _GZIP_MAGIC = b"NGSP", b"\x1f\x8b\x08"

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
-from splatkit.formats.reading import damaged, reading
+from splatkit.core.reading import damaged, reading
 
 _KEY = "splatkit"
 _BLOCK_BYTES = 1 << 24

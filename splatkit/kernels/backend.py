@@ -15,7 +15,6 @@ import torch
 
 from splatkit.core.errors import InputError
 from splatkit.kernels.arguments import Arguments
-from splatkit.kernels.status import Report as Report
 from splatkit.kernels.status import Status
 
 

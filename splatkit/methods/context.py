@@ -15,7 +15,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.photo import Photo
 from splatkit.core.table import Census, Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.settings import DynamicSettings, SplatSettings
 from splatkit.scenes import Scene
 

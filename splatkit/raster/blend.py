@@ -17,7 +17,8 @@ from torch.autograd.function import once_differentiable
 
 from splatkit.core.errors import InputError
 from splatkit.kernels.arguments import Arguments
-from splatkit.kernels.backend import Blender, Status, backend_for
+from splatkit.kernels.backend import Blender, backend_for
+from splatkit.kernels.status import Status
 from splatkit.raster import structs
 from splatkit.raster.buffers import Buffers
 from splatkit.raster.project import Splats

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.kernels.backend import Blender, Status, backend_for
+from splatkit.kernels.backend import Blender, backend_for
+from splatkit.kernels.status import Status
 from splatkit.raster import structs
 from splatkit.raster.blend import blend_whole
 from splatkit.raster.buffers import Buffers

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from splatkit.core.errors import InputError
 from splatkit.core.photo import Photo
-from splatkit.kernels.backend import Status, backend_for
+from splatkit.kernels.backend import backend_for
+from splatkit.kernels.status import Status
 from splatkit.raster import structs
 
 

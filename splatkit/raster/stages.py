@@ -25,7 +25,8 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.photo import Photo
 from splatkit.kernels.arguments import Arguments, constant, struct_type
-from splatkit.kernels.backend import Report, Status, backend_for
+from splatkit.kernels.backend import backend_for
+from splatkit.kernels.status import Report, Status
 from splatkit.raster import structs
 from splatkit.raster.buffers import Buffers
 from splatkit.raster.project import Splats

@@ -13,7 +13,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.photo import Photo
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.raster.tally import current_counts
 
 SPLAT_FLOATS = constant("SPLAT_FLOATS")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from splatkit.core.errors import InputError
-from splatkit.formats.ply_file import open_ply
+from splatkit.core.ply_file import open_ply
 from splatkit.scenes.finder import files_in
 
 _COLOR_NAMES = (

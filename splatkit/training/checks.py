@@ -9,7 +9,7 @@ import torch
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.settings import GrowthSettings, SplatSettings
 from splatkit.methods.splats.method import SplatMethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -11,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians, Vector
-from splatkit.core.images import to_bytes
+from splatkit.core.images import psnr, to_bytes
 from splatkit.core.photo import Photo
 from splatkit.fields.radiance import RadianceField
 from splatkit.methods.drawing import Renderer, renderer_for
@@ -25,11 +23,6 @@ from splatkit.training.perceptual import Lpips
 
 _METRICS = ("psnr", "ssim", "lpips", "lpips_normalized")
 _CACHE_BYTES = 256 * 2**20
-_SMALLEST_ERROR = 1e-10  # so that a perfect image scores 100 dB, which JSON can hold
-
-
-def render_bytes(model: Gaussians | RadianceField, camera: Camera) -> Tensor:
-    return to_bytes(renderer_for(model).draw(camera).rgb)
 
 
 @torch.no_grad()
@@ -96,7 +89,7 @@ def score_image(
     error = ((image - target).square() * weights).mean().item() / counted
     dissimilarity = photometric_loss(image, photo, ssim_weight=1, background=background).item()
     scores = {
-        "psnr": -10 * math.log10(max(error, _SMALLEST_ERROR)),
+        "psnr": psnr(error),
         "ssim": 1 - dissimilarity / counted,
         "weight": counted,
     }

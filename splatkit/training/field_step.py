@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splatkit.fields.optimise import choose_probes, sparse_adam
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.fields import FieldMethod
 from splatkit.placements.placement import Placement, Rates

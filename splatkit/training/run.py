@@ -34,9 +34,9 @@ from splatkit.methods.drawing import FunctionRenderer, Renderer, drawn_by, rende
 from splatkit.methods.settings import SplatSettings
 from splatkit.placements.sharded.placement import Sharded
 from splatkit.scenes import Scene
+from splatkit.scenes.scene import world_camera
 from splatkit.training import reporting
 from splatkit.training.config import Config, read_stored_config, write_config
-from splatkit.training.evaluation import world_camera
 from splatkit.training.held_out import (
     has_own_render,
     own_frames,

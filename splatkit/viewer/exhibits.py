@@ -12,10 +12,10 @@ from splatkit.core.clip import is_clip
 from splatkit.core.elastic import is_elastic
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.reading import damaged, parsing, reading, relative_name
 from splatkit.core.sizes import format_size
 from splatkit.formats import read_model
 from splatkit.formats.gltf_file import GltfFile
-from splatkit.formats.reading import damaged, parsing, reading, relative_name
 
 _PAGE_SUFFIXES = (".ply", ".splat", ".spz", ".sog", ".skz")
 Mode = Literal["browser", "server"]

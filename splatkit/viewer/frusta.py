@@ -12,7 +12,7 @@ import viser
 
 from splatkit.core.errors import InputError, log
 from splatkit.scenes import Scene, View
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from splatkit.viewer.stage import Stage, Viewpoint
 from splatkit.viewer.text import plain
 

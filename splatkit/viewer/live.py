@@ -22,7 +22,8 @@ from splatkit.core.terminal import command_line
 from splatkit.fields.radiance import RadianceField
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene, View
-from splatkit.training.evaluation import score_image, world_camera
+from splatkit.scenes.scene import world_camera
+from splatkit.training.evaluation import score_image
 from splatkit.training.loop import Progress
 from splatkit.training.reporting import LiveRun
 from splatkit.viewer.access import Listener, announce

@@ -15,7 +15,7 @@ import viser
 from splatkit.core.errors import InputError
 from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene, View
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from splatkit.viewer.export_button import tell
 from splatkit.viewer.frusta import OVERLAY_NEAR, Frusta
 from splatkit.viewer.guarded_viser import GuardedViser

@@ -13,7 +13,7 @@ from splatkit.exporting.page import scene_manifest
 from splatkit.formats import write_model
 from splatkit.methods.drawing import for_format
 from splatkit.scenes import Scene
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from splatkit.viewer.exhibits import Exhibit, models_of, page_suffix
 from splatkit.viewer.onnx_runtime import runtime_files
 from splatkit.viewer.text import plain

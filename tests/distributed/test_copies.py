@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import splatkit
-from splatkit.launch import run_here
+from splatkit.api.launch import run_here
 from splatkit.training.request import resolve
 from splatkit.training.sharded.start import run_rank
 from tests.distributed.threads import outcomes

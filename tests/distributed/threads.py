@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from splatkit import launch
+from splatkit.api import launch
 from splatkit.training.request import resolve
 from splatkit.training.sharded.start import joined, run_rank
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.cli.main import main
 from splatkit.fields.samplers import density_of
 from splatkit.fields.tiles import Crossings, TiledField, cut_into_tiles
 from splatkit.fields.volume import Samples, composite
-from splatkit.launch import start_run
 from splatkit.methods.context import Setup
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.methods.nerf.tiled import TiledNerfMethod, _view, tile_of

@@ -4,8 +4,8 @@ import torch
 
 from splatkit.core.errors import InputError
 from splatkit.core.harmonics import sh0_to_rgb
+from splatkit.core.ply_file import BLOCK_ROWS, open_ply
 from splatkit.formats import is_model, read_model, write_model
-from splatkit.formats.ply_file import BLOCK_ROWS, open_ply
 from tests.formats.models import assert_identical, random_model
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.placements.checkpoint import Record
 from splatkit.placements.paged import budget
 from splatkit.placements.paged.pager import Pager

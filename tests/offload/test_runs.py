@@ -17,8 +17,8 @@ from PIL import Image
 
 import splatkit
 from splatkit.cli.main import main
+from splatkit.core.ply_file import ply_header
 from splatkit.core.transforms import merge
-from splatkit.formats.ply_file import ply_header
 from splatkit.methods.drawing import SplatRenderer
 from splatkit.placements.paged import budget, log
 from splatkit.placements.paged.store import INDEX

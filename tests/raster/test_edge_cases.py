@@ -10,8 +10,9 @@ import torch
 
 import splatkit
 from splatkit.core.gaussians import STANDARD_COLUMNS
-from splatkit.kernels.backend import Status, backend_for
+from splatkit.kernels.backend import backend_for
 from splatkit.kernels.cpu import CpuBlender
+from splatkit.kernels.status import Status
 from splatkit.raster import reference, structs
 from splatkit.raster.blend import blend, blend_whole
 from splatkit.raster.checks import relative_error, sample_camera, sample_model

@@ -16,9 +16,9 @@ from splatkit.cli.main import main
 from splatkit.core.transforms import merge
 from splatkit.scenes import load_scene
 from splatkit.scenes.poses import recorded_georeference, with_refined_poses
+from splatkit.scenes.scene import world_camera
 from splatkit.scenes.sfm import solve
 from splatkit.scenes.synth import sample_surfaces
-from splatkit.training.evaluation import world_camera
 from splatkit.training.paged.model import model_parts, open_paged
 from splatkit.training.request import resolve
 from tests.distributed.threads import ranks_as_threads  # noqa: F401

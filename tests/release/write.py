@@ -22,19 +22,19 @@ from PIL import Image
 from PIL.ExifTags import GPS, IFD
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.core.transforms import merge
 from splatkit.exporting.colmap import write_colmap
 from splatkit.formats.spz import write_spz
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
-from splatkit.launch import start_run
 from splatkit.scenes import load_scene
+from splatkit.scenes.scene import world_camera
 from splatkit.scenes.sfm import solve
 from splatkit.scenes.sfm.backend import colmap
 from splatkit.scenes.sfm.mapping import Mapping
 from splatkit.scenes.sfm.photos import read_photo
 from splatkit.scenes.synth import generate_scene, sample_surfaces
 from splatkit.scenes.synth.clip import generate_clip
-from splatkit.training.evaluation import world_camera
 from splatkit.training.paged.model import model_parts
 from splatkit.training.signals import Interrupted
 

@@ -12,12 +12,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.cli.main import COMMANDS, main
 from splatkit.core.table import Table
 from splatkit.extend import SplatMethod
 from splatkit.kernels.cpu import CpuBackend
 from splatkit.kernels.errors import CudaError
-from splatkit.launch import start_run
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.training.loop import Health, NotFinite, Trainer, are_finite
 from splatkit.training.saver import OutOfMemory

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.cli.main import main
 from splatkit.core.images import Rendering
 from splatkit.core.photo import Photo
 from splatkit.core.seen import Seen
 from splatkit.core.transforms import merge
 from splatkit.extend import SplatMethod
-from splatkit.launch import start_run
 from splatkit.methods.drawing import FunctionRenderer, renderer_for
 from splatkit.scenes import View, load_scene
 from splatkit.scenes.identity import seen_in

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Status
-from splatkit.launch import start_run
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod

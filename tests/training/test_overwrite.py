@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.cli.main import main
 from splatkit.core import files
-from splatkit.launch import start_run
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.signals import WARNING_SIGNALS, Interrupted, stop_requests
 from tests.scene_fixtures import metrics_of

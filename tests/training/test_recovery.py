@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.extend import SplatMethod
-from splatkit.launch import start_run
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.reflective.method import ReflectiveMethod
 from splatkit.methods.settings import GrowthSettings, SplatSettings

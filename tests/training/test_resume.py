@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import splatkit
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.training.signals import Interrupted
 from tests.scene_fixtures import QUICK, QUICK_FLAGS, metrics_of, start_splatkit

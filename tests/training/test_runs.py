@@ -15,10 +15,10 @@ import torch
 from PIL import Image
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.core import memory
 from splatkit.extend import SplatMethod
 from splatkit.kernels.backend import substitute_backend
-from splatkit.launch import start_run
 from splatkit.scenes import View, load_scene
 from splatkit.training.config import Config
 from splatkit.training.evaluation import evaluate

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.cli import view
 from splatkit.cli.main import main
-from splatkit.launch import start_run
 from splatkit.viewer import live
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from tests.viewer.serving import canvas_pixels, until

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import splatkit
-from splatkit.launch import start_run
+from splatkit.api.launch import start_run
 from splatkit.training.signals import Interrupted
 from splatkit.viewer import live
 from splatkit.viewer.access import LOOPBACK, address_of, listen

@@ -11,9 +11,8 @@ import torch
 
 import splatkit
 from splatkit.exporting.paths import read_path_file
-from splatkit.methods.drawing import SplatRenderer
+from splatkit.methods.drawing import SplatRenderer, renderer_for
 from splatkit.scenes import load_scene
-from splatkit.training.evaluation import render_bytes
 from splatkit.viewer.tab import _LONGEST_SIDES, Tab
 from tests.viewer.serving import (
     canvas_pixels,
@@ -103,7 +102,7 @@ def session(shared, open_lasting_page):
 
 
 def test_without_webgpu_the_page_shows_what_render_draws(session):
-    expected = render_bytes(session.model, session.home).numpy()
+    expected = renderer_for(session.model).draw(session.home).as_bytes().numpy()
     assert expected.std() > 20
     until(lambda: psnr(canvas_pixels(session.page), expected) > 35)
     assert np.array_equal(session.screenshot(), expected)
@@ -123,7 +122,7 @@ def test_depth_alpha_and_the_extra_views(session):
     assert psnr(shown["Alpha"][..., 0], 255 * frame.alpha.numpy()) > 50
     solid = (frame.alpha > 0.9).numpy()
     assert np.corrcoef(shown["Depth"].sum(2)[solid], frame.depth.numpy()[solid])[0, 1] < -0.7
-    base = render_bytes(session.model.with_sh_degree(0), session.home).numpy()
+    base = renderer_for(session.model.with_sh_degree(0)).draw(session.home).as_bytes().numpy()
     assert psnr(shown["Base colour"], base) > 50
     assert 0 < shown["Centres"].mean() < shown["Colour"].mean() / 2
 
@@ -177,7 +176,12 @@ def test_cameras_show_their_photos_and_can_be_looked_through(session):
         lambda: choose(page, "Look through", view.name), lambda camera: is_at(camera, view.camera)
     )
     # Its own frustum must not be in the way.
-    until(lambda: psnr(canvas_pixels(page), render_bytes(session.model, camera).numpy()) > 30)
+    until(
+        lambda: (
+            psnr(canvas_pixels(page), renderer_for(session.model).draw(camera).as_bytes().numpy())
+            > 30
+        )
+    )
     page.mouse.move(camera.width / 2, camera.height / 2)
     session.after(lambda: page.mouse.wheel(0, 200), lambda camera: not is_at(camera, view.camera))
     session.after(

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from splatkit.core.errors import InputError
-from splatkit.formats.reading import damaged
+from splatkit.core.reading import damaged
 
 MAGIC = b"SKZ\x1a"
 VERSIONS = (1, 2)

@@ -10,8 +10,8 @@ import numpy as np
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.harmonics import MAX_SH_DEGREE
+from splatkit.core.reading import parse_json, whole_number
 from splatkit.core.seen import Seen
-from splatkit.formats.reading import parse_json, whole_number
 from splatkit.formats.skz.container import WIDTHS
 from splatkit.formats.skz.tensors import TensorEntry
 from splatkit.formats.skz.values import value_count

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splatkit.core.elastic import with_ranks
 from splatkit.core.gaussians import Gaussians
-from splatkit.formats.reading import damaged, parsing, require_plausible
+from splatkit.core.reading import damaged, parsing, require_plausible
 from splatkit.formats.skz.container import Cursor, Records, unpack_streams
 from splatkit.formats.skz.header import (
     ANCHOR_ROWS,

@@ -15,7 +15,7 @@ from torch import Tensor
 from splatkit.core import clip
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.formats.reading import whole_number
+from splatkit.core.reading import whole_number
 from splatkit.formats.skz.container import Cursor, from_zigzag, to_planes, to_zigzag
 
 _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")

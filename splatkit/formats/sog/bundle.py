@@ -15,7 +15,7 @@ import numpy as np
 
 from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
-from splatkit.formats.reading import damaged, parse_json, relative_name
+from splatkit.core.reading import damaged, parse_json, relative_name
 
 ZIP_MAGIC = b"PK\x03\x04"
 META, LOD_META = "meta.json", "lod-meta.json"

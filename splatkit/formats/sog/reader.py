@@ -13,6 +13,14 @@ from torch import Tensor
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rest_count
+from splatkit.core.ply_file import BLOCK_ROWS
+from splatkit.core.reading import (
+    damaged,
+    parsing,
+    require_memory,
+    require_plausible,
+    whole_number,
+)
 from splatkit.core.transforms import merge
 from splatkit.formats.comments import from_comments
 from splatkit.formats.packing import (
@@ -22,14 +30,6 @@ from splatkit.formats.packing import (
     from_array,
     from_smallest_three,
     model_bytes,
-)
-from splatkit.formats.ply_file import BLOCK_ROWS
-from splatkit.formats.reading import (
-    damaged,
-    parsing,
-    require_memory,
-    require_plausible,
-    whole_number,
 )
 from splatkit.formats.sog.bundle import Bundle, open_bundle
 

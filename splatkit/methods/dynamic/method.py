@@ -13,7 +13,7 @@ from splatkit.core import clip
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Census, Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.dynamic import rows, sampling
 from splatkit.methods.dynamic.drawing import ClipFrame, render_clip

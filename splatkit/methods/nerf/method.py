@@ -19,7 +19,7 @@ from splatkit.fields.rays import Space
 from splatkit.fields.samplers import Histogram, OccupancySampler, ProposalSampler
 from splatkit.fields.specs import GridSpec, NetworkSpec, span
 from splatkit.fields.volume import Segment
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.fields import FieldMethod, annealing
 from splatkit.methods.nerf import occupancy, pool

@@ -17,7 +17,7 @@ from torch import Tensor
 from splatkit.core.table import Table
 from splatkit.fields.tiles import Crossings, TiledField, cut_into_tiles
 from splatkit.fields.volume import Segment
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.nerf.method import NerfMethod, Traced
 from splatkit.methods.nerf.settings import NerfSettings

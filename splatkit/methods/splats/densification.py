@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splatkit.core.geometry import morton_order, quaternion_to_matrix
 from splatkit.core.table import Census, Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.splats.seeding import logit
 

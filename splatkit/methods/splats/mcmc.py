@@ -8,7 +8,8 @@ from torch import Tensor
 from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.core.table import Census, Table
 from splatkit.kernels.arguments import Arguments
-from splatkit.kernels.backend import Status, backend_for
+from splatkit.kernels.backend import backend_for
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.splats.densification import Densification, replicate
 from splatkit.raster.structs import gaussian_columns

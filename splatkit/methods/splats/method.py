@@ -15,7 +15,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import log
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.table import GRID_ORDER, Census, Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Method, Sample, Setup
 from splatkit.methods.splats import smoothness
 from splatkit.methods.splats.classic import ClassicDensification

@@ -12,7 +12,7 @@ import torch
 from splatkit.core import memory
 from splatkit.core.errors import InputError
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Status
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod

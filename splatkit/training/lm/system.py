@@ -16,7 +16,8 @@ from torch import Tensor
 
 from splatkit.core.photo import Photo
 from splatkit.core.table import Table
-from splatkit.kernels.backend import Blender, Status, backend_for
+from splatkit.kernels.backend import Blender, backend_for
+from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.raster import structs

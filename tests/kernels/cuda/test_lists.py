@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from splatkit.kernels.arguments import constant
-from splatkit.kernels.backend import Status
 from splatkit.kernels.cuda.blender import CudaBlender
+from splatkit.kernels.status import Status
 from splatkit.raster import reference, structs
 from splatkit.raster.blend import blend, blend_whole
 from splatkit.raster.checks import relative_error

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.core import clip
 from splatkit.core.table import Census, Table
-from splatkit.launch import start_run
 from splatkit.methods.context import Setup
 from splatkit.methods.dynamic import sampling
 from splatkit.methods.dynamic.stereo import Rig

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.api.launch import start_run
 from splatkit.cli.main import main
 from splatkit.compress.pruning import prune
 from splatkit.core import elastic
-from splatkit.launch import start_run
 from splatkit.methods.elastic import selector
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.scenes import load_scene

@@ -12,7 +12,7 @@ import splatkit
 from splatkit.methods.splats.corrections import PoseRefiner, settled
 from splatkit.methods.splats.seeding import is_sky
 from splatkit.scenes import SceneOptions, load_scene
-from splatkit.training.evaluation import world_camera
+from splatkit.scenes.scene import world_camera
 from tests.scene_fixtures import metrics_of
 
 

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from splatkit.core.errors import InputError, log
-from splatkit.formats.reading import damaged, reading, require_memory
+from splatkit.core.reading import damaged, reading, require_memory
 
 BLOCK_ROWS = 1 << 14
 _HEADER_LIMIT = 1 << 20
