@@ -102,6 +102,8 @@ def test_own_views_without_points_are_seeded_where_the_cameras_look(scene):
 
 
 MISTAKES = {
+    "scene: is of type Gaussians": lambda s, m: splatkit.train(m),
+    "steps: is": lambda s, m: splatkit.train(s, steps=s.train),
     "model: is of type list": lambda s, m: splatkit.export([m], "a.ply"),
     "out: is of type Scene": lambda s, m: splatkit.export(m, s),
     "Use size if": lambda s, m: splatkit.export(m, "a.skz", sise="1MB"),
@@ -153,3 +155,32 @@ def test_own_views_export_as_cameras_and_as_pictures(scene, model, tmp_path):
     assert splatkit.export_frames(model, tmp_path / "drawn", scene=own)["frames"] == 4
     drawn = torch.tensor(np.array(Image.open(tmp_path / "drawn/a.png")))
     assert drawn.equal(splatkit.render(model, own.train[0].camera).as_bytes())
+
+
+@pytest.mark.parametrize("placement", [{}, {"ranks": 2}], ids=["memory", "ranks"])
+def test_own_views_train_as_the_capture_does(scene, tmp_path, placement):
+    def trained(given, name):
+        options = {"out": tmp_path / name, "steps": 30, "max_gaussians": 2000, "device": "cpu"}
+        return splatkit.train(given, **options, **(placement if given is own else {}))
+
+    own = splatkit.make_scene(
+        pairs(scene.train), pairs(scene.test), points=scene.points, colors=scene.colors
+    )
+    model = trained(own, "own")
+    scores, expected = splatkit.evaluate(model, own), splatkit.evaluate(trained(scene, "a"), scene)
+    assert scores.psnr == pytest.approx(expected.psnr, abs=0.1) and len(scores.per_view) == 3
+    assert scores.psnr == pytest.approx(metrics_of(tmp_path / "own")["psnr"], abs=0.01)
+    swapped = splatkit.make_scene(own.test, own.train, points=scene.points)
+    assert splatkit.evaluate(model, swapped).psnr is None
+
+
+def test_a_callback_scores_the_model_as_it_stands(scene, tmp_path):
+    def watch(now):
+        if now.step % 20 == 0:
+            found.append(splatkit.evaluate(now.model(), scene).psnr)
+            return found[-1] > found[0] + 0.5
+
+    found = []
+    model = splatkit.train(scene, out=tmp_path, steps=1000, callback=watch, device="cpu")
+    assert metrics_of(tmp_path)["steps"] < 200
+    assert splatkit.evaluate(model, scene).psnr == pytest.approx(found[-1], abs=0.3)

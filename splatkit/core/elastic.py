@@ -163,7 +163,7 @@ def largest_rows(model: Model, count: int) -> Model:
     return model[log_importance(model).argsort(descending=True, stable=True)[:count]]
 
 
-def log_importance(model: Gaussians) -> Tensor:
+def log_importance(model: GaussianColumns) -> Tensor:
     """Of opacity times size against the neighbours', so that finely captured parts stay too."""
     order = morton_order(model.means)
     sizes = (model.log_scales.sum(1) - model.log_scales.amin(1)).detach()[order] / 2
