@@ -37,7 +37,6 @@ from splatkit.methods.drawing import renderer_for
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.scenes.scene import world_camera, world_cameras
 from splatkit.scenes.synth import generate_scene
-from splatkit.training.evaluation import evaluate
 
 MATRIXCITY_PIXELS = 258_000 * 1920 * 1080
 _TIMES_LARGER = 10
@@ -65,16 +64,24 @@ def tiles(
     log2_rows: int = 10,
     batch: int = 4096,
     width: int = 96,
+    views: int = 100,
 ) -> None:
     """Rays a second are by rank 0's clock: the run's, if each rank has a core or a GPU."""
     if not (scene := work / f"city-{width}").exists():
-        generate_scene("city", scene, views=100, width=width)
+        generate_scene("city", scene, views=views, width=width)
     print("| Ranks | PSNR | Rays a step | Rays a second | Bytes a ray | MatrixCity, projected |")
     print("|---" * 6 + "|")
     for count in ranks:
         nerf, out = {"batch": batch, "grid": {"log2_rows": log2_rows}}, work / f"tiles-{count}"
         metrics = trained(
-            scene, out, method="nerf", ranks=count, steps=steps, nerf=nerf, rank_timeout=900
+            scene,
+            out,
+            method="nerf",
+            ranks=count,
+            steps=steps,
+            downscale=1,
+            nerf=nerf,
+            rank_timeout=900,
         )
         each = int(
             Checkpoint.read(out / "checkpoint.safetensors", torch.device("cpu")).table["ray_count"]
@@ -116,10 +123,8 @@ def blocks(
         scores = f"{metrics['psnr']:.2f} | {near:.2f} | {far:.2f}"
         print(f"| {name} | {metrics['seconds']:.0f} | {scores} |")
     if method == "splats":
-        photos = scene_for(run, None)
-        model = splatkit.load(run / "model.safetensors").to(choose_device())
-        merged = evaluate(model, photos, photos.split(True)[1], perceptual=False)
-        print(f"The blocks merged into one model: {merged['psnr']:.2f} dB")
+        merged = rows["4 blocks"][1]["ply_psnr"]
+        print(f"The blocks merged into one model: {merged:.2f} dB")
 
 
 def border_scores(run: Path, blocked: BlockedModel) -> tuple[float, float]:
@@ -179,8 +184,8 @@ def larger(work: Path, run: Path, /) -> None:
 def view_costs(folder: Path, run: Path) -> dict[str, float]:
     scene, device = scene_for(run, None), choose_device()
     model, times = BlockedModel(folder, device), []
-    for view in scene.split(True)[1]:
-        model.draw(camera := world_camera(scene, view))
+    for view in scene.test:
+        model.draw(camera := view.camera)
         began = clock()
         for _ in range(3):
             model.draw(camera).rgb.sum().item()

@@ -91,7 +91,7 @@ def decode(options: argparse.Namespace) -> None:
 
 
 def smoothness(options: argparse.Namespace) -> None:
-    settings = {"eval": True, "downscale": options.downscale, "steps": options.steps}
+    settings = {"eval": True, "downscale": options.downscale or 1, "steps": options.steps}
     for weight in options.weights:
         folder, started = options.out / f"smoothness-{weight}", time.process_time()
         splats = {"smoothness": weight}

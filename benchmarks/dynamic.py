@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -33,9 +34,9 @@ from splatkit.methods.drawing import renderer_for
 from splatkit.methods.dynamic.method import GROWTH_END
 from splatkit.methods.settings import DynamicSettings
 from splatkit.scenes import Scene, load_scene
-from splatkit.training.config import Config, read_config
+from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.evaluation import evaluate
-from splatkit.training.loop import SETTLE_INTERVAL, Progress
+from splatkit.training.loop import Progress, Trainer
 from splatkit.training.reporting import LiveRun
 
 RUNS: dict[str, dict[str, Any]] = {
@@ -60,7 +61,7 @@ def trained(options: argparse.Namespace, name: str, **settings: Any) -> splatkit
 
     def watcher(live: LiveRun) -> AbstractContextManager[Callable[[Progress], None]]:
         def watch(progress: Progress) -> None:
-            is_last = progress.step <= GROWTH_END * options.steps < progress.step + SETTLE_INTERVAL
+            is_last = 0 <= GROWTH_END * options.steps - progress.step < Trainer.settle_interval
             if is_last and name in GROWN_ALIKE and not grown.exists():
                 live.save()
                 shutil.copytree(out, grown)
@@ -73,6 +74,7 @@ def trained(options: argparse.Namespace, name: str, **settings: Any) -> splatkit
             shutil.copytree(grown, out)
             settings["dynamic"] = vars(DynamicSettings()) | settings.get("dynamic", {})
         settings |= {"scene": options.scene, "steps": options.steps, "downscale": options.downscale}
+        settings["max_gaussians"] = options.max_gaussians
         started = CLOCK()
         start_run(settings, out=out, resume=resume, watchers=[watcher])
         print(json.dumps({"run": name, "resumed": resume, "seconds": CLOCK() - started}))
@@ -135,17 +137,17 @@ def fit(options: argparse.Namespace) -> None:
 
 
 def speed(options: argparse.Namespace) -> None:
-    """A trained clip whose Gaussians are divided until 600,000 are in it and 150,000 in a frame."""
+    """A trained clip whose Gaussians are divided until it has enough, a quarter in each frame."""
     model = splatkit.load(options.run, "auto")
-    scene = load_scene(Path(read_config(options.run / "config.toml", Config()).scene))
-    cameras = [view.camera for view in scene.split(True)[1]]
+    capture = tomllib.loads((options.run / "config.toml").read_text("utf-8"))["scene"]
+    cameras = [view.camera for view in splatkit.load_scene(capture, eval=True).test]
     alive = min(len(model.at_time(camera.time or 0)) for camera in cameras)
-    copies = math.ceil(max(600_000 / len(model), 150_000 / alive))
+    copies = math.ceil(options.gaussians / min(len(model), 4 * alive))
     large = model.map_columns(lambda column: column.repeat_interleave(copies, 0))
     noise = torch.randn(len(large), 3, generator=torch.Generator().manual_seed(0))
     large.means += noise.to(large.device) * large.scales.median(1, keepdim=True).values
     large.log_scales -= math.log(copies) / 2
-    for size in [(1352, 1014), (7680, 4320)][: 1 + torch.cuda.is_available()]:
+    for size in [options.size, (7680, 4320)][: 1 + torch.cuda.is_available()]:
         sized = [at_size(camera, *size) for camera in cameras]
         row = {"size": size, "gaussians": len(large), "least_alive": alive * copies}
         draws: dict[str, Draw] = {
@@ -158,16 +160,14 @@ def speed(options: argparse.Namespace) -> None:
 
 def memory(options: argparse.Namespace) -> None:
     """Each run has a process of its own, and goes through all of the longer clip's frames."""
-    for frames in (40, 400):
+    size = ["--steps", options.steps, "--downscale", 1, "--max-gaussians", 2000]
+    for frames in options.frames:
         scene, run = options.out / f"clip-{frames}", options.out / f"run-{frames}"
-        commands = [
-            ["synth", "dynamic", scene, "--views", 4, "--frames", frames],
-            ["train", "--scene", scene, "--out", run, "--steps", 2000, "--max-gaussians", 2000],
-        ]
-        for command, result in zip(commands, (scene, run / "metrics.json"), strict=True):
-            if not result.exists():
-                words = [sys.executable, "-m", "splatkit", *map(str, command)]
-                subprocess.run(words, check=True, stdout=sys.stderr)
+        if not scene.exists():
+            generate_clip(scene, views=4, frames=frames, width=options.width)
+        if not (run / "metrics.json").exists():
+            words = [sys.executable, "-m", "splatkit", "train", "--scene", scene, "--out", run]
+            subprocess.run([*map(str, words + size)], check=True, stdout=sys.stderr)
         peak = json.loads((run / "metrics.json").read_text())["peak_memory_bytes"]
         decoded = sum(view.nbytes for view in load_scene(scene).views)
         print(json.dumps({"frames": frames, "decoded_bytes": decoded, "peak_memory_bytes": peak}))
@@ -183,9 +183,17 @@ def main() -> None:
             command.add_argument("scene", type=Path)
             command.add_argument("--steps", type=int, default=3000)
             command.add_argument("--downscale", type=float, default=1)
+            command.add_argument("--max-gaussians", type=int, default=10_000_000)
         if function is not speed:
             command.add_argument("--out", type=Path, required=True)
-    commands.choices["speed"].add_argument("run", type=Path)
+    command = commands.choices["speed"]
+    command.add_argument("run", type=Path)
+    command.add_argument("--gaussians", type=int, default=600_000)
+    command.add_argument("--size", type=int, nargs=2, default=(1352, 1014))
+    command = commands.choices["memory"]
+    command.add_argument("--frames", type=int, nargs="+", default=(40, 400))
+    command.add_argument("--steps", type=int, default=2000)
+    command.add_argument("--width", type=int, default=160)
     commands.choices["ablation"].add_argument("--runs", nargs="+", choices=RUNS, default=[*RUNS])
     options = parser.parse_args()
     options.function(options)

@@ -26,9 +26,6 @@ import splatkit
 from splatkit.compress.pruning import prune
 from splatkit.core import elastic
 from splatkit.exporting.views import evenly
-from splatkit.scenes import load_scene
-from splatkit.scenes.scene import world_camera
-from splatkit.training.evaluation import evaluate
 
 PERCENTS = (1, 2, 5, 10, 15, 20, 50, 100)
 SERIES = {"elastic": "Elastic", "direct": "Trained at that count", "pruned": "Pruned"}
@@ -47,10 +44,9 @@ def seconds_of(work: Callable[[], object], clock: Callable[[], float], repeats: 
 
 
 def quality(options: argparse.Namespace) -> None:
-    scene = load_scene(options.scene).downscaled(options.downscale)
-    training, held_out = scene.split(True)
-    cameras = evenly([world_camera(scene, view) for view in training], PRUNING_CAMERAS)
-    shown = [world_camera(scene, view) for view in held_out]
+    scene = splatkit.load_scene(options.scene, downscale=options.downscale, eval=True)
+    cameras = evenly([view.camera for view in scene.train], PRUNING_CAMERAS)
+    shown = [view.camera for view in scene.test]
     clock = time.perf_counter if torch.cuda.is_available() else time.process_time
     facts: dict[str, Any] = {"scene": options.scene.name}
 
@@ -58,12 +54,13 @@ def quality(options: argparse.Namespace) -> None:
         folder, started = options.out / name, clock()
         if not (folder / "metrics.json").exists():
             settings |= {"downscale": options.downscale, "steps": options.steps}
+            settings.setdefault("max_gaussians", options.max_gaussians)
             splatkit.train(options.scene, out=folder, eval=True, overwrite=True, **settings)
             facts[f"{name}_seconds"] = clock() - started
         return splatkit.load(folder, "auto")
 
     def psnr(model: splatkit.Gaussians) -> float:
-        return round(evaluate(model, scene, held_out, perceptual=False)["psnr"], 3)
+        return round(splatkit.evaluate(model, scene).psnr, 3)
 
     @torch.no_grad()
     def frame_ms(model: splatkit.Gaussians) -> float:
@@ -106,7 +103,7 @@ def plot(options: argparse.Namespace) -> None:
 def million(options: argparse.Namespace) -> None:
     """Copies of a trained model side by side, with their rankings interleaved."""
     model = splatkit.load(options.model, "auto")
-    copies = math.ceil(1_000_000 / len(model))
+    copies = math.ceil(options.gaussians / len(model))
     large = model.map_columns(lambda column: column.repeat_interleave(copies, 0))
     copy = torch.arange(len(large), device=large.device) % copies
     large.means[:, 0] += copy * 4 * model.means[:, 0].std()
@@ -136,7 +133,9 @@ def main() -> None:
         command.set_defaults(function=function)
         command.add_argument(name, type=Path)
     commands.choices["plot"].add_argument("results", type=Path, nargs="+")
+    commands.choices["million"].add_argument("--gaussians", type=int, default=1_000_000)
     command = commands.choices["quality"]
+    command.add_argument("--max-gaussians", type=int, default=10_000_000)
     command.add_argument("--downscale", type=float, default=1)
     command.add_argument("--steps", type=int, default=7000)
     command.add_argument("--sweep", type=int, default=41, help="sizes checked for a fall")

@@ -22,6 +22,8 @@ FLAWS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--views", type=int, help="by default those of splatkit synth")
     parser.add_argument("--seeds", type=int, default=1, help="each score is the mean of so many")
     parser.add_argument("--only", nargs="+", default=["place", *FLAWS], choices=["place", *FLAWS])
     flags = parser.parse_args()
@@ -29,12 +31,13 @@ def main() -> None:
     def score(scene: Path, splats: dict, seed: int) -> float:
         run = scene.with_name("run")
         settings = {"eval": True, "steps": flags.steps, "splats": splats, "seed": seed}
-        splatkit.train(scene, out=run, overwrite=True, **settings)
+        splatkit.train(scene, out=run, overwrite=True, downscale=1, **settings)
         return json.loads((run / "metrics.json").read_text())["psnr"]
 
     def scores(flaw: dict, *options: dict) -> list[float]:
         with tempfile.TemporaryDirectory() as scratch:
-            generate_scene("object", scene := Path(scratch, "scene"), **flaw)
+            scene = Path(scratch, "scene")
+            generate_scene("object", scene, views=flags.views, width=flags.width, **flaw)
             runs = [[score(scene, o, seed) for seed in range(flags.seeds)] for o in ({}, *options)]
         if flags.seeds > 1:
             print("  by seed:", [[round(psnr, 2) for psnr in each] for each in runs])

@@ -21,9 +21,7 @@ import tyro
 
 import splatkit
 from splatkit.api.launch import start_run
-from splatkit.raster.loss import photometric_loss
-from splatkit.scenes import load_scene
-from splatkit.scenes.scene import world_camera
+from splatkit.extend import photometric_loss
 from splatkit.training.evaluation import evaluate
 from splatkit.training.request import resolve
 
@@ -81,9 +79,11 @@ def run(
     config: str = "",
     steps: int = 4000,
     downscale: float = 4,
+    max_gaussians: int = 10_000_000,
 ) -> None:
     folder, presets = work / f"{scene.name}, {config or 'default'}", [config] * bool(config)
     settings = {"scene": scene, "eval": True, "downscale": downscale, "steps": steps}
+    settings["max_gaussians"] = max_gaussians
     growth_end = resolve(settings, presets, folder).config.splats.growth.end
     adam = kept(folder / "adam", settings, presets, growth_end)
     fork = next(point for point in adam["points"] if point["fork"])
@@ -112,12 +112,12 @@ def run(
 
 
 def training_loss(path: Path, scene: Path, downscale: float) -> float:
-    model, capture = splatkit.load(path, device="auto"), load_scene(scene).downscaled(downscale)
+    model = splatkit.load(path, device="auto")
     losses = [
         photometric_loss(
-            splatkit.render(model, world_camera(capture, view)).rgb, view.read().to(model.device)
+            splatkit.render(model, view.camera).rgb, view.read().to(model.device)
         ).item()
-        for view in capture.split(True)[0]
+        for view in splatkit.load_scene(scene, downscale=downscale, eval=True).train
     ]
     return sum(losses) / len(losses)
 

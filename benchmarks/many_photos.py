@@ -5,6 +5,7 @@ python benchmarks/many_photos.py ../shared/data/caliterra
 Both captures are made from the given one: its photos repeated, and its photos enlarged.
 """
 
+import argparse
 import json
 import math
 import shutil
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from splatkit.scenes import Scene, load_scene
+from splatkit import Scene, load_scene
 
 _OPENGL_AXES = np.diag([1.0, -1, -1, 1])
 
@@ -55,17 +56,22 @@ def train(capture: Path, flags: str) -> dict:
     return json.loads((run / "metrics.json").read_text())
 
 
-def main(source: str) -> None:
-    scene = load_scene(Path(source))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("scene", type=Path)
+    parser.add_argument("--photos", type=int, nargs="+", default=(300, 3000))
+    parser.add_argument("--megapixels", type=float, default=16)
+    options = parser.parse_args()
+    scene, steps = load_scene(options.scene), max(options.photos)
     with tempfile.TemporaryDirectory() as scratch:
-        flags = "--downscale 3 --steps 3000 --max-gaussians 2000 --photo-cache 50MB"
-        for count in (300, 3000):
+        flags = f"--downscale 3 --steps {steps} --max-gaussians 2000 --photo-cache 50MB"
+        for count in options.photos:
             metrics = train(write_capture(scene, Path(scratch, str(count)), count), flags)
             print(
                 f"{count} photos, {flags}: peak {metrics['peak_memory_bytes'] / 1e6:.0f} MB",
                 flush=True,
             )
-        large = write_capture(scene, Path(scratch, "large"), 24, pixels=16e6)
+        large = write_capture(scene, Path(scratch, "large"), 24, pixels=1e6 * options.megapixels)
         for flags in (
             "--downscale 4 --steps 200",
             "--downscale 4 --steps 100 --photo-cache 20MB",
@@ -73,8 +79,9 @@ def main(source: str) -> None:
         ):
             metrics = train(large, flags)
             share = metrics["photo_wait_seconds"] / metrics["train_seconds"]
-            print(f"16 megapixels, {flags}: waiting {share:.1%} of the time", flush=True)
+            size = f"{options.megapixels:g} megapixels"
+            print(f"{size}, {flags}: waiting {share:.1%} of the time", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -30,6 +30,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("scene", type=Path)
+    parser.add_argument("--samples", type=int, default=100_000)
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         path, started = f"{folder}/mesh.ply", time.process_time()
@@ -38,12 +39,14 @@ def main() -> int:
         print(f"Meshed in {time.process_time() - started:.0f} CPU s.")
         mesh = open3d.io.read_triangle_mesh(path)
 
-    subject = sample_surfaces(options.scene, 100_000)
+    subject = sample_surfaces(options.scene, options.samples)
     size, middle = np.ptp(subject, axis=0).max(), subject.mean(0)
     # The gaps between these samples count against the mesh.
-    truth = KDTree(sample_surfaces(options.scene, 1_000_000, backdrop=True))
+    truth = KDTree(sample_surfaces(options.scene, 10 * options.samples, backdrop=True))
     open3d.utility.random.seed(0)
-    accuracy = truth.query(np.asarray(mesh.sample_points_uniformly(100_000).points))[0] / size
+    accuracy = (
+        truth.query(np.asarray(mesh.sample_points_uniformly(options.samples).points))[0] / size
+    )
     surface = open3d.t.geometry.RaycastingScene()
     surface.add_triangles(open3d.t.geometry.TriangleMesh.from_legacy(mesh.translate(-middle)))
     completeness = surface.compute_distance((subject - middle).astype(np.float32)).numpy() / size

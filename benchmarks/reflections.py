@@ -11,6 +11,7 @@ model's reflections and normals.
 import argparse
 import json
 import statistics
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,10 @@ from PIL import Image
 from torch import Tensor
 
 import splatkit
+from splatkit import Scene, View
 from splatkit.cli.main import main as splatkit_main
 from splatkit.core.images import write_png
 from splatkit.methods.drawing import renderer_for
-from splatkit.scenes import Scene, SceneOptions, View, load_scene
-from splatkit.scenes.scene import world_camera
-from splatkit.training.config import Config, read_config
 
 VARIANTS = {
     "default": [],
@@ -48,8 +47,8 @@ def regions(scene: Scene, view: View, mask: Tensor | None) -> dict[str, Tensor]:
 
 def scores(model: splatkit.Gaussians, scene: Scene) -> str:
     each: dict[str, list[float]] = {}
-    for view in scene.split(True)[1]:
-        photo, image = view.read(), splatkit.render(model, world_camera(scene, view)).as_bytes()
+    for view in scene.test:
+        photo, image = view.read(), splatkit.render(model, view.camera).as_bytes()
         errors = (image / 255 - photo.over(torch.tensor(model.background))).square().mean(-1)
         for name, weights in regions(scene, view, photo.mask).items():
             mean = (errors * weights).sum() / weights.sum()
@@ -58,9 +57,9 @@ def scores(model: splatkit.Gaussians, scene: Scene) -> str:
 
 
 def comparison(models: list[splatkit.Gaussians], scene: Scene) -> Tensor:
-    rows, views = [], scene.split(True)[1]
+    rows, views = [], scene.test
     for view in (views[0], views[len(views) * 3 // 8]):
-        photo, camera = view.read(), world_camera(scene, view)
+        photo, camera = view.read(), view.camera
         frames = [splatkit.render(model, camera) for model in models]
         extra = renderer_for(models[-1]).extra_views()
         frames += [extra[name](camera) for name in ("Reflections", "Normals") if name in extra]
@@ -86,8 +85,8 @@ def main() -> None:
             status := splatkit_main([*command, *VARIANTS[name], *flags])
         ):
             raise SystemExit(status)
-        downscale = read_config(run / "config.toml", Config()).downscale
-        scene = load_scene(options.scene, SceneOptions()).downscaled(downscale)
+        downscale = tomllib.loads((run / "config.toml").read_text("utf-8"))["downscale"]
+        scene = splatkit.load_scene(options.scene, downscale=downscale, eval=True)
         models.append(splatkit.load(run, "auto"))
         metrics = json.loads((run / "metrics.json").read_text())
         facts = f"SSIM {metrics['ssim']:.4f}; {metrics['train_seconds']:.0f} s"

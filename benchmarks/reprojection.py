@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from splatkit.scenes import View, load_scene
+from splatkit import View, load_scene
 from splatkit.scenes.sfm import triangulate
 
 LIMIT_PIXELS = 1.5

@@ -4,7 +4,7 @@
     splatkit train --scene data/town --out runs/town --steps 2500 --max-gaussians 100000
     python benchmarks/survey.py runs/town data/town [FLAGS OF splatkit export]
 
-The files are read with GDAL (pip install rasterio), and the true town is traced straight down at
+The files are read with GDAL, through rasterio, and the true town is traced straight down at
 the place that GDAL gives each pixel. Every patch that the map covers is then aligned with the
 truth by correlation, so a wrong scale or turn shows as well as a shift. Exits with 1 if more than
 one patch in twenty is off by a pixel.

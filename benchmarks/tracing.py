@@ -25,12 +25,8 @@ from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.rays import camera_rays
 from splatkit.kernels.backend import describe_device
 from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
-from splatkit.scenes import SceneOptions, load_scene
-from splatkit.scenes.scene import world_camera
 from splatkit.tracing.tree import build_order
 
-COUNTS = (10_000, 100_000, 1_000_000)
-ENVIRONMENT_COUNT = 300_000
 VIEWS = 4
 
 
@@ -62,11 +58,8 @@ def resized(camera: splatkit.Camera, pixels: int) -> splatkit.Camera:
     return camera.resized(round(camera.width * factor), round(camera.height * factor))
 
 
-def time_rays(model: splatkit.Gaussians, cameras: list[splatkit.Camera]) -> None:
+def time_rays(model: splatkit.Gaussians, cameras: list[splatkit.Camera], counts: list[int]) -> None:
     device = model.device
-    cameras = [
-        resized(camera, 1_000_000 if device.type == "cuda" else 40_000) for camera in cameras
-    ]
     sights = [camera_rays(camera, device)[1].flatten(1).T for camera in cameras]
     pairs = list(zip(cameras, sights, strict=True))
     directions = torch.cat([s @ c.world_to_camera[:3, :3].to(s) for c, s in pairs])
@@ -89,20 +82,20 @@ def time_rays(model: splatkit.Gaussians, cameras: list[splatkit.Camera]) -> None
 
     print(f"{len(origins):,} rays on {describe_device(device)}")
     print("| Gaussians | Rays that hit | Rays a second | Shuffled | Build, ms | Fit, ms |")
-    for count in COUNTS:
+    for count in counts:
         print(row(with_count(model, count)), flush=True)
 
 
 def time_frames(
     model: splatkit.Gaussians, environment: splatkit.Gaussians, cameras: list[splatkit.Camera]
 ) -> None:
-    shared = as_shared(with_count(environment, ENVIRONMENT_COUNT).columns())
+    shared = as_shared(environment.columns())
     mirrors = dataclasses.replace(
         model, shared=shared, extras={BLEND: model.extras[BLEND].clamp_min(0)}
     )
-    cameras = [resized(camera, 1_000_000) for camera in cameras]
     elapsed = seconds(lambda: splatkit.render(mirrors, cameras), model.device)
-    print(f"{len(cameras) / elapsed:.2f} FPS at one megapixel on {describe_device(model.device)}")
+    size = f"{cameras[0].width}x{cameras[0].height}"
+    print(f"{len(cameras) / elapsed:.2f} FPS at {size} on {describe_device(model.device)}")
 
 
 def main() -> None:
@@ -110,15 +103,19 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("scene", type=Path)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--counts", type=int, nargs="+", help="of Gaussians")
+    parser.add_argument("--pixels", type=int, help="of each view")
     options = parser.parse_args()
     model = splatkit.load(options.model, options.device)
-    scene = load_scene(options.scene, SceneOptions())
-    views = scene.views[:: max(1, len(scene.views) // VIEWS)][:VIEWS]
-    cameras = [world_camera(scene, view) for view in views]
-    if (environment := environment_of(model)) is not None:
-        time_frames(model, environment, cameras)
+    views, environment = splatkit.load_scene(options.scene).train, environment_of(model)
+    is_small = environment is None and model.device.type == "cpu"
+    pixels = options.pixels or (40_000 if is_small else 1_000_000)
+    cameras = [resized(v.camera, pixels) for v in views[:: max(1, len(views) // VIEWS)][:VIEWS]]
+    if environment is None:
+        time_rays(model, cameras, options.counts or [10_000, 100_000, 1_000_000])
     else:
-        time_rays(model, cameras)
+        for count in options.counts or [300_000]:
+            time_frames(model, with_count(environment, count), cameras)
 
 
 if __name__ == "__main__":

@@ -18,12 +18,19 @@ from benchmarks.fields import probes, speed, subjects
 from benchmarks.fields.clock import best_seconds
 from splatkit.kernels.backend import choose_device, describe_device
 
+_TOY_FIELD = "--steps 40 --nerf.batch 2048 --nerf.grid.log2-rows 10"
+_TOY_FIT = "--steps 40 --batch 2048 --grid.log2-rows 10"
+
 
 @dataclass(frozen=True)
 class Bench:
     data: Path
     work: Path
     device: torch.device
+    is_toy: bool = False
+
+    def size(self, toy, on_cpu, on_gpu):
+        return toy if self.is_toy else on_gpu if self.on_gpu else on_cpu
 
     @property
     def on_gpu(self) -> bool:
@@ -36,23 +43,23 @@ class Bench:
         return json.loads((self.work / name / "metrics.json").read_text())
 
     def nerf(self, name: str, on_cpu: str, on_gpu: str) -> dict:
-        flags = (on_gpu if self.on_gpu else on_cpu).split()
+        flags = self.size(_TOY_FIELD, on_cpu, on_gpu).split()
         return self.run(
             name, "train", "--scene", self.data / name, "--method", "nerf", "--eval", *flags
         )
 
     def fit(self, name: str, kind: str, file: str, write, on_cpu: str = "") -> dict:
         if not (self.work / file).exists():
-            write(self.work / file)
+            write(self, self.work / file)
         return self.run(
-            name, "fit", kind, self.work / file, *([] if self.on_gpu else on_cpu.split())
+            name, "fit", kind, self.work / file, *self.size(_TOY_FIT, on_cpu, "").split()
         )
 
 
 def frames(bench: Bench) -> dict:
     """Of the model that `lego` left, with the subject as tall in the picture as in its photos."""
     field, results = splatkit.load(bench.work / "lego", bench.device), {}
-    for width, height in ((1920, 1080), (3840, 2160)) if bench.on_gpu else ((960, 540),):
+    for width, height in bench.size([(32, 18)], [(960, 540)], [(1920, 1080), (3840, 2160)]):
         camera = field.viewpoints[0].resized(height, height)
         camera = camera.replace(
             width=width, K=camera.K + torch.eye(3)[2] * torch.eye(3, 1) * (width - height) / 2
@@ -69,9 +76,7 @@ FIGURES = {
     "bonsai": lambda bench: bench.nerf(
         "bonsai", "--downscale 4 --time-limit 30", "--time-limit 120"
     ),
-    "gigapixel": lambda bench: bench.fit(
-        "gigapixel", "image", "mosaic.tif", lambda path: subjects.write_mosaic(bench.data, path)
-    ),
+    "gigapixel": lambda bench: bench.fit("gigapixel", "image", "mosaic.tif", subjects.write_mosaic),
     "sdf": lambda bench: bench.fit(
         "sdf", "sdf", "lattice.ply", subjects.write_lattice, "--steps 600 --batch 16384"
     ),
@@ -86,11 +91,14 @@ FIGURES = {
 }
 
 
-def main(data: Path, work: Path, only: tuple[str, ...] = (), device: str = "auto") -> None:
+def main(
+    data: Path, work: Path, only: tuple[str, ...] = (), device: str = "auto", toy: bool = False
+) -> None:
+    """--toy only sees that each figure runs."""
     if unknown := set(only) - FIGURES.keys():
         sys.exit(f"{', '.join(unknown)}: no such figure. Use {', '.join(FIGURES)}.")
     work.mkdir(parents=True, exist_ok=True)
-    bench, file = Bench(data, work, choose_device(device)), work / "fields.json"
+    bench, file = Bench(data, work, choose_device(device), toy), work / "fields.json"
     for name in only or FIGURES:
         found = {name: FIGURES[name](bench), f"{name}_hardware": describe_device(bench.device)}
         print(json.dumps(found), flush=True)

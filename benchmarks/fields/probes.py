@@ -28,7 +28,7 @@ def image(bench):
 
     def train(grid, out):
         grid = GridSettings(features=2, resolution=800, **grid)
-        steps, batch = (10_000, 2**18) if bench.on_gpu else (500, 2**14)
+        steps, batch = bench.size((10, 2**10), (500, 2**14), (10_000, 2**18))
         started = now(bench.device)
         fit(
             "image",
@@ -40,7 +40,7 @@ def image(bench):
         return now(bench.device) - started
 
     pixels = torch.cartesian_prod(torch.arange(533), torch.arange(800)).flip(1).to(bench.device)
-    points = (pixels + 0.5) / 800
+    points = (pixels[:: bench.size(100, 1, 1)] + 0.5) / 800
     grids = _plain(12, 14, 16) + _probed((8, 14), (10, 16))
     return _compare(bench, "image", grids, train, lambda model: model.field(points))
 
@@ -55,7 +55,7 @@ def lego(bench):
             yield lambda progress: None
             moments.append(now(bench.device))
 
-        size = {"steps": 20_000} if bench.on_gpu else {"steps": 1200, "downscale": 2}
+        size = bench.size({"steps": 4}, {"steps": 1200, "downscale": 2}, {"steps": 20_000})
         settings = {"scene": bench.data / "lego", "method": "nerf", "eval": True, **size}
         settings |= {"device": str(bench.device), "nerf": {"grid": {"features": 2, **grid}}}
         start_run(settings, out=out, overwrite=True, watchers=[stopwatch])
@@ -79,7 +79,9 @@ def _compare(bench, name, grids, train, infer):
         runs.append(grid | scores | {"training_seconds": json.loads(timing.read_text())})
         models.append(splatkit.load(out, bench.device))
     timed = best_seconds(
-        bench.device, *(lambda model=model: infer(model) for model in models), rounds=7
+        bench.device,
+        *(lambda model=model: infer(model) for model in models),
+        rounds=bench.size(1, 7, 7),
     )
     for run, seconds in zip(runs, timed, strict=True):
         run["inference_seconds"] = seconds

@@ -13,12 +13,12 @@ from splatkit.fields.specs import NetworkSpec, padded
 
 def kernels(bench):
     """Random points, through each encoding and two hidden layers of 64."""
-    device, count = bench.device, 2**18 if bench.on_gpu else 2**14
+    device, count = bench.device, bench.size(2**8, 2**14, 2**18)
     points = torch.rand(count, 3, device=device)
-    flops, bandwidth = _roofline(device)
+    flops, bandwidth = _roofline(bench)
     results = {"peak_flops": flops, "peak_bytes_per_second": bandwidth}
     for kind in ("hash", "probes", "dense", "coarse"):
-        grid = GridSettings(kind).sized(3, 512, 19 if bench.on_gpu else 16).spec(3)
+        grid = GridSettings(kind).sized(3, 512, bench.size(10, 16, 19)).spec(3)
         spec = FieldSpec(grid, NetworkSpec(grid.columns, 16))
         tensors = spec.initial_tensors("", torch.Generator(device))
         for name in tensors.keys() & {".table", ".weights", ".shares"}:
@@ -57,7 +57,7 @@ def fusion(bench):
         camera, torch.arange(camera.width * camera.height, device=bench.device)
     )
     sampling, _ = lego.sampler.sampling(rays, torch.full_like(gains, 0.5))
-    side = torch.arange(2048 if bench.on_gpu else 512, device=bench.device) / image.domain.side
+    side = torch.arange(bench.size(32, 512, 2048), device=bench.device) / image.domain.side
     pixels = torch.cartesian_prod(side, side).flip(1)
     works = {
         "nerf": (
@@ -120,12 +120,13 @@ def _graphed(work):
     return graph.replay
 
 
-def _roofline(device):
+def _roofline(bench):
     """Operations a second in a large matrix product, and bytes a second in a large copy."""
-    side, dtype = (8192, torch.float16) if device.type == "cuda" else (1024, torch.float32)
+    device, side = bench.device, bench.size(64, 1024, 8192)
+    dtype = torch.float16 if bench.on_gpu else torch.float32
     matrix, block = (
         torch.randn(side, side, dtype=dtype, device=device),
-        torch.ones(2**26, device=device),
+        torch.ones(bench.size(2**16, 2**26, 2**26), device=device),
     )
     other = torch.zeros_like(block)
     numbers = matrix if device.type == "cuda" else matrix.numpy()

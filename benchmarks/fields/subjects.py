@@ -10,14 +10,13 @@ import trimesh
 from PIL import Image
 from torch.nn.functional import interpolate
 
-_PATCH = 500
 
-
-def write_mosaic(data: Path, path: Path, side: int = 10_000) -> None:
+def write_mosaic(bench, path: Path) -> None:
     """Patches of different photos at their own resolution, so nothing repeats or is enlarged."""
+    side, patch = (64, 32) if bench.is_toy else (10_000, 500)
     folders = ("caliterra/images", "sceaux_photos", "fern/images", "fox/images", "bonsai/images")
     files = [
-        sorted(p for p in (data / name).rglob("*") if p.suffix.lower() in (".jpg", ".png"))
+        sorted(p for p in (bench.data / name).rglob("*") if p.suffix.lower() in (".jpg", ".png"))
         for name in folders
     ]
 
@@ -25,18 +24,18 @@ def write_mosaic(data: Path, path: Path, side: int = 10_000) -> None:
         for file in filter(None, itertools.chain(*itertools.zip_longest(*files))):
             photo = np.asarray(Image.open(file).convert("RGB"))
             for top, left in itertools.product(
-                *(range(0, n - _PATCH + 1, _PATCH) for n in photo.shape[:2])
+                *(range(0, n - patch + 1, patch) for n in photo.shape[:2])
             ):
-                yield photo[top : top + _PATCH, left : left + _PATCH]
+                yield photo[top : top + patch, left : left + patch]
 
     source = patches()
     mosaic = tifffile.memmap(path, shape=(side, side, 3), dtype=np.uint8, photometric="rgb")
-    for top, left in itertools.product(range(0, side, _PATCH), repeat=2):
-        mosaic[top : top + _PATCH, left : left + _PATCH] = next(source)
+    for top, left in itertools.product(range(0, side, patch), repeat=2):
+        mosaic[top : top + patch, left : left + patch] = next(source)
     mosaic.flush()
 
 
-def write_lattice(path: Path) -> None:
+def write_lattice(bench, path: Path) -> None:
     """Three wire rings round a plate, and a pin through its hole. One is 1.5% as thick as wide."""
     turned = trimesh.transformations.rotation_matrix
     parts = [trimesh.creation.annulus(0.12, 0.55, 0.03, sections=96)]
@@ -51,9 +50,9 @@ def write_lattice(path: Path) -> None:
     trimesh.util.concatenate(parts).export(path)
 
 
-def write_cloud(path: Path, side: int = 192) -> None:
+def write_cloud(bench, path: Path) -> None:
     """Noise in octaves down to two voxels, cut off sharply at the cloud's edge."""
-    generator = torch.Generator().manual_seed(0)
+    side, generator = 64 if bench.is_toy else 192, torch.Generator().manual_seed(0)
     noise = torch.zeros(side, side, side)
     for cells in (side // 2**octave for octave in range(1, 7)):
         octave = torch.randn(1, 1, cells + 1, cells + 1, cells + 1, generator=generator)

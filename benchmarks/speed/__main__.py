@@ -26,6 +26,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("speed.json"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--only", nargs="+", help="names of figures; by default all for the device")
+    parser.add_argument("--toy", action="store_true", help="only see that each figure runs")
     flags = parser.parse_args()
     device = choose_device(flags.device)
     figures = (gpu_figures if device.type == "cuda" else cpu_figures).FIGURES | scaling.FIGURES
@@ -35,7 +36,7 @@ def main() -> int:
     results = {"hardware": describe_device(device), "commit": _commit(), "torch": torch.__version__}
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(flags.data, device, Path(scratch))
+        bench = Bench(flags.data, device, Path(scratch), flags.toy)
         for name in flags.only or figures:
             try:
                 results[name] = figures[name](bench)

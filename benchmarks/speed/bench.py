@@ -9,16 +9,17 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 import splatkit
 from splatkit.api.launch import start_run
-from splatkit.scenes import Scene, load_scene
-from splatkit.scenes.scene import world_camera
 from splatkit.training.run import Result
 
+_Size = TypeVar("_Size")
+# A run on the CPU would otherwise reduce the photos and cap its Gaussians.
+_UNLIMITED = {"downscale": 1, "max_gaussians": 100_000_000}
 _REPORTED = ("psnr", "ssim", "gaussians", "steps", "train_seconds", "total_seconds")
 _LAUNCH = """
 import sys, time, torch
@@ -31,7 +32,7 @@ def stop(progress):
     print(time.perf_counter() - began, flush=True)
     os._exit(0)
 
-settings = {"device": sys.argv[1], "scene": sys.argv[2], "steps": 1}
+settings = {"device": sys.argv[1], "scene": sys.argv[2], "steps": 1, "downscale": 1}
 watcher = lambda run: contextlib.nullcontext(stop)
 start_run(settings, out=pathlib.Path(sys.argv[3]), overwrite=True, watchers=[watcher])
 """
@@ -42,13 +43,16 @@ class Bench:
     data: Path
     device: torch.device
     scratch: Path
+    is_toy: bool = False
 
-    def scene(self, name: str) -> Scene:
-        return load_scene(self.data / "data" / name)
+    def size(self, full: _Size, toy: _Size) -> _Size:
+        return toy if self.is_toy else full
+
+    def scene(self, name: str) -> splatkit.Scene:
+        return splatkit.load_scene(self.data / "data" / name, eval=True)
 
     def held_out_cameras(self, name: str) -> list[splatkit.Camera]:
-        scene = self.scene(name)
-        return [world_camera(scene, view) for view in scene.split(True)[1]]
+        return [view.camera for view in self.scene(name).test]
 
     def train(
         self,
@@ -57,6 +61,7 @@ class Bench:
         watch: Callable[[Any], None] = lambda progress: None,
         **settings: object,
     ) -> Result:
+        settings = _UNLIMITED | settings | self.size({}, {"steps": 40, "time_limit": 0})
         settings |= {"scene": self.data / "data" / name, "device": str(self.device), "eval": True}
         watchers = [lambda run: contextlib.nullcontext(watch)]
         out = self.scratch / "run"
@@ -77,7 +82,8 @@ class Bench:
             splats={"sh_interval": 0},
             **settings,
         )
-        return (seconds[300] - seconds[100]) / 200 * 1e3
+        first, last = self.size((100, 300), (20, 40))
+        return (seconds[last] - seconds[first]) / (last - first) * 1e3
 
     def mean_ms(
         self, work: Callable[[Any], object], items: Sequence[Any], rounds: int = 3
@@ -110,7 +116,7 @@ class Bench:
         command = [sys.executable, "-c", _LAUNCH, str(self.device), str(self.data / "data" / name)]
         command.append(str(self.scratch / "launch"))
         variables = os.environ | ({"SPLATKIT_CACHE": str(cache)} if cache else {})
-        runs = 1 if cache else 3
+        runs = 1 if cache or self.is_toy else 3
         return statistics.median(
             float(subprocess.check_output(command, env=variables)) for _ in range(runs)
         )

@@ -7,7 +7,6 @@ import torch
 import splatkit
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.profile import profile_step
-from splatkit.training.evaluation import evaluate
 
 _MODEL = "models/bonsai-120k.ply"
 
@@ -18,7 +17,7 @@ def step(bench: Bench) -> dict[str, float]:
 
 def render(bench: Bench) -> dict[str, float]:
     model, scene = splatkit.load(bench.data / _MODEL), bench.scene("bonsai")
-    psnr = evaluate(model, scene, scene.split(True)[1], perceptual=False)["psnr"]
+    psnr = splatkit.evaluate(model, scene).psnr
     return {"ms": bench.render_ms(model, bench.held_out_cameras("bonsai")), "psnr": psnr}
 
 
@@ -30,7 +29,7 @@ def threads(bench: Bench) -> dict[int, dict[str, float]]:
     """Past the number of cores, this shows what idle threads cost."""
     model, cameras = splatkit.load(bench.data / _MODEL), bench.held_out_cameras("bonsai")[::6]
     before, figures = torch.get_num_threads(), {}
-    for count in (1, 2, 4, 8, 16):
+    for count in bench.size((1, 2, 4, 8, 16), (1, 2)):
         torch.set_num_threads(count)
         figures[count] = {
             "step_ms": bench.step_ms("bonsai", downscale=4),

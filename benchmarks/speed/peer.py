@@ -13,7 +13,6 @@ import splatkit
 from benchmarks.speed.bench import Bench
 from splatkit.extend import Setup, SplatMethod, photometric_loss
 from splatkit.training.config import Config, read_config
-from splatkit.training.evaluation import evaluate
 from splatkit.training.schedule import ViewOrder
 
 # gsplat's strategies look for their own names.
@@ -32,7 +31,7 @@ class Peer:
         import gsplat
 
         self._gsplat, self._bench, self._scene = gsplat, bench, bench.scene(name)
-        self._views, self._test_views = self._scene.split(True)
+        self._views = self._scene.split(True)[0]
         self._photos = [view.read().to(bench.device) for view in self._views]
         self._cameras = [self._on_device(view.camera) for view in self._views]
         self._order = ViewOrder(len(self._views), 0)
@@ -53,9 +52,12 @@ class Peer:
         return self._bench.mean_ms(lambda camera: self._draw(activated, camera, 3), prepared)
 
     def step_ms(self) -> float:
-        return self._bench.mean_ms(lambda step: self._step(step, 3), range(200))
+        return self._bench.mean_ms(
+            lambda step: self._step(step, 3), range(self._bench.size(200, 3))
+        )
 
-    def train(self, steps: int = 30_000) -> dict[str, Any]:
+    def train(self) -> dict[str, Any]:
+        steps = self._bench.size(30_000, 40)
         strategy = self._gsplat.DefaultStrategy(refine_stop_iter=steps // 2)
         state = strategy.initialize_state(scene_scale=self._scene.extent)
         began = self._bench.now()
@@ -67,9 +69,9 @@ class Peer:
         seconds = self._bench.now() - began
         columns = {name: self._values[key].detach() for key, name in _COLUMNS.items()}
         model = splatkit.Gaussians.from_columns(columns, offset=self._scene.offset)
-        scores = evaluate(model, self._scene, self._test_views, perceptual=False)
+        scores = splatkit.evaluate(model, self._scene)
         counts = {"gaussians": len(model), "steps": steps, "train_seconds": seconds}
-        return {"psnr": scores["psnr"], "ssim": scores["ssim"], **counts}
+        return {"psnr": scores.psnr, "ssim": scores.ssim, **counts}
 
     def _step(self, step: int, degree: int) -> dict[str, Any]:
         view = self._order.at(step)

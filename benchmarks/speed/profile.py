@@ -81,8 +81,8 @@ def _cpu_stages(run: Callable[[], None]) -> dict[str, dict[str, float]]:
 
 
 def _peaks(bench: Bench) -> tuple[float, float]:
-    source = torch.ones(2**26, device=bench.device)
-    target, side = torch.zeros_like(source), 8192 if bench.device.type == "cuda" else 1024
+    source = torch.ones(bench.size(2**26, 2**16), device=bench.device)
+    target, side = torch.zeros_like(source), bench.size(8192 if source.is_cuda else 1024, 64)
     square = source[: side * side].view(side, side)
     copying = bench.mean_ms(target.copy_, [source] * 3)
     return 2 * source.nbytes / copying, 2 * side**3 / bench.mean_ms(square.matmul, [square] * 3)

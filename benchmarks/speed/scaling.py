@@ -27,8 +27,8 @@ def wall(count: int, device: torch.device, degree: int = 3) -> splatkit.Gaussian
     )
 
 
-def facing(size: str) -> splatkit.Camera:
-    width, height = _SIZES[size]
+def facing(bench: Bench, size: str) -> splatkit.Camera:
+    width, height = (side // bench.size(1, 20) for side in _SIZES[size])
     K = [[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]]
     return splatkit.Camera(torch.eye(4), K, width, height)
 
@@ -36,12 +36,12 @@ def facing(size: str) -> splatkit.Camera:
 def sizes(bench: Bench) -> list[dict[str, Any]]:
     """On the CPU the peak is the process's so far, so take this figure on its own."""
     figures = []
-    for count in (100_000, 1_000_000, 10_000_000):
+    for count in bench.size((100_000, 1_000_000, 10_000_000), (1000,)):
         model = wall(count, bench.device)
         for size in ("1080p", "4K"):
             if bench.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats(bench.device)
-            ms = bench.render_ms(model, [facing(size)])
+            ms = bench.render_ms(model, [facing(bench, size)])
             peak = peak_bytes(bench.device)
             figures.append({"gaussians": count, "frame": size, "ms": ms, "peak_bytes": peak})
     return figures
@@ -51,15 +51,17 @@ def sizes(bench: Bench) -> list[dict[str, Any]]:
 def largest(bench: Bench) -> dict[str, Any]:
     """50 million Gaussians on an 8K frame, where the last row must show in the last pixel."""
     model, camera = (
-        wall(50_000_000, bench.device, 0 if bench.device.type == "cpu" else 3),
-        facing("8K"),
+        wall(bench.size(50_000_000, 50_000), bench.device, 0 if bench.device.type == "cpu" else 3),
+        facing(bench, "8K"),
     )
-    model.means[-1] = model.means.new_tensor([0.4999, 0.28115, 1])
+    x, y = ((side / 2 - 0.5) / camera.width for side in (camera.width, camera.height))
+    model.means[-1] = model.means.new_tensor([x, y, 1])
     model.log_scales[-1], model.opacity_logits[-1], model.sh0[-1, 0] = -6.0, 10.0, 10.0
     began = bench.now()
     frame = splatkit.render(model, camera)
     seconds = bench.now() - began
-    corner, inside = frame.rgb[-1, -1].tolist(), frame.alpha[400:-400, 400:-400]
+    rim = camera.height // 10
+    corner, inside = frame.rgb[-1, -1].tolist(), frame.alpha[rim:-rim, rim:-rim]
     # A tile that was missed would be empty; chance alone leaves some pixel half covered.
     if corner[0] < 3 or inside.min() < 0.1 or inside.mean() < 0.9:
         raise AssertionError(f"the corner is {corner} and the least alpha {inside.min()}")

@@ -1,0 +1,376 @@
+"""Every benchmark, through its command line, at a toy size on generated scenes."""
+
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import splatkit
+from splatkit.scenes.synth import generate_scene
+from splatkit.scenes.synth.clip import generate_clip
+from tests.conftest import CPU, ROOT
+from tests.distributed.threads import ranks_as_threads  # noqa: F401
+from tests.scene_fixtures import metrics_of
+
+pytestmark = pytest.mark.usefixtures("ranks_as_threads")
+HELPERS = {"distributed/subject.py", "offload/town.py"}
+COUNTED = "benchmarks/projection"  # In tests/kernels/cuda/test_projection.py.
+
+
+@pytest.fixture
+def benchmark(monkeypatch, capfd):
+    """Runs a script or a package in this process, and returns what it printed."""
+
+    def run(name, *words, statuses=(0,)):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
+        capfd.readouterr()
+        try:
+            if name.endswith(".py"):
+                monkeypatch.syspath_prepend((ROOT / name).parent)
+                runpy.run_path(str(ROOT / name), run_name="__main__")
+            else:
+                runpy.run_module(name.replace("/", "."), run_name="__main__", alter_sys=True)
+        except SystemExit as end:
+            assert (end.code or 0) in statuses, capfd.readouterr()
+        return capfd.readouterr().out
+
+    return run
+
+
+def in_a_process(*words, statuses=(0,)):
+    ended = subprocess.run(
+        [sys.executable, *map(str, words)], cwd=ROOT, capture_output=True, text=True
+    )
+    assert ended.returncode in statuses and "Traceback" not in ended.stderr, ended.stderr
+    return ended.stdout
+
+
+def figures(pattern, text):
+    """The numbers that stand where `pattern` has a #."""
+    found = re.findall(pattern.replace("#", r"(-?\d[\d,]*\.?\d*(?:e[-+]\d+)?)"), text)
+    assert found, text
+    return [float(number.replace(",", "")) for number in found]
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
+
+def table(text):
+    header, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in text.splitlines()
+        if line.startswith("| ")
+    )
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+@pytest.fixture(scope="module")
+def town(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmarks") / "town"
+    generate_scene("city", folder, views=9, width=200, shift=(500_000, 0, 0))
+    return folder
+
+
+def test_every_benchmark_is_run():
+    folders = ("benchmarks", "distributed", "offload")
+    paths = [path for folder in folders for path in (ROOT / folder).glob("*.py")]
+    paths += [path.parent for path in ROOT.glob("benchmarks/*/__main__.py")]
+    names = {path.relative_to(ROOT).as_posix() for path in paths} - HELPERS
+    source = (ROOT / "tests/test_benchmarks.py").read_text()
+    assert len(names) > 20 and not [name for name in names if f'"{name}"' not in source]
+
+
+def test_tiles(benchmark, tmp_path):
+    flags = [
+        "--ranks",
+        "1",
+        "2",
+        "--steps",
+        "20",
+        "--batch",
+        "1024",
+        "--width",
+        "24",
+        "--views",
+        "9",
+    ]
+    one, two = table(benchmark("benchmarks/city_scale.py", "tiles", tmp_path, *flags))
+    assert float(one["Bytes a ray"]) == 0 < float(two["Bytes a ray"])
+    assert float(two["PSNR"]) == pytest.approx(float(one["PSNR"]), abs=2)
+
+
+def test_blocks(benchmark, tmp_path):
+    generate_scene("city", scene := tmp_path / "city", views=16, width=128)
+    flags = ["--steps", "40", "--longer", "1", "--downscale", "2", "--capacity", "2000"]
+    text = benchmark("benchmarks/city_scale.py", "blocks", tmp_path, scene, *flags)
+    blocks, one = (float(row["PSNR"]) for row in table(text))
+    assert [one, *figures("one model: # dB", text)] == pytest.approx([blocks] * 2, abs=1)
+    text = benchmark(
+        "benchmarks/city_scale.py", "larger", tmp_path, run := tmp_path / "city-splats-blocks"
+    )
+    assert figures("'blocks': #,", text) == [4, 40] and max(figures("'loads': #,", text)) < 12
+    text = benchmark("benchmarks/city_scale.py", "update", tmp_path, run)
+    (red, less), (blue, more) = figures(r"\[#", text), figures(r"#\]", text)
+    assert more - less > blue - red + 10 and "-update-1" in text
+
+
+def test_compression(benchmark, tiny_run, tiny_scene, tmp_path):
+    name = "benchmarks/compression.py"
+    flags = ["--photos", "30kB", "--no-photos", "30kB", "--formats", "spz", "--steps", "2"]
+    text = benchmark(name, "sizes", tiny_run, tiny_scene, "--out", tmp_path, *flags)
+    *small, spz = records(text)
+    assert len(small) == 2 and all(row["bytes"] <= 30_000 < spz["bytes"] for row in small)
+    assert spz["psnr"] == pytest.approx(metrics_of(tiny_run)["psnr"], abs=0.5)
+    (results := tmp_path / "results.jsonl").write_text(text)
+    benchmark(name, "plot", results, tmp_path / "plot.svg")
+    assert "no photos" in (tmp_path / "plot.svg").read_text()
+    text = benchmark(name, "decode", tmp_path / "photos-30kB.skz")
+    assert figures("# Gaussians", text) == [small[0]["gaussians"]]
+    (row,) = records(benchmark(name, "smoothness", tiny_scene, "--steps", 40, "--weights", 0.3))
+    assert row["psnr"] == pytest.approx(row["psnr_before"], abs=1)
+
+
+def test_clips(benchmark, tmp_path):
+    generate_clip(scene := tmp_path / "clip", views=6, width=32, frames=3)
+    name, flags = "benchmarks/dynamic.py", ["--steps", 80, "--out", tmp_path]
+    text = benchmark(name, "ablation", scene, *flags, "--runs", "lite", "unpruned", "static")
+    lite, unpruned, _ = (row for row in records(text) if "gaussians" in row)
+    assert lite["gaussians"] < unpruned["gaussians"] and '"resumed": true' in text
+    assert unpruned["skz"] == pytest.approx(unpruned["test"], abs=1)
+    assert records(benchmark(name, "fit", scene, *flags))[-1]["training_psnr"] > lite["test"] - 1
+    row = records(
+        benchmark(name, "speed", tmp_path / "lite", "--gaussians", 5000, "--size", 32, 24)
+    )[0]
+    assert row["gaussians"] >= 5000 and row["least_alive"] >= 1250 and row["player_fps"] > 0
+    (row,) = records(benchmark(name, "memory", *flags, "--frames", 3, "--width", 32))
+    assert row["peak_memory_bytes"] > row["decoded_bytes"] >= 3 * 4 * 32 * 24 * 3
+
+
+def test_elastic(benchmark, tiny_scene, tmp_path):
+    name, flags = (
+        "benchmarks/elastic.py",
+        ["--steps", "60", "--sweep", "3", "--max-gaussians", "2000"],
+    )
+    text = benchmark(name, "quality", tiny_scene, "--out", tmp_path, *flags)
+    sweep, *rows = records(text)
+    assert sweep["least_gain"] > 0 and [rows[0]["gaussians"], rows[-1]["gaussians"]] == [20, 2000]
+    assert rows[-1]["elastic"] == rows[-1]["direct"] > rows[0]["direct"]
+    (results := tmp_path / "results.jsonl").write_text(text)
+    benchmark(name, "plot", tmp_path / "plot.svg", results)
+    assert "Pruned" in (tmp_path / "plot.svg").read_text()
+    text = benchmark(name, "million", tmp_path / "elastic", "--gaussians", 6000)
+    assert figures("# Gaussians", text) == [6000, 2000]
+
+
+def test_flaws(benchmark):
+    text = benchmark("benchmarks/flaws.py", "--steps", 80, "--width", 32, "--views", 17)
+    clean, *placed, exposure, _ = figures(": # dB", text)
+    assert placed == pytest.approx([clean] * 3, abs=0.5)
+    assert exposure < min(clean, figures("its option #:", text)[0])
+
+
+def test_levenberg_marquardt(benchmark, tiny_scene, tmp_path):
+    name = "benchmarks/levenberg_marquardt.py"
+    text = benchmark(name, "run", tiny_scene, tmp_path, "--steps", 120, "--downscale", 2)
+    assert len(figures("# dB", text)) == 3
+    assert figures("to #[.]\n", text) < figures("from # to", text)
+    benchmark(name, "plot", tmp_path, tmp_path / "plot.svg")
+    assert "then LM" in (tmp_path / "plot.svg").read_text()
+
+
+def test_many_photos(benchmark, tiny_scene):
+    text = benchmark("benchmarks/many_photos.py", tiny_scene, "--photos", 20, "--megapixels", 0.005)
+    assert figures("peak # MB", text)[0] > 50
+    assert [0 <= share < 100 for share in figures("waiting #%", text)] == [True] * 3
+
+
+def test_mesh(benchmark, tiny_run, tiny_scene):
+    pytest.importorskip("open3d")
+    flags = ["--samples", "3000", "--min-fragment", "1"]
+    text = benchmark("benchmarks/mesh.py", tiny_run, tiny_scene, *flags, statuses=(0, 1))
+    assert 0 < figures("Chamfer distance #%", text)[0] < 5
+
+
+def test_reflections_and_their_rays(benchmark, tmp_path):
+    generate_scene("mirror", scene := tmp_path / "mirror", views=9, width=32)
+    text = benchmark(
+        "benchmarks/reflections.py", scene, tmp_path, "--steps=120", "--max-gaussians=1000"
+    )
+    scores = [metrics_of(tmp_path / name)["psnr"] for name in ("default", "reflective")]
+    assert figures("all # dB", text)[:2] == pytest.approx(scores, abs=0.02)
+    assert len(figures("reflective # dB", text)) == 3 and (tmp_path / "comparison.png").exists()
+    flags = ["--counts", "500", "--pixels", "768"]
+    assert "FPS at 32x24" in benchmark(
+        "benchmarks/tracing.py", tmp_path / "reflective", scene, *flags
+    )
+
+
+def test_tracing(benchmark, tiny_run, tiny_scene):
+    flags = ["--counts", "500", "5000", "--pixels", "200"]
+    rows = table(benchmark("benchmarks/tracing.py", tiny_run, tiny_scene, *flags))
+    assert [row["Gaussians"] for row in rows] == ["500", "5,000"]
+    assert all(float(row["Rays that hit"].rstrip("%")) > 90 for row in rows)
+
+
+def test_reprojection(benchmark, town):
+    (row,) = table(benchmark("benchmarks/reprojection.py", town))
+    (turned,) = table(benchmark("benchmarks/reprojection.py", town, "--disturb", 2, statuses=(1,)))
+    assert float(row["Median px"]) < 0.5 < float(turned["Median px"])
+
+
+def test_survey(benchmark, town, tmp_path):
+    pytest.importorskip("rasterio")
+    splatkit.train(town, out=tmp_path, steps=60, max_gaussians=5000)
+    text = benchmark("benchmarks/survey.py", tmp_path, town, statuses=(0, 1))
+    assert figures("the whole map by # px", text)[0] < 1
+
+
+@pytest.fixture(scope="module")
+def data(make_scene, tiny_run, tmp_path_factory):
+    """Generated scenes under the names of the real ones."""
+    folder = tmp_path_factory.mktemp("data")
+    for name in ("bonsai", "caliterra"):
+        shutil.copytree(make_scene(), folder / "data" / name)
+    shutil.copytree(make_scene(cut_out="alpha", views=9, width=32), folder / "data/lego")
+    (folder / "models").mkdir()
+    shutil.copy(tiny_run / "scene.ply", folder / "models/bonsai-120k.ply")
+    return folder
+
+
+def test_speed(benchmark, data, tiny_run, tmp_path):
+    benchmark(
+        "benchmarks/speed",
+        "--data",
+        data,
+        "--out",
+        out := tmp_path / "speed.json",
+        "--toy",
+        "--device=cpu",
+    )
+    found = json.loads(out.read_text())
+    assert found["render"]["psnr"] == pytest.approx(metrics_of(tiny_run)["psnr"], abs=0.01)
+    assert found["player"]["least_db"] > 45 and found["step"]["ms"] > 0
+    assert found["profile"]["ms_per_call"].keys() >= {
+        "project",
+        "blend",
+        "blend_backward",
+        "update",
+    }
+
+
+def test_the_figures_of_a_gpu_and_of_gsplat(data, tmp_path, monkeypatch):
+    """Without a GPU, those that need none, with our rasterizer in the place of gsplat's."""
+    gsplat = pytest.importorskip("gsplat")
+    from benchmarks.speed.bench import Bench
+    from benchmarks.speed.gpu_figures import FIGURES
+    from splatkit.compat import rasterization
+
+    on_gpu = torch.cuda.is_available()
+    monkeypatch.setattr(gsplat, "rasterization", rasterization)
+    bench = Bench(data, torch.device("cuda", 0) if on_gpu else CPU, tmp_path, is_toy=True)
+    names = FIGURES.keys() - (set() if on_gpu else {"launch", "step"})
+    found = {name: FIGURES[name](bench) for name in sorted(names)}
+    assert found["gsplat_bonsai"]["psnr"] == pytest.approx(found["bonsai_classic"]["psnr"], abs=1.5)
+
+
+def test_fields(benchmark, data, tmp_path):
+    benchmark("benchmarks/fields", "--data", data / "data", "--work", tmp_path, "--toy")
+    found = json.loads((tmp_path / "fields.json").read_text())
+    assert found["lego"]["psnr"] > max(run["psnr"] for run in found["probes_lego"]) + 1
+    assert found["fusion"].keys() == {"nerf", "image", "sdf", "volume"}
+    assert "learned probes" in (tmp_path / "probes.svg").read_text()
+
+
+@pytest.fixture
+def _with_chromium():
+    """Playwright runs once in a process, and the viewer's tests may have it in this one."""
+    pytest.importorskip("playwright")
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on PATH")
+
+
+@pytest.mark.usefixtures("_with_chromium")
+def test_browser(tiny_run):
+    flags = ["--only", "splatkit", "--frames", "1", "--size", "64", "48"]
+    assert (
+        figures("# dB", in_a_process("benchmarks/browser", tiny_run / "scene.ply", *flags))[0] > 35
+    )
+
+
+@pytest.mark.usefixtures("_with_chromium")
+def test_live_viewer(tiny_scene):
+    flags = ["--steps", "60", "--rounds", "1"]
+    text = in_a_process("benchmarks/live_viewer.py", tiny_scene, *flags, statuses=(0, 1))
+    assert "no viewer" in text and "1 idle tab " in text and figures("lost #%", text)[0] == 0
+
+
+def test_bands_and_the_projection(benchmark, tiny_run, tiny_scene):
+    flags = [tiny_run / "scene.ply", tiny_scene]
+    (row,) = table(benchmark("distributed/bands.py", *flags, "--ranks", 2, "--views", 2))
+    assert (
+        float(row["Photos, balanced"]) >= 1
+        and 40 < float(row["Bytes for each visible splat"]) <= 96
+    )
+    assert "SPLAT_LOAD" in benchmark("distributed/bands.py", *flags, "--views", 2, "--fit")
+    rows = table(benchmark("distributed/projection.py", *flags))
+    held = [float(row["GB of rows a GPU"]) for row in rows]
+    assert len(held) == 8 and held == sorted(held, reverse=True)
+
+
+def test_scaling_over_ranks(benchmark, tiny_run, tiny_scene):
+    flags = ["--ranks", "2", "--steps", "20", "--warm-up", "20"]
+    (row,) = table(benchmark("distributed/scaling.py", tiny_run / "scene.ply", tiny_scene, *flags))
+    assert 50 <= float(row["Largest shard"].rstrip("%")) < 60 and float(row["MB sent a view"]) > 0
+
+
+def test_the_check_of_a_cluster(tiny_run, tiny_scene):
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
+    text = in_a_process(
+        *launcher, "distributed/check.py", tiny_run / "scene.ply", tiny_scene, "--views=2"
+    )
+    assert "2 ranks" in text and figures("means +#", text)[0] < 1e-5
+
+
+@pytest.mark.parametrize("seeding", [[], ["--stamp"]])
+def test_paging_a_town(benchmark, tmp_path_factory, seeding):
+    work = tmp_path_factory.getbasetemp() / "paged town"
+    flags = [
+        "--tiles",
+        "2",
+        "--tile-rows",
+        "5000",
+        "--steps",
+        "40",
+        "--width",
+        "16",
+        "--sh-degree",
+        "0",
+    ]
+    found = json.loads(benchmark("offload/benchmark.py", work, *flags, *seeding))
+    assert (found["gaussians"], found["steps"]) == (10_000, 40) and found["blocks"] >= 2
+
+
+def test_the_quality_of_paging(benchmark, tiny_scene, tmp_path):
+    flags = ["--downscale", "1", "--steps", "16", "--max-gaussians", "6000", "--block-rows", "64"]
+    text = benchmark("offload/quality.py", tiny_scene, tmp_path, *flags)
+    _, in_memory, paged = figures('"psnr": #', text)
+    assert paged == pytest.approx(in_memory, abs=0.3) and figures("'means': #", text)[0] < 1e-4
+
+
+def test_the_probe_of_a_disk(benchmark, tmp_path):
+    text = benchmark("offload/probe_disk.py", tmp_path, "--size", "12MB")
+    assert figures("#M Gaussians a second", text)[0] > 0 and not list(tmp_path.iterdir())
