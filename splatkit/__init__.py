@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from splatkit.methods.drawing import Player
     from splatkit.raster.render import Frame
     from splatkit.scenes.own_views import make_scene
-    from splatkit.scenes.scene import Scene
-    from splatkit.scenes.view import View
+    from splatkit.scenes.scene import Scene, View
 
 __version__ = "0.1.0"
 __all__ = [

@@ -18,7 +18,7 @@ from splatkit.compress.pruning import prune, say_pruned
 from splatkit.core import elastic
 from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.keep import Keep
+from splatkit.core.sizes import Keep
 from splatkit.exporting.edits import EditedModel
 from splatkit.fields.fitted import FittedField
 from splatkit.fields.radiance import RadianceField

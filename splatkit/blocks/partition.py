@@ -19,8 +19,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.placements.paged.directory import Frustum
 from splatkit.scenes import Scene, View
-from splatkit.scenes.ground_plane import ground_plane
-from splatkit.scenes.scale import extent_of
+from splatkit.scenes.measures import extent_of, ground_plane
 
 # With the overlap, a block then trains on about twice as many.
 _PHOTOS_PER_BLOCK, _FEWEST_PHOTOS_PER_BLOCK = 150, 3

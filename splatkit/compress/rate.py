@@ -19,7 +19,7 @@ from splatkit.compress.contribution import Sensitivity
 from splatkit.compress.pruning import most_important
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rest_count
-from splatkit.core.keep import too_small
+from splatkit.core.sizes import too_small
 from splatkit.formats.skz.values import COLORS, OPPONENTS, Precision, class_centres, to_values
 from splatkit.formats.skz.writer import encode_skz
 

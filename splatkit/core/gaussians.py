@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from splatkit.core import clip, elastic
 from splatkit.core.columns import STANDARD_COLUMNS, GaussianColumns, Vector
-from splatkit.core.keep import Keep
+from splatkit.core.sizes import Keep
 
 __all__ = ["STANDARD_COLUMNS", "Gaussians", "Vector"]
 

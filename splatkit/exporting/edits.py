@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from splatkit.compress.cameras import made_up_cameras
-from splatkit.compress.floaters import find_floaters
 from splatkit.compress.parts import placed_rows
+from splatkit.compress.pruning import find_floaters
 from splatkit.core import transforms
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log

@@ -13,9 +13,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import tyro
 
 from splatkit.core.errors import InputError
-from splatkit.core.keep import Keep
 from splatkit.core.limits import check_fields
-from splatkit.core.sizes import parse_size_flag
+from splatkit.core.sizes import Keep, parse_size_flag
 
 Options = TypeVar("Options")
 Switch = tyro.conf.FlagCreatePairsOff[bool]

@@ -13,7 +13,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.transforms import even_directions
 from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene
-from splatkit.scenes.clearance import clearances, face_one_way
+from splatkit.scenes.measures import clearances, face_one_way
 
 _CLEAR_SHARE = 0.9  # Of the way to the nearest solved points.
 _PROBE_VIEWS = 64

@@ -13,8 +13,7 @@ from splatkit.core import clip, elastic
 from splatkit.core.errors import log
 from splatkit.core.files import atomic_path, partial_path
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.keep import too_small
-from splatkit.core.sizes import format_size
+from splatkit.core.sizes import format_size, too_small
 from splatkit.exporting.edits import EditedModel
 from splatkit.exporting.options import Budget
 from splatkit.exporting.skz import compress_skz

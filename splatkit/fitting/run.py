@@ -20,10 +20,9 @@ from splatkit.core.images import write_png
 from splatkit.core.reading import reading
 from splatkit.fields.fitted import FittedField, Kind
 from splatkit.fitting.image import ImageTarget, write_image
-from splatkit.fitting.method import FitMethod, NoPhotos
 from splatkit.fitting.sdf import SdfTarget, write_surface
 from splatkit.fitting.settings import FitSettings
-from splatkit.fitting.target import Target
+from splatkit.fitting.target import FitMethod, NoPhotos, Target
 from splatkit.fitting.volume import VolumeTarget, write_volume
 from splatkit.formats import write_model
 from splatkit.kernels.backend import choose_device, describe_device

@@ -19,8 +19,7 @@ from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import Rendering
 from splatkit.fields.radiance import RadianceField
-from splatkit.fields.render import render_field
-from splatkit.fields.surface import frame_field
+from splatkit.fields.render import frame_field, render_field
 from splatkit.methods.dynamic.drawing import draw_clip, refuse_rays
 from splatkit.methods.reflective import drawing as reflective
 from splatkit.methods.reflective.baking import baked

@@ -8,15 +8,14 @@ from splatkit.scenes.options import SceneOptions
 if TYPE_CHECKING:
     from splatkit.scenes.cache import PhotoCache
     from splatkit.scenes.load import describe_capture, load_scene
-    from splatkit.scenes.scene import Scene
-    from splatkit.scenes.view import View
+    from splatkit.scenes.scene import Scene, View
 
 __all__ = ["PhotoCache", "Scene", "SceneOptions", "View", "describe_capture", "load_scene"]
 
 _HOMES = {
     "PhotoCache": "splatkit.scenes.cache",
     "Scene": "splatkit.scenes.scene",
-    "View": "splatkit.scenes.view",
+    "View": "splatkit.scenes.scene",
     "describe_capture": "splatkit.scenes.load",
     "load_scene": "splatkit.scenes.load",
 }

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from splatkit.core.photo import Photo
-from splatkit.scenes.view import View
+from splatkit.scenes.scene import View
 
 _MOST_THREADS = 16
 

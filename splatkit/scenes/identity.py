@@ -14,8 +14,8 @@ from PIL import Image
 from splatkit.core.errors import InputError, log
 from splatkit.core.seen import DIGEST_BYTES, MARK_BYTES, Seen
 from splatkit.scenes.finder import fingerprint
+from splatkit.scenes.scene import View
 from splatkit.scenes.source import ImageArray, ImageFile
-from splatkit.scenes.view import View
 
 _THREADS = 8
 _QUIET_PHOTOS = 5000

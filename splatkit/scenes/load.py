@@ -13,19 +13,18 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.scenes import camera_checks, cloud, scale, times, unposed
+from splatkit.scenes import camera_checks, cloud, measures, times, unposed
 from splatkit.scenes.capture import Capture, Frame
 from splatkit.scenes.finder import absolute
 from splatkit.scenes.layouts import read_posed
 from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_checks import check_photos
-from splatkit.scenes.scene import Scene
+from splatkit.scenes.scene import Scene, View
 from splatkit.scenes.seeds import make_seeds
 from splatkit.scenes.source import PhotoSource
 from splatkit.scenes.splits import choose_splits
 from splatkit.scenes.text import reading
-from splatkit.scenes.view import View
 
 _DEFAULTS = SceneOptions()
 _CLOUD_POINTS = 2_000_000
@@ -97,11 +96,11 @@ def checked_scene(
 
     frames = sorted(sources, key=lambda frame: frame.name)
     centres = camera_checks.positions(frames)
-    extent = scale.extent_of(centres, capture.points)
+    extent = measures.extent_of(centres, capture.points)
     _keep_points(capture, np.abs(capture.points - centres[0]).max(1) < FARTHEST_POINT * extent)
     _keep_points(capture, _thinned(len(capture.points), options))
-    offset = scale.offset_of(centres, extent)
-    near = scale.near_plane(centres, capture.points, extent)
+    offset = measures.offset_of(centres, extent)
+    near = measures.near_plane(centres, capture.points, extent)
     instants = times.clip_times(capture, frames)
     splits = choose_splits(capture, frames, options, extent, is_clip=None not in instants)
     views = [

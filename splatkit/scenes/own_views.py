@@ -20,9 +20,8 @@ from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.load import checked_scene, log_findings, seeded
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_checks import same_shape
-from splatkit.scenes.scene import Scene
+from splatkit.scenes.scene import Scene, View
 from splatkit.scenes.source import ImageArray, ImageFile, PhotoSource
-from splatkit.scenes.view import View
 
 OwnView = View | tuple[Camera, Tensor | np.ndarray | str | os.PathLike[str]]
 OwnViews = Sequence[OwnView] | Mapping[str, OwnView]

@@ -9,7 +9,7 @@ import numpy as np
 
 from splatkit.core.errors import InputError
 from splatkit.scenes.camera_checks import sample
-from splatkit.scenes.view import View
+from splatkit.scenes.scene import View
 
 _FEWEST_TRIANGULATED = 100
 _POOR_FIT = 0.002  # Of the longer side, or 1.5 pixels if that is more.

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from splatkit.core.errors import InputError
 from splatkit.scenes.capture import Capture, Frame
-from splatkit.scenes.scene import Scene
-from splatkit.scenes.view import View
+from splatkit.scenes.scene import Scene, View
 
 _FEWEST_SIMULTANEOUS = 3
 # Two frames at i / N span this much.

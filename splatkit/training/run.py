@@ -23,7 +23,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import Rendering, write_png
 from splatkit.core.table import Table
 from splatkit.fields.radiance import RadianceField
-from splatkit.fields.surface import surface_splats
+from splatkit.fields.render import surface_splats
 from splatkit.formats import read_field, read_model
 from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from splatkit.cli.main import main
-from splatkit.compress.floaters import find_floaters
+from splatkit.compress.pruning import find_floaters
 from splatkit.core.errors import InputError
 from splatkit.exporting import edits
 from splatkit.exporting.options import Budget

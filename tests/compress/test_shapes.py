@@ -10,7 +10,7 @@ import torch
 
 from splatkit.cli.main import main
 from splatkit.compress.cameras import made_up_cameras
-from splatkit.compress.floaters import find_floaters
+from splatkit.compress.pruning import find_floaters
 from splatkit.core.transforms import even_directions, merge, move, scale
 from splatkit.exporting import edits
 from splatkit.exporting.scoring import score_on_renders

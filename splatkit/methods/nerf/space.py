@@ -13,7 +13,7 @@ from splatkit.core.errors import InputError
 from splatkit.fields.rays import Space
 from splatkit.methods.nerf.settings import NerfSettings
 from splatkit.scenes import Scene, View
-from splatkit.scenes.ground_plane import ground_plane
+from splatkit.scenes.measures import ground_plane
 
 _MOST_VIEWS, _MOST_POINTS = 24, 20_000
 _HULL_CELLS, _THUMBNAIL = 48, 96

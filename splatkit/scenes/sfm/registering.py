@@ -19,11 +19,10 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
-from splatkit.scenes.scene import Scene
+from splatkit.scenes.scene import Scene, View
 from splatkit.scenes.sfm.backend import colmap, in_parallel
 from splatkit.scenes.sfm.features import Descriptors, detect, sample, signatures
 from splatkit.scenes.sfm.photos import PhotoFacts, read_photo
-from splatkit.scenes.view import View
 
 _MEGAPIXELS, _FEATURES = 1, 2048
 _CANDIDATES = 6

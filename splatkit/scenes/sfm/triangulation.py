@@ -17,7 +17,7 @@ from splatkit.scenes.sfm.features import Descriptors, detect, posed_pairs, sampl
 from splatkit.scenes.sfm.store import cached
 
 if TYPE_CHECKING:
-    from splatkit.scenes.view import View
+    from splatkit.scenes.scene import View
 
 _MEGAPIXELS = 0.8
 _FEATURES = 2048

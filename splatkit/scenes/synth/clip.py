@@ -14,8 +14,14 @@ from PIL import Image
 
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.staging import staged
-from splatkit.scenes.synth.cloud import Cloud, match_features, pick_features
-from splatkit.scenes.synth.film import RAYS_AT_ONCE, Picture, photograph
+from splatkit.scenes.synth.film import (
+    RAYS_AT_ONCE,
+    Cloud,
+    Picture,
+    match_features,
+    photograph,
+    pick_features,
+)
 from splatkit.scenes.synth.layouts import nerf
 from splatkit.scenes.synth.layouts.layout import write_json, write_ply
 from splatkit.scenes.synth.playroom import Playroom, rig

@@ -17,12 +17,17 @@ from scipy.spatial.transform import Rotation
 
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.staging import staged
-from splatkit.scenes.synth.cloud import match_features, pick_features
-from splatkit.scenes.synth.film import RAYS_AT_ONCE, Picture, photograph
+from splatkit.scenes.synth.film import (
+    RAYS_AT_ONCE,
+    Picture,
+    match_features,
+    photograph,
+    pick_features,
+)
 from splatkit.scenes.synth.layouts import LAYOUTS
 from splatkit.scenes.synth.layouts.layout import Layout
-from splatkit.scenes.synth.mirrors import Mirrors
 from splatkit.scenes.synth.rays import Array, Shot, World, linear_light, srgb, unit
+from splatkit.scenes.synth.still_life import Mirrors
 from splatkit.scenes.synth.truth import Recipe, describe, write_truth
 
 CutOut = Literal["alpha", "mask"]

@@ -16,9 +16,8 @@ from splatkit.core.errors import InputError
 from splatkit.core.resources import resource_folder
 from splatkit.scenes.synth.city import City, survey
 from splatkit.scenes.synth.film import RAYS_AT_ONCE, joined
-from splatkit.scenes.synth.mirrors import Mirrors
 from splatkit.scenes.synth.rays import Array, Pose, Shot, World
-from splatkit.scenes.synth.still_life import StillLife, orbit
+from splatkit.scenes.synth.still_life import Mirrors, StillLife, orbit
 
 TRUTH_FILE = "truth.json"
 MAX_SIDE = 8192

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splatkit.scenes.synth.cloud import Cloud
+from splatkit.scenes.synth.film import Cloud
 from splatkit.scenes.synth.rays import Array, Shot
 
 

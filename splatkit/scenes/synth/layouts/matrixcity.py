@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from splatkit.scenes.synth.cloud import Cloud
+from splatkit.scenes.synth.film import Cloud
 from splatkit.scenes.synth.layouts.layout import camera_to_world, split_of, write_json, write_ply
 from splatkit.scenes.synth.layouts.nerf import field_of_view, focal_and_size, frame
 from splatkit.scenes.synth.rays import Shot

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from splatkit.scenes.synth.cloud import Cloud
+from splatkit.scenes.synth.film import Cloud
 from splatkit.scenes.synth.layouts import colmap
 from splatkit.scenes.synth.layouts.layout import camera_to_world, in_images
 from splatkit.scenes.synth.rays import Shot

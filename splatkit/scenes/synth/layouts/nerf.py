@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splatkit.scenes.synth.cloud import Cloud
+from splatkit.scenes.synth.film import Cloud
 from splatkit.scenes.synth.layouts.layout import (
     camera_to_world,
     in_images,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from splatkit.scenes.synth.cloud import Cloud
+from splatkit.scenes.synth.film import Cloud
 from splatkit.scenes.synth.layouts.layout import camera_to_world, in_images, write_json
 from splatkit.scenes.synth.rays import Shot
 
