@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+import trimesh
 
 import splatkit
 from splatkit.cli.inputs import open_drawable
@@ -170,6 +171,9 @@ def test_an_output_is_the_cpus(trained, tmp_path, capsys, name, words):
         capsys.readouterr()
         with on(device):
             run(words, device, RUN=folder, OUT=out / "out")
+        if words.startswith("mesh"):  # Open3D's threads decide the order of its vertices.
+            mesh = trimesh.load(out / "out.ply", process=False)
+            return sorted(mesh.vertices.tolist()), len(mesh.faces)
         written = {path.relative_to(out): path.read_bytes() for path in out.rglob("*.*")}
         return written or capsys.readouterr().out
 

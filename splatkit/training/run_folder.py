@@ -55,7 +55,15 @@ class RunFolder:
         replacement = RunFolder(self.path / REPLACEMENT, self)
         if overwrite and (self.existing_files() or replacement.existing_files()):
             return replacement
-        return replacement if resume and replacement.existing_files() else self
+        if not (resume and replacement.existing_files()):
+            return self
+        if self.existing_files() and not (
+            replacement.checkpoint.exists() or replacement.blocks.exists()
+        ):
+            cause = "holds a run, and a replacement for it that stopped before saving anything"
+            remedy = f"Repeat the --overwrite command, or delete {replacement.path} to keep the old"
+            raise InputError(self.path, cause, remedy)
+        return replacement
 
     def existing_files(self) -> list[Path]:
         results: tuple[Path, ...] = (

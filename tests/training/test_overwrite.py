@@ -61,7 +61,14 @@ def test_the_old_run_outlives_an_unfinished_one(tiny_run, tiny_scene, tmp_path, 
         start_run(asked, out=run, overwrite=True, watchers=watchers)
     assert contents(run) == contents(tiny_run)
 
-    assert start_run({}, out=run, resume=True).folder == run
+    if end == "Ctrl-C":
+        assert start_run({}, out=run, resume=True).folder == run
+    else:
+        # With nothing of the new run saved, --resume could as well mean the old one.
+        with pytest.raises(splatkit.InputError, match="stopped before saving"):
+            start_run({}, out=run, resume=True)
+        assert contents(run) == contents(tiny_run)
+        assert start_run(asked, out=run, overwrite=True).folder == run
     start_run(asked, out=tmp_path / "fresh")
     assert names(run) == names(tmp_path / "fresh") and metrics_of(run)["steps"] == 25
     assert contents(run)["model.safetensors"] == contents(tmp_path / "fresh")["model.safetensors"]

@@ -35,7 +35,7 @@ def served():
 
 
 def test_without_npm_it_downloads_once(archive, site, monkeypatch):
-    monkeypatch.setattr(onnx_runtime, "URL", site.url + site.add(archive)[1:])
+    monkeypatch.setattr(onnx_runtime, "URL", site.url + site.add(archive))
     assert not served()
     assert main(["fetch", "onnx"]) == 0
     assert served() == {f"/onnx/{name}": name for name in onnx_runtime.FILES}
