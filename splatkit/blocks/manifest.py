@@ -68,8 +68,8 @@ class Manifest:
                 str(name): np.array(matrix, np.float64).reshape(4, 4)
                 for name, matrix in dict(stored.get("alignments", {})).items()
             }
-            numbers = (x, y, z, centres, ground.axes, ground.distance, *alignments.values())
-            if not all(np.isfinite(each).all() for each in numbers):
+            numbers = [np.array([x, y, z, ground.distance]), centres, ground.axes]
+            if not all(np.isfinite(each).all() for each in [*numbers, *alignments.values()]):
                 raise ValueError("it has a number that is not finite")
             updates = tuple(
                 Update(str(u["capture"]), dict(u["options"])) for u in stored["updates"]

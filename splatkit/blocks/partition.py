@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
+from scipy.spatial import HalfspaceIntersection, KDTree
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
@@ -253,23 +253,12 @@ class Cells:
         """Around each cell, between the ground's heights, as `Frustum.meets` takes them."""
         ground, bounds = self.ground, np.zeros((len(self), 7))
         far = _FAR * (np.ptp(self.centres, axis=0).max() + ground.distance)
+        box = np.c_[np.vstack([np.eye(2), -np.eye(2)]), np.full(4, -far)]
         for cell, centre in enumerate(self.centres):
-            outline = centre + far * np.array([[-1.0, -1], [1, -1], [1, 1], [-1, 1]])
-            for other in self._neighbours[cell]:
-                past = self._past_borders(np.array([cell]), np.array([[other]]), outline)[0, 0]
-                outline = _clipped(outline, past - self.margin)
+            across = self.centres[self._neighbours[cell]] - centre
+            gaps = np.linalg.norm(across, axis=1, keepdims=True)
+            borders = np.vstack([box, np.hstack([across / gaps, -gaps / 2 - self.margin])])
+            outline = centre + HalfspaceIntersection(borders, np.zeros(2)).intersections
             corners = np.vstack([ground.points(outline, h) for h in (ground.low, ground.high)])
             bounds[cell, :6] = np.hstack([-corners, corners]).max(0)
         return bounds
-
-
-def _clipped(outline: np.ndarray, past: np.ndarray) -> np.ndarray:
-    """The part of a convex polygon where a linear function, given at its corners, is negative."""
-    kept = []
-    for this in range(len(outline)):
-        if (past[this - 1] > 0) != (past[this] > 0):
-            share = past[this - 1] / (past[this - 1] - past[this])
-            kept.append(outline[this - 1] + share * (outline[this] - outline[this - 1]))
-        if past[this] <= 0:
-            kept.append(outline[this])
-    return np.array(kept)

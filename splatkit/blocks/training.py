@@ -116,6 +116,9 @@ def _update(request: Request, team: Team, device: torch.device, stack: ExitStack
     team.lead(lambda: stack.enter_context(folder.locked()))
     old, stored = team.lead(lambda: Manifest.read(folder.path)), read_stored_config(folder.config)
     team.lead(lambda: _check_alike(config, folder))
+    if request.scene or not stored.scene:
+        cause = "reads the old and the new photos from their folders, not from a loaded scene"
+        raise InputError("--update", cause, "Train and update with the path of each capture")
     scene = load_scene(Path(stored.scene), stored.capture, hold_out=stored.eval)
     TrainedCameras.read(folder.cameras).check_unmoved(scene, folder.path)
     scene = with_updates(scene, folder, stored.eval)

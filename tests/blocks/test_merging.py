@@ -99,6 +99,9 @@ def test_the_subsets_of_elastic_blocks_score_as_those_of_one_model(city, tmp_pat
     assert main(["export", str(blocks), str(tmp_path / "a.ply"), "--keep", "10%"]) == 0
     exported = psnr(splatkit.load(tmp_path / "a.ply"), city)
     assert exported == pytest.approx(psnr(merged.at(0.1), city), abs=0.05)
+    assert splatkit.evaluate(blocks, keep="10%").psnr == pytest.approx(exported, abs=0.05)
+    frames = ["--out", str(tmp_path / "frames"), "--path=orbit", "--frames=1", "--width=32"]
+    assert main(["render", str(blocks), "--keep=10%", *frames]) == 0
     update(blocks, city, tmp_path / "again")
     check()
 

@@ -236,6 +236,24 @@ def test_an_update_keeps_what_all_blocks_share(finished, reddened, change, named
         splatkit.train(reddened, update=finished, **change)
 
 
+def test_a_loaded_scene_and_a_users_loss_train_every_block(finished, city, tmp_path):
+    def dark(frame, view):
+        return frame.rgb.mean()
+
+    scene = splatkit.load_scene(city, eval=True)
+    settings = {name: value for name, value in SETTINGS.items() if name != "eval"}
+    splatkit.train(scene, out=tmp_path / "same", **settings)
+    assert files(tmp_path / "same", "scene.ply") == files(finished, "scene.ply")
+    splatkit.train(scene, out=tmp_path / "dark", losses=[dark], **settings)
+    for block in Manifest.read(finished).folders:
+        plain, dimmed = (
+            splatkit.load(run / "blocks" / block) for run in (finished, tmp_path / "dark")
+        )
+        assert dimmed.sh0.mean() < plain.sh0.mean() - 0.03
+    with pytest.raises(splatkit.InputError, match="not from a loaded scene"):
+        splatkit.train(scene, update=tmp_path / "same")
+
+
 def test_blocks_do_not_resume_over_a_single_model(copied):
     with pytest.raises(splatkit.InputError, match="without --blocks"):
         splatkit.train(out=copied / "blocks/000", resume=True, blocks="2")

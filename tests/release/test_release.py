@@ -97,6 +97,16 @@ def test_a_run_of_blocks(capsys):
     assert psnr == pytest.approx(FACTS["blocks"]["psnr"], abs=0.02)
 
 
+def test_a_run_of_blocks_resumes_and_updates():
+    """It was stopped when its second block had a checkpoint and no score."""
+    for name in ("metrics.json", "blocks.json", "model.safetensors", "blocks/001/metrics.json"):
+        Path("blocks", name).unlink()
+    assert_whole(splatkit.train(out="blocks", resume=True), "blocks")
+    splatkit.train(shutil.copytree("survey", "again"), update="blocks")
+    assert any(Path("blocks/blocks").glob("*-update-1"))
+    assert splatkit.evaluate("blocks", "survey").psnr > FACTS["blocks"]["psnr"] - 0.5
+
+
 @pytest.mark.parametrize("version", [3, 4])
 def test_the_extension_of_spz(version):
     model, source = splatkit.load(f"extension-{version}.spz"), splatkit.load("splats.safetensors")
