@@ -10,7 +10,7 @@ from splatkit.kernels.arguments import Arguments, constant, struct_type
 from splatkit.kernels.cuda import catalogue
 from splatkit.kernels.cuda.driver import Driver, Kernel, Repeats
 from splatkit.kernels.cuda.families import surfels
-from splatkit.kernels.cuda.grids import blocks_for, launch_rows
+from splatkit.kernels.cuda.grids import blocks_for, launch_rows, pixels_per_lane
 from splatkit.kernels.status import Status
 
 MAX_PAIRS = 2**31 - 2**20
@@ -46,7 +46,7 @@ class CudaBlender:
         if (shape := (columns, rows, channels, playback, capacity)) != self._shape:
             self._shape, self._capacity = None, 0  # until all is there, in case memory runs out
             self._binning, self._tiles = catalogue.binning(tile), columns * rows
-            self._threads = _TILE_PIXELS // catalogue.pixels_per_lane(channels)
+            self._threads = _TILE_PIXELS // pixels_per_lane(channels)
             self._has_checkpoints = not playback and channels <= constant(
                 "MOST_CHECKPOINT_CHANNELS"
             )

@@ -8,6 +8,7 @@ from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.kernels.arguments import constant
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.kernels.cuda.families import families
+from splatkit.kernels.cuda.grids import pixels_per_lane
 
 ADAM = Kernel("adam.cu", "adam")
 FIND_SPANS = Kernel("spans.cu", "find_spans")
@@ -55,11 +56,6 @@ def project_curvature(sh_degree: int) -> Kernel:
 
 def update(sh_degree: int) -> Kernel:
     return Kernel("update.cu", "update", (("SH_DEGREE", sh_degree),))
-
-
-def pixels_per_lane(channels: int) -> int:
-    """More pixels share the cost of a splat's warp sum, as long as they fit in registers."""
-    return 2 if channels <= 16 else 1
 
 
 def blend(features: int, with_depth: bool, median: bool) -> Kernel:

@@ -2,10 +2,9 @@
 
 from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.kernels.cuda.catalogue import pixels_per_lane
 from splatkit.kernels.cuda.driver import Driver, Kernel
 from splatkit.kernels.cuda.families import Launcher
-from splatkit.kernels.cuda.grids import launch_rows
+from splatkit.kernels.cuda.grids import launch_rows, pixels_per_lane
 
 
 def blend(features: int) -> Kernel:
