@@ -16,7 +16,7 @@ QUICK_TESTS = [
     line for line in (ROOT / "tests/quick.txt").read_text().splitlines() if line[:1] not in "#"
 ]
 # These take minutes. Begun last, one would keep a worker busy long after the others are done.
-LONGEST = ("tests/kernels/cuda", "tests/viewer/browser", "test_processes", "test_combinations")
+LONGEST = ("kernels/cuda", "test_processes", "test_combinations", "test_benchmarks", "test_doctor")
 
 
 def pytest_addoption(parser):
@@ -29,7 +29,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: not any(name in item.path.as_posix() for name in LONGEST))
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not any(name in item.path.as_posix() for name in LONGEST))
     if config.option.quick:
         items[:] = filter(is_quick, items)
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.cli.main import main
 from splatkit.scenes.synth import generate_scene
 from splatkit.scenes.synth.clip import generate_clip
 from tests.conftest import CPU, ROOT
@@ -25,6 +26,15 @@ COUNTED = "benchmarks/projection"  # In tests/kernels/cuda/test_projection.py.
 @pytest.fixture
 def benchmark(monkeypatch, capfd):
     """Runs a script or a package in this process, and returns what it printed."""
+    start = subprocess.run
+
+    def start_here(words, **options):
+        """Some start splatkit anew for its peak memory, which would take most of their time."""
+        if words[1:3] != ["-m", "splatkit"]:
+            return start(words, **options)
+        assert main([*map(str, words[3:])]) == 0
+
+    monkeypatch.setattr(subprocess, "run", start_here)
 
     def run(name, *words, statuses=(0,)):
         monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
