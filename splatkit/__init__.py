@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from splatkit.api.scoring import Scores, evaluate
     from splatkit.core.camera import Camera
     from splatkit.core.gaussians import Gaussians
-    from splatkit.fields.fitted import FittedField
+    from splatkit.fields.field import FittedField
     from splatkit.fields.radiance import RadianceField
     from splatkit.methods.drawing import Player
     from splatkit.raster.render import Frame

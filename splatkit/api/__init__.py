@@ -17,7 +17,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import Rendering
-from splatkit.fields.fitted import FittedField
+from splatkit.fields.field import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import render_field
 from splatkit.kernels.backend import choose_device

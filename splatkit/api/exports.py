@@ -49,7 +49,7 @@ from splatkit.exporting.options import (
     from_keywords,
 )
 from splatkit.exporting.whereabouts import check_coordinates, map_position
-from splatkit.fields.fitted import FittedField
+from splatkit.fields.field import FittedField
 from splatkit.fitting.run import DECODERS
 from splatkit.formats import is_model, read_field, read_model, write_model
 from splatkit.formats.field_file import Field

@@ -20,7 +20,7 @@ from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import Keep
 from splatkit.exporting.edits import EditedModel
-from splatkit.fields.fitted import FittedField
+from splatkit.fields.field import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_any, read_model
 from splatkit.kernels.backend import choose_device

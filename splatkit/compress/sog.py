@@ -10,7 +10,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.formats import write_sog
-from splatkit.formats.sog.kmeans import kmeans
+from splatkit.formats.sog.palette import kmeans
 
 # Harmonics of degree 3 vary slowly, so more viewpoints add little. Each costs 4 bytes a Gaussian.
 _MOST_VIEWPOINTS = 64

@@ -16,7 +16,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError, atomic_path
 from splatkit.core.images import psnr
 from splatkit.core.reading import reading
-from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fields.field import Domain, FittedField
 from splatkit.fitting.target import Advice, Sweep, integers
 
 _BAND_ROWS = 256

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splatkit.core.images import to_bytes
-from splatkit.fields.fitted import FittedField
+from splatkit.fields.field import FittedField
 from splatkit.fields.volume import Samples, composite
 
 Distance = Callable[[Tensor], Tensor]

@@ -18,7 +18,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.images import write_png
 from splatkit.core.reading import reading
-from splatkit.fields.fitted import FittedField, Kind
+from splatkit.fields.field import FittedField, Kind
 from splatkit.fitting.image import ImageTarget, write_image
 from splatkit.fitting.sdf import SdfTarget, write_surface
 from splatkit.fitting.settings import FitSettings

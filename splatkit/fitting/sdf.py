@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.reading import reading
-from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fields.field import Domain, FittedField
 from splatkit.fitting.pictures import lattice, traced_surface
 from splatkit.fitting.polygons import read_polygons
 from splatkit.fitting.target import Advice, integers

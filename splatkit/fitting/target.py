@@ -14,8 +14,7 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.photo import Photo
 from splatkit.core.table import Table
-from splatkit.fields.field import FieldSpec, as_stored
-from splatkit.fields.fitted import Domain, FittedField, Kind
+from splatkit.fields.field import Domain, FieldSpec, FittedField, Kind, as_stored
 from splatkit.fields.specs import NetworkSpec
 from splatkit.fitting.settings import FitSettings
 from splatkit.methods.context import Clock, Sample

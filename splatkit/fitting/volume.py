@@ -15,7 +15,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.core.images import psnr
 from splatkit.core.reading import reading
-from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fields.field import Domain, FittedField
 from splatkit.fitting.pictures import lit_volume
 from splatkit.fitting.target import Advice, Sweep
 

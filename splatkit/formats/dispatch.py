@@ -12,8 +12,7 @@ from splatkit.core.reading import damaged, reading
 from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply, write_compressed_ply
 from splatkit.formats.csv_table import looks_like_csv, read_csv
 from splatkit.formats.field_file import Field, holds_field, read_field_file, write_field
-from splatkit.formats.gltf import read_gltf, write_gltf
-from splatkit.formats.gltf_file import GLB_MAGIC
+from splatkit.formats.gltf import GLB_MAGIC, read_gltf, write_gltf
 from splatkit.formats.native import read_native, read_native_parts, write_native
 from splatkit.formats.ply import holds_splats, is_plain, read_ply, read_ply_parts, write_ply
 from splatkit.formats.skz.container import MAGIC as SKZ_MAGIC

@@ -16,8 +16,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
 from splatkit.core.reading import damaged
 from splatkit.core.seen import Seen
-from splatkit.fields.field import NeuralField, as_stored
-from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fields.field import Domain, FittedField, NeuralField, as_stored
 from splatkit.fields.grid import Grid
 from splatkit.fields.network import Network
 from splatkit.fields.radiance import RadianceField

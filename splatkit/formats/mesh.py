@@ -17,7 +17,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.core.ply_file import ply_header
 from splatkit.core.transforms import origin_near
-from splatkit.formats.gltf_file import write_gltf_file
+from splatkit.formats.gltf import write_gltf_file
 
 _LIBRARIES = "libegl1 libgl1 libidn2-0 libudev1 libusb-1.0-0 libx11-6"
 _ROWS_AT_ONCE = 65_536

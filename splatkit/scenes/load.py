@@ -13,7 +13,7 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.scenes import camera_checks, cloud, measures, times, unposed
+from splatkit.scenes import camera_checks, measures, times, unposed
 from splatkit.scenes.capture import Capture, Frame
 from splatkit.scenes.finder import absolute
 from splatkit.scenes.layouts import read_posed
@@ -21,7 +21,7 @@ from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_checks import check_photos
 from splatkit.scenes.scene import Scene, View
-from splatkit.scenes.seeds import make_seeds
+from splatkit.scenes.seeds import make_seeds, only_cloud_in, read_cloud, thinned_rows
 from splatkit.scenes.source import PhotoSource
 from splatkit.scenes.splits import choose_splits
 from splatkit.scenes.text import reading
@@ -189,7 +189,7 @@ def _keep_points(capture: Capture, rows: np.ndarray | slice) -> None:
 
 
 def _thinned(count: int, options: SceneOptions) -> np.ndarray | slice:
-    return cloud.thinned_rows(count, options.max_points) if options.max_points else slice(None)
+    return thinned_rows(count, options.max_points) if options.max_points else slice(None)
 
 
 def _choose_points(capture: Capture, sources: Sources, options: SceneOptions) -> str:
@@ -202,9 +202,9 @@ def _choose_points(capture: Capture, sources: Sources, options: SceneOptions) ->
         capture.warnings.append(f"The point cloud {path} is missing.")
         path = None
     if not path and len(capture.points) < _FEWEST_POINTS and capture.cloud_folder:
-        path, is_guess = cloud.only_cloud_in(capture.cloud_folder), True
+        path, is_guess = only_cloud_in(capture.cloud_folder), True
     if path:
-        capture.points, capture.colors, count = cloud.read_cloud(
+        capture.points, capture.colors, count = read_cloud(
             path, options.max_points or _CLOUD_POINTS
         )
         capture.notes.append(f"Read {len(capture.points):,} of the {count:,} points in {path}.")

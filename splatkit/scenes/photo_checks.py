@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from splatkit.core.errors import InputError
-from splatkit.scenes import images, planes
+from splatkit.scenes import images
 from splatkit.scenes.capture import Capture, Frame
 from splatkit.scenes.finder import Finder, is_photo
 from splatkit.scenes.images import Turn
@@ -100,7 +100,7 @@ class _Checker:
         if self.options.mask_meaning != "off" and (mask := self._find_mask(frame, path)):
             source = replace(
                 source,
-                mask=_aligned(mask, planes.mask_size(mask) or size, size, other_way),
+                mask=_aligned(mask, images.mask_size(mask) or size, size, other_way),
                 mask_meaning=self.options.mask_meaning,
                 invert_mask=self.options.invert_masks,
             )
@@ -108,7 +108,7 @@ class _Checker:
             try:
                 source = replace(
                     source,
-                    depth=_aligned(depth, planes.depth_size(depth), size, other_way),
+                    depth=_aligned(depth, images.depth_size(depth), size, other_way),
                     depth_confidence=frame.depth_confidence,
                     depth_scale=self.options.depth_scale or self.capture.depth_scale,
                 )
@@ -153,16 +153,16 @@ class _Checker:
             error = InputError(frame.mask, "is missing", "Restore it")
             self.faults.setdefault("photos train without their mask.", []).append(error)
             return None
-        mask = self._companion(frame, photo, self.masks, _MASK_FOLDERS, planes.MASK_SUFFIXES)
+        mask = self._companion(frame, photo, self.masks, _MASK_FOLDERS, images.MASK_SUFFIXES)
         # RealityCapture and ODM keep a mask beside its photo.
         for stem in () if self.masks else (f"{photo.name}.mask", f"{photo.stem}_mask"):
-            mask = mask or self.finder.with_stem(photo.parent, stem, planes.MASK_SUFFIXES)
+            mask = mask or self.finder.with_stem(photo.parent, stem, images.MASK_SUFFIXES)
         return mask
 
     def _find_depth(self, frame: Frame, photo: Path) -> Path | None:
         if frame.depth and not self.depths:
             return self.finder.find(frame.depth) or frame.depth
-        return self._companion(frame, photo, self.depths, _DEPTH_FOLDERS, planes.DEPTH_SUFFIXES)
+        return self._companion(frame, photo, self.depths, _DEPTH_FOLDERS, images.DEPTH_SUFFIXES)
 
     def _companion(
         self,

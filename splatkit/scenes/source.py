@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from splatkit.core.photo import Photo
-from splatkit.scenes import images, planes
+from splatkit.scenes import images
 from splatkit.scenes.finder import fingerprint
 from splatkit.scenes.images import Turn
 from splatkit.scenes.lens import Intrinsics, Warp, valid_share, warp_for
@@ -97,7 +97,7 @@ class PhotoSource:
         own_size = pixels.shape[1], pixels.shape[0]
         weights: list[tuple[Meaning, np.ndarray]] = [(self.alpha_meaning, pixels[..., -1])]
         if self.mask:
-            drawn = _resized(self.mask.turned(planes.read_mask(self.mask.path)), own_size)
+            drawn = _resized(self.mask.turned(images.read_mask(self.mask.path)), own_size)
             weights.append((self.mask_meaning, 255 - drawn if self.invert_mask else drawn))
         alpha, mask = (
             _product([plane for meaning, plane in weights if meaning == wanted])
@@ -138,9 +138,9 @@ class PhotoSource:
     def _read_depth(self, warp: Warp | None, size: Size) -> np.ndarray | None:
         if not self.depth:
             return None
-        depth = planes.read_depth(self.depth.path, self.depth_scale)
+        depth = images.read_depth(self.depth.path, self.depth_scale)
         if self.depth_confidence:
-            confidence = planes.read_mask(self.depth_confidence)
+            confidence = images.read_mask(self.depth_confidence)
             depth *= _resized(confidence, depth.shape[::-1], Image.Resampling.NEAREST) > 0
         depth = self.depth.turned(depth)
         # Averaging across an edge would invent a surface between the two.

@@ -15,7 +15,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.reading import damaged, parsing, reading, relative_name
 from splatkit.core.sizes import format_size
 from splatkit.formats import read_model
-from splatkit.formats.gltf_file import GltfFile
+from splatkit.formats.gltf import GltfFile
 
 _PAGE_SUFFIXES = (".ply", ".splat", ".spz", ".sog", ".skz")
 Mode = Literal["browser", "server"]

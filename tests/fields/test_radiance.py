@@ -8,8 +8,7 @@ import torch
 
 import splatkit
 from splatkit.fields import checks
-from splatkit.fields.field import FieldSpec, as_stored
-from splatkit.fields.fitted import Domain, FittedField
+from splatkit.fields.field import Domain, FieldSpec, FittedField, as_stored
 from splatkit.fields.reference import distance_of
 from splatkit.fields.samplers import Histogram
 from splatkit.fields.specs import GridSpec, NetworkSpec

@@ -16,8 +16,7 @@ from splatkit.formats import packing
 from splatkit.formats.comments import to_comments
 from splatkit.formats.sog.bundle import encode_image, write_bundle
 from splatkit.formats.sog.grid_sort import grid_sort
-from splatkit.formats.sog.kmeans import kmeans
-from splatkit.formats.sog.palette import PaletteProblem
+from splatkit.formats.sog.palette import PaletteProblem, kmeans
 from splatkit.formats.sog.reader import PALETTE_COLUMNS
 
 # Each of these steps changes the picture about as much as the format's fixed ones do.

@@ -13,10 +13,10 @@ import numpy as np
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.capture import Capture, Frame, from_camera_to_world
 from splatkit.scenes.finder import entries, files_in
+from splatkit.scenes.images import load_array
 from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import chosen_folder, photo_folders, photos_below
-from splatkit.scenes.planes import load_array
 from splatkit.scenes.text import EXPORT_AGAIN, reading
 
 _NAME = "poses_bounds.npy"

@@ -9,11 +9,11 @@ import numpy as np
 from splatkit.core.errors import InputError
 from splatkit.scenes.capture import Capture, Frame, Split, from_camera_to_world
 from splatkit.scenes.finder import Finder, entries, photos_in, subfolders, view_name
+from splatkit.scenes.images import load_tensors
 from splatkit.scenes.layouts import colmap
 from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import locate_photos
-from splatkit.scenes.planes import load_tensors
 from splatkit.scenes.text import number, numbers, read_text, reading, whole
 
 # Mega-NeRF's world is down, right, back. This returns it to the solve's; it is its own inverse.

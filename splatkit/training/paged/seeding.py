@@ -17,8 +17,8 @@ from splatkit.core.table import Table
 from splatkit.methods.context import Setup
 from splatkit.methods.splats.seeding import is_sky
 from splatkit.placements.paged.external_sort import Source, sorted_regions
-from splatkit.scenes.cloud import Cloud, thinned_rows
 from splatkit.scenes.load import FARTHEST_POINT
+from splatkit.scenes.seeds import Cloud, thinned_rows
 from splatkit.training.paged.model import model_parts
 from splatkit.training.request import MethodFactory
 

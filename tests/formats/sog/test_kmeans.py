@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from splatkit.formats.sog.kmeans import kmeans, nearest
+from splatkit.formats.sog.palette import kmeans, nearest
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
