@@ -25,7 +25,7 @@ from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import damaged, parsing, require_plausible
 from splatkit.core.transforms import flip_axes
 from splatkit.formats import packing
-from splatkit.formats.comments import from_comments, to_comments
+from splatkit.formats.comments import SEEN, from_comments, to_comments
 from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, model_bytes
 
 VERSIONS = (2, 3, 4)
@@ -194,7 +194,9 @@ def write_spz(model: Gaussians, path: Path, version: int = 3) -> None:
             packing.count_displaced(block, (block.means * 2**bits).round() / 2**bits),
         )
     comments = [line for line in to_comments(model) if not line.startswith("SplatRenderMode")]
-    extensions = {_COMMENTS_EXTENSION: "\n".join(comments).encode()} if comments else {}
+    # Other readers warn of an unknown extension, which the record of photos alone is not worth.
+    is_needed = not all(line.startswith(SEEN) for line in comments)
+    extensions = {_COMMENTS_EXTENSION: "\n".join(comments).encode()} if is_needed else {}
     arrays = [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
     content = SpzContent(version, model.sh_degree, bits, model.antialiased, arrays, extensions)
     write_spz_file(path, content)

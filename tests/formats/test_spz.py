@@ -6,8 +6,10 @@ import torch
 import zstandard
 
 from splatkit.core.errors import InputError
+from splatkit.core.seen import Seen
 from splatkit.core.transforms import flip_axes, scale
 from splatkit.formats import read_model, write_model, write_spz
+from splatkit.formats.spz import read_spz_file
 from tests.formats.models import assert_identical, assert_within, random_model
 
 
@@ -86,3 +88,11 @@ def test_false_counts_and_bombs_are_refused(path):
         path.write_bytes(content)
         with pytest.raises(InputError, match=message):
             read_model(path)
+
+
+def test_seen_photos_alone_add_no_extension(path):
+    seen = Seen(frozenset([bytes(16)]))
+    write_model(random_model(20, 0, seen=seen), path)
+    assert read_spz_file(path).extensions == {}
+    write_model(random_model(20, 0, seen=seen, background=(1, 1, 1)), path)
+    assert read_model(path).seen == seen

@@ -84,9 +84,7 @@ def test_a_start_that_spared_them_keeps_its_score(tiny_run, tiny_scene, tmp_path
     assert metrics["test_images"] == 3 and metrics["known_held_out"]
 
 
-@pytest.mark.parametrize(
-    "suffix", ["safetensors", "ply", "compressed.ply", "spz", "glb", "skz", "sog"]
-)
+@pytest.mark.parametrize("suffix", ["safetensors", "ply", "compressed.ply", "glb", "skz", "sog"])
 def test_it_travels_through_merges_and_files_without_names(
     saw_all, tiny_run, tiny_scene, tmp_path, scored, suffix
 ):
