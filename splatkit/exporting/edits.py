@@ -27,7 +27,7 @@ from splatkit.raster.project import project
 from splatkit.scenes import Scene, View
 from splatkit.scenes.capture import Split
 from splatkit.scenes.scene import world_camera
-from splatkit.training.held_out import unseen
+from splatkit.training.held_out import seen_by, unseen
 
 # How many are made up at least, and how many are to show each patch of the model.
 _FITTED_CAMERAS, _SCORED_CAMERAS = (300, 8), (24, 2)
@@ -137,7 +137,9 @@ def is_shown_by(model: Gaussians, scene: Scene) -> bool:
 
 
 def apply_edits(model: Gaussians, edits: Edits, scene: Scene | None = None) -> EditedModel:
-    model = transforms.merge([model, *(read_model(path).at_time(0) for path in edits.merge)])
+    others = [(path, read_model(path).at_time(0)) for path in edits.merge]
+    added = [replace(other, seen=seen_by(path, scene, other.seen)) for path, other in others]
+    model = transforms.merge([model, *added])
     if edits.crop is not None:
         model = _cropped(model, edits.crop)
     if edits.moves:

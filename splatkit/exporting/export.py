@@ -100,7 +100,7 @@ def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -
         cause = "The model does not look like its photos, as after a move or a crop"
         log.warning(f"Going on without {scene.path}. {cause}.")
         scene = None
-    if scene and source:
+    if source and suffix not in _UNSIZED:
         model = replace(model, seen=seen_by(source, scene, model.seen))
     edited, request = _chosen(model, request, scene)
     edited = replace(edited, tune_on_photos=not (source and _learned_exposure(source)))
@@ -269,6 +269,8 @@ def _write_streamed(model: PagedModel, request: Request) -> Facts:
     selection, edits = _selection(model, request), replace(request.edits, crop=None)
     parts = (apply_edits(part, edits).model for part in selection.parts() if len(part))
     first = next(parts)
+    if request.source:
+        first = replace(first, seen=seen_by(request.source, None, first.seen))
     # A move may give each part an offset of its own, and the file has one.
     rest = (part if part.offset == first.offset else merge([first[:0], part]) for part in parts)
     write = write_ply_parts if request.out.suffix.lower() == ".ply" else write_native_parts

@@ -41,10 +41,11 @@ from splatkit.training.run_folder import RunFolder, TrainedCameras
 _PLY_SHARE_OF_MEMORY = 0.25
 
 
-def seen_by(model: Path, scene: Scene, stored: Seen | None = None) -> Seen:
+def seen_by(model: Path, scene: Scene | None, stored: Seen | None = None) -> Seen:
     """What the run folder or model file has seen. `stored` spares reading a file that is loaded.
 
-    Runs of release 0.1 name their cameras only, and their photos are looked for in `scene`.
+    Runs of release 0.1 name their cameras only. Their photos are looked for in `scene`, and then
+    in the run's own capture.
     """
     folder = RunFolder(model)
     if not folder.cameras.is_file():
@@ -150,11 +151,18 @@ def _stored_in(model: Path) -> Seen:
         return Seen()  # Whatever reads the model itself says what is wrong with it.
 
 
-def _recorded_in(folder: RunFolder, scene: Scene, visited: set[Path]) -> Seen:
+def _recorded_in(folder: RunFolder, scene: Scene | None, visited: set[Path]) -> Seen:
     if seen := TrainedCameras.read(folder.cameras).seen:
         return seen
     records = [folder.cameras, *folder.blocks.glob(f"*/{folder.cameras.name}")]
-    seen = seen_in([view for path in records for view in TrainedCameras.read(path).views_in(scene)])
+    trained = [TrainedCameras.read(path) for path in records]
+    views = {view for cameras in trained for view in cameras.views_in(scene)} if scene else set()
+    if len(views) < len(names := {name for cameras in trained for name in cameras.positions}):
+        with suppress(InputError):
+            if (config := read_stored_config(folder.config)).scene:
+                own = load_scene(Path(config.scene), config.capture, seeds=False)
+                views.update(view for view in own.views if view.name in names)
+    seen = seen_in(list(views))
     visited.add(folder.path.resolve())
     with suppress(InputError):
         if init := read_stored_config(folder.config).init:

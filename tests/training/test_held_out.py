@@ -149,6 +149,18 @@ def test_runs_of_the_release_are_traced_through_their_folders(
     assert not scored(tmp_path / "third/scene.ply", "--scene", tiny_scene)["known_held_out"]
 
 
+@pytest.mark.parametrize("name", ["", "scene.ply", "model.safetensors"])
+def test_an_export_records_what_a_run_of_the_release_saw(
+    saw_all, tiny_run, tiny_scene, tmp_path, scored, name
+):
+    as_the_release_wrote_it(old := shutil.copytree(saw_all, tmp_path / "old"))
+    splatkit.export(old / name, tmp_path / "alone.ply")
+    splatkit.export(tiny_run / name, tmp_path / "merged.ply", merge=[old / name])
+    for path in (tmp_path / "alone.ply", tmp_path / "merged.ply"):
+        assert splatkit.load(path).seen == splatkit.load(saw_all).seen
+        assert is_withheld(scored(path, "--scene", tiny_scene))
+
+
 def test_a_masked_photo_weighs_by_its_pixels(tiny_scene, monkeypatch):
     """All of one photo is 0.2 off, or 13.98 dB, and a quarter of another is 1 off: 0 dB."""
     scene, mask = load_scene(tiny_scene), torch.zeros(36, 48, dtype=torch.uint8)
