@@ -11,6 +11,7 @@ import torch
 from splatkit.core.resources import resource_folder
 from splatkit.kernels.backend import substitute_backend
 from splatkit.kernels.cuda.backend import CudaBackend
+from splatkit.kernels.cuda.blender import CudaBlender
 from splatkit.kernels.cuda.catalogue import representative_kernels
 from splatkit.kernels.cuda.driver import Launch
 from splatkit.kernels.cuda.sources import read_sources
@@ -113,9 +114,17 @@ def test_a_check_fails_on_wrong_lists(tmp_path, source, right, wrong, name):
     assert Altered().error_of(check) > check.tolerance
 
 
-def test_a_step_of_real_size_on_the_emulator():
+def test_a_step_of_real_size_on_the_emulator(monkeypatch):
+    pairs, prepare = [0], CudaBlender.prepare
+
+    def counting(self, frame, needed=0, playback=False):
+        pairs.append(needed)
+        prepare(self, frame, needed, playback)
+
+    monkeypatch.setattr(CudaBlender, "prepare", counting)
     with substitute_backend("cpu", CudaBackend(EmulatedDriver(), CPU)):
-        assert max(crowded_step_errors(300_000, 0, CPU).values()) < 1e-3
+        assert max(crowded_step_errors(420_000, 0, CPU).values()) < 1e-3
+    assert max(pairs) > 1_000_000
 
 
 def test_a_few_wild_rows_are_no_alarm_but_a_block_of_them_is():
