@@ -28,6 +28,7 @@ from splatkit.kernels.arguments import Arguments, constant, struct_type
 from splatkit.kernels.backend import backend_for
 from splatkit.kernels.status import Report, Status
 from splatkit.raster import structs
+from splatkit.raster.blend import Blended, split_depth
 from splatkit.raster.buffers import Buffers
 from splatkit.raster.project import Splats
 from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
@@ -129,10 +130,16 @@ class Canvas:
     has_gradient: bool = False
     leaves: tuple[Tensor, Tensor] | None = None
 
-    def for_autograd(self) -> tuple[Tensor, Tensor]:
-        """The image and alpha. `Stages.blend_backward` takes whatever gradients they get."""
+    @property
+    def has_depth(self) -> bool:
+        return self.arguments.values["with_depth"] > 0
+
+    def for_autograd(self) -> Blended:
+        """Once it is drawn. `Stages.blend_backward` takes whatever gradients these planes get."""
         self.leaves = self.image.detach().requires_grad_(), self.alpha.detach().requires_grad_()
-        return self.leaves
+        if self.has_depth:
+            return split_depth(*self.leaves, 3, "expected")
+        return Blended(*self.leaves, None)
 
 
 class Stages:

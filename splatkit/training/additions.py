@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +15,12 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Table
-from splatkit.methods.context import Setup
+from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.splats.densification import Densification
 from splatkit.methods.splats.method import SplatMethod
-from splatkit.raster.blend import Blended
 from splatkit.raster.project import Splats
 from splatkit.raster.render import Frame
 from splatkit.scenes.scene import world_camera
-
-if TYPE_CHECKING:
-    from splatkit.training.step import StepView
 
 
 class TrainingView:
@@ -35,9 +31,9 @@ class TrainingView:
         photo: the 8-bit planes, with any mask, alpha and depth.
     """
 
-    def __init__(self, method: SplatMethod, view: StepView) -> None:
-        self._method, self._view, self._scene = method, view, method.setup.scene
-        self.index, self.photo = view.sample.index, view.sample.photo
+    def __init__(self, method: SplatMethod, sample: Sample, clock: Clock) -> None:
+        self._method, self._clock, self._scene = method, clock, method.setup.scene
+        self.index, self.photo = sample.index, sample.photo
 
     @property
     def name(self) -> str:
@@ -51,10 +47,10 @@ class TrainingView:
     @cached_property
     def image(self) -> Tensor:
         """[H, W, 3] from 0 to 1, on the frame's device and in front of the frame's background."""
-        color = torch.tensor(self._method.background(self._view.clock))
-        return self.photo.over(
-            color if self.photo.alpha is None else color.to(self.photo.rgb.device)
-        )
+        if self.photo.alpha is None:
+            return self.photo.rgb / 255
+        color = torch.tensor(self._method.background(self._clock))
+        return self.photo.over(color.to(self.photo.rgb.device))
 
 
 Loss = Callable[[Frame, TrainingView], Tensor]
@@ -105,19 +101,15 @@ class Additions:
         }
         return {key: ", ".join(map(_name, group)) or "none" for key, group in groups.items()}
 
-    def loss(
-        self, method: SplatMethod, view: StepView, drawn: Blended, frame: Frame | None
-    ) -> Tensor:
-        """The sum of the losses. `frame` is the method's own, where it has made one."""
-        rgb, (height, width) = drawn.image, drawn.alpha.shape
-        # No process need hold all splats, so a loss gets none anywhere.
-        splats = Splats(rgb.new_empty(0, 8), rgb.new_empty(0, 3), width, height)
-        if frame is None:
-            kind: Any = _FrameWithoutDepth if drawn.depth is None else Frame
-            frame = kind(rgb, drawn.alpha, drawn.depth, rgb.new_empty(height, width, 0), splats)
-        else:
-            frame = replace(frame, rgb=rgb, splats=splats)
-        seen = TrainingView(method, view)
+    def loss(self, method: SplatMethod, sample: Sample, clock: Clock, frame: Frame) -> Tensor:
+        """The sum of the losses. No process need hold all splats, so they get none anywhere."""
+        rgb, (height, width) = frame.rgb, frame.alpha.shape
+        frame = replace(
+            frame, splats=Splats(rgb.new_empty(0, 8), rgb.new_empty(0, 3), width, height)
+        )
+        if frame.depth is None:
+            frame = _FrameWithoutDepth(**vars(frame))
+        seen = TrainingView(method, sample, clock)
         terms = [_checked("loss", each, each(frame, seen), ()) for each in self.losses]
         return sum(terms[1:], terms[0])
 

@@ -26,9 +26,10 @@ from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.placements.placement import Placement
-from splatkit.raster.blend import Blended, Depth, blend, splats_of, split_depth
+from splatkit.raster.blend import Blended, blend, splats_of
 from splatkit.raster.project import Splats
-from splatkit.raster.stages import Band, Projection, Stages
+from splatkit.raster.render import Frame
+from splatkit.raster.stages import Band, Canvas, Projection, Stages
 from splatkit.raster.structs import ProjectionSettings
 from splatkit.training.adam import Adam
 from splatkit.training.additions import Additions, DepthWanted
@@ -46,6 +47,12 @@ class StepView:
 
 
 class Step(Stepper):
+    """
+    Attributes:
+        is_plain: whether the method leaves `render` and `loss` to the step's own stages.
+        needs_whole_frames: whether some loss cannot be shared out in bands.
+    """
+
     method: SplatMethod
 
     def __init__(
@@ -57,12 +64,14 @@ class Step(Stepper):
     ) -> None:
         self.method, self.placement, self._batch = method, placement, batch
         self._user = user = additions or Additions()
-        self._device = placement.table.device
         self._supplement = getattr(method, "supplement", None)
         self.is_plain = not method.overrides("render", "loss")
         self.needs_whole_frames = bool(user.losses) or not self.is_plain
-        self.adam = Adam(self._device, is_fused=self.is_plain and batch == 1 and not user.penalties)
-        self.stages = Stages(self._device)
+        is_fused = self.is_plain and batch == 1 and not user.penalties
+        self.adam, self.stages = (
+            Adam(placement.table.device, is_fused),
+            Stages(placement.table.device),
+        )
         self._user_reads_depth = False
         self._steps = self._unwaited = 0
         self._loss: float | Tensor = 0.0
@@ -120,62 +129,17 @@ class Step(Stepper):
             band: None where the placement stands in for `blend`, and gives the whole frame.
             splats: those to blend, where they are not the projection of `rows`.
         """
-        method, sample, clock, stages = self.method, view.sample, view.clock, self.stages
         self.adam.track_columns(rows)
-        # Where ranks take the same loss, each has a share of it, as if its rows were all.
-        weight = view.weight * (1 if band else self.placement.share)
-        canvas, terms = None, []
-
-        if not self.is_plain:
-            own = replace(rows, rows_elsewhere=self.placement.own_rows - len(rows))
-            frame = method.render(own, sample, clock)
-            splats = _retaining(frame.splats)
-            terms.append(weight * method.loss(own, frame, sample, clock))
-            drawn = Blended(frame.rgb, frame.alpha, frame.depth)
-        else:
-            depth: Depth | None = None
-            if method.compares_depth(sample) or self._user_reads_depth:
-                depth = "expected"
-            absolute, frame = self.wants_absolute(view, rows), None
-            if band is None:
-                splats, color = self.project(view, rows), torch.tensor(method.background(clock))
-                drawn = blend(splats, background=color, depth=depth, absolute_gradients=absolute)
-                terms.append(weight * method.image_loss(rows, sample, clock, drawn))
-            else:
-                splats = splats or self._project(view, rows, keep=True)
-                canvas = stages.blend(splats, band, with_depth=bool(depth))
-                is_photometric = not (depth or method.settings.exposure)
-                if is_photometric:
-                    stages.photometric_loss(
-                        canvas, sample.photo, method.settings.ssim_weight, weight
-                    )
-                kernel_loss = stages.wait()
-                if self._user.losses or not is_photometric:
-                    drawn = split_depth(*canvas.for_autograd(), 3, depth)
-                if not is_photometric:
-                    terms += self._image_losses(view, rows, drawn, band)
-
-        if self._user.losses:
-            rgb = method.corrected(rows, sample, clock, drawn.image, drawn.alpha)
-            try:
-                terms.append(
-                    weight * self._user.loss(method, view, replace(drawn, image=rgb), frame)
-                )
-            except DepthWanted:  # Blending it costs time, so that waits until a loss reads it.
-                self._user_reads_depth = True
-                return self.draw(view, rows, band, splats if canvas else None)
-
-        if terms:
-            loss = sum(terms[1:], terms[0])
-            loss.backward()
-            # A mean over no rows is NaN.
-            self._add_loss(
-                loss.detach() if len(rows) or canvas else loss.detach().nan_to_num(), view
-            )
-        if canvas:
-            self._add_loss(kernel_loss, view)
-            stages.blend_backward(canvas, absolute)
-        return splats
+        drawn = self._blend(view, rows, band, splats)
+        try:
+            loss = sum(self._losses(view, rows, drawn))
+        except DepthWanted:  # Blending it costs time, so that waits until a loss reads it.
+            self._user_reads_depth = True
+            return self.draw(view, rows, band)
+        self._learn_from(loss, view)
+        if isinstance(drawn, Canvas):
+            self.stages.blend_backward(drawn, self.wants_absolute(view, rows))
+        return drawn.splats
 
     def wants_absolute(self, view: StepView, rows: Table) -> bool:
         """Whether densification needs each pixel's absolute gradient, summed for each splat."""
@@ -189,18 +153,54 @@ class Step(Stepper):
         settings = ProjectionSettings(method.sh_degree(view.clock), method.settings.antialiased)
         return self.stages.project(columns, view.camera, settings, keep, out)
 
-    def _image_losses(
-        self, view: StepView, rows: Table, drawn: Blended, band: Band
-    ) -> Iterator[Tensor]:
-        """The band's share of the method's loss on the image."""
-        for start, weight in band.windows(view.weight):
-            planes: list[Any] = [
-                p if p is None else p[start - band.first :] for p in vars(drawn).values()
-            ]
-            if weight < 0:
-                planes = [p if p is None else p.detach() for p in planes]
-            sample = replace(view.sample, photo=view.sample.photo.rows(start, band.last))
-            yield weight * self.method.image_loss(rows, sample, view.clock, Blended(*planes))
+    def _blend(
+        self, view: StepView, rows: Table, band: Band | None, splats: Splats | None
+    ) -> Canvas | Frame:
+        """A canvas is the work of bare kernels, and a frame that of autograd."""
+        method = self.method
+        if not self.is_plain:
+            frame = method.render(self._as_if_all(rows), view.sample, view.clock)
+            _retaining(frame.splats)
+            return frame
+        with_depth = self._user_reads_depth or method.compares_depth(view.sample)
+        if band:
+            return self.stages.blend(splats or self._project(view, rows, True), band, with_depth)
+        splats = self.project(view, rows)
+        planes = blend(
+            splats,
+            background=torch.tensor(method.background(view.clock)),
+            depth="expected" if with_depth else None,
+            absolute_gradients=self.wants_absolute(view, rows),
+        )
+        return _frame_of(planes, splats)
+
+    def _losses(
+        self, view: StepView, rows: Table, drawn: Canvas | Frame
+    ) -> Iterator[Tensor | float]:
+        """The weighted terms. A band has its share of the method's, and a frame has all of them."""
+        method, sample, clock = self.method, view.sample, view.clock
+        if isinstance(drawn, Frame):
+            frame, weight = drawn, view.weight * self.placement.share
+            if self.is_plain:
+                yield weight * method.image_loss(rows, sample, clock, _planes_of(frame))
+            else:
+                yield weight * method.loss(self._as_if_all(rows), frame, sample, clock)
+        else:
+            is_kernel = not (drawn.has_depth or method.settings.exposure)
+            if is_kernel:
+                ssim_weight = method.settings.ssim_weight
+                self.stages.photometric_loss(drawn, sample.photo, ssim_weight, view.weight)
+            yield self.stages.wait()
+            if is_kernel and not self._user.losses:
+                return
+            frame, weight = _frame_of(drawn.for_autograd(), drawn.splats), view.weight
+            for start, share in () if is_kernel else drawn.band.windows(weight):
+                crop = replace(sample, photo=sample.photo.rows(start, drawn.band.last))
+                planes = _planes_of(frame, start - drawn.band.first, is_detached=share < 0)
+                yield share * method.image_loss(rows, crop, clock, planes)
+        if self._user.losses:
+            rgb = method.corrected(rows, sample, clock, frame.rgb, frame.alpha)
+            yield weight * self._user.loss(method, sample, clock, replace(frame, rgb=rgb))
 
     def _backward(self, view: StepView, rows: Table, splats: Splats, is_first: bool) -> None:
         """From the splats to the rows. Autograd has done that for all but plain Gaussians."""
@@ -226,9 +226,8 @@ class Step(Stepper):
             if self.is_plain or rows is not self.placement.table:
                 _backward_if_any(method.penalty(rows, self._in_view))
             if self._user.penalties:
-                penalty = self._user.penalty(method, rows, self._in_view) / len(self.placement)
-                _backward_if_any(penalty)
-                self._add_loss(penalty.detach(), view)
+                penalty = self._user.penalty(method, rows, self._in_view)
+                self._learn_from(penalty / len(self.placement), view)
         self.adam.update_columns(rows)
         method.after_update(rows, view.clock, self.stages.status)
 
@@ -238,7 +237,18 @@ class Step(Stepper):
             return False
         return not (self._user.losses or self._supplement or self.method.compares_depth(sample))
 
-    def _add_loss(self, weighted: float | Tensor, view: StepView) -> None:
+    def _as_if_all(self, rows: Table) -> Table:
+        """Each rank weighs a method's `loss` by its share, so a mean over its own rows is right."""
+        return replace(rows, rows_elsewhere=self.placement.own_rows - len(rows))
+
+    def _learn_from(self, weighted: Tensor | float, view: StepView) -> None:
+        """Pass a loss's gradients back, and add it to what `settle` reports."""
+        if isinstance(weighted, Tensor):
+            _backward_if_any(weighted)
+            # On a rank without rows, a mean over them is NaN.
+            weighted = (
+                weighted.detach() if self.placement.own_rows else weighted.detach().nan_to_num()
+            )
         self._loss = self._loss + weighted / view.weight
 
     def is_void(self) -> bool:
@@ -270,6 +280,19 @@ class Step(Stepper):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.adam.restore(state)
+
+
+def _frame_of(planes: Blended, splats: Splats) -> Frame:
+    """Its depth is None where none was blended."""
+    depth: Any = planes.depth
+    return Frame(planes.image, planes.alpha, depth, planes.alpha[..., None][..., :0], splats)
+
+
+def _planes_of(frame: Frame, start: int = 0, is_detached: bool = False) -> Blended:
+    """From the row `start` on."""
+    planes: list[Any] = [frame.rgb, frame.alpha, frame.depth]
+    cut = [p if p is None or not start else p[start:] for p in planes]
+    return Blended(*(p.detach() if is_detached and p is not None else p for p in cut))
 
 
 def _retaining(splats: Splats) -> Splats:
