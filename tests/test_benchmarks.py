@@ -384,3 +384,11 @@ def test_the_quality_of_paging(benchmark, tiny_scene, tmp_path):
 def test_the_probe_of_a_disk(benchmark, tmp_path):
     text = benchmark("offload/probe_disk.py", tmp_path, "--size", "12MB")
     assert figures("#M Gaussians a second", text)[0] > 0 and not list(tmp_path.iterdir())
+
+
+def test_step(benchmark, tiny_scene, tiny_run):
+    toy = tiny_scene, tiny_run / "scene.ply", "--downscale=1", "--steps=24", "--rounds=1"
+    times = figures(" # ms a view", benchmark("benchmarks/step.py", *toy))
+    assert len(times) == 5 and min(times) > 0
+    counts = figures("and # of", benchmark("benchmarks/step.py", *toy, "--files"))
+    assert 10 < counts[0] <= 35

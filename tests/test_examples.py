@@ -41,3 +41,8 @@ def test_a_gsplat_script(example):
 def test_a_lidar_sweep_meets_the_scene(example, tiny_run, tmp_path):
     returned, beams, distance = example("04_lidar.py", tiny_run, tmp_path / "a.png")
     assert returned > 0.8 * beams and 0.5 < distance < 3 and (tmp_path / "a.png").exists()
+
+
+def test_a_densification_rule_from_a_paper(example, tiny_scene, tmp_path):
+    count, psnr = example("05_densification.py", tiny_scene, tmp_path)
+    assert count < 1.06 * len(splatkit.load_scene(tiny_scene).points) and psnr > 23

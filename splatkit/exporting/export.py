@@ -27,7 +27,7 @@ from splatkit.exporting.writing import write_within
 from splatkit.formats import SUFFIXES, read_model
 from splatkit.formats.native import write_native_parts
 from splatkit.formats.ply import write_ply_parts
-from splatkit.methods.drawing import SplatRenderer, as_plain_splats
+from splatkit.methods.drawing import SplatRenderer, as_plain_splats, for_format
 from splatkit.scenes import Scene
 from splatkit.scenes.poses import recorded_georeference
 from splatkit.scenes.scene import world_camera, world_cameras
@@ -110,7 +110,7 @@ def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -
 
 def export_paged(model: PagedModel, request: Request, find_scene: SceneFinder) -> Facts:
     """As `export_splats`, for a model that memory does not hold."""
-    if _is_streamed(request):
+    if _is_streamed(model.empty, request):
         return _write_streamed(model, request)
     count, (selected, request) = len(model), _load_selected(model, request)
     model.close()
@@ -258,9 +258,14 @@ _PRODUCTS: dict[str, Callable[[EditedModel, Request], Facts]] = {
 }
 
 
-def _is_streamed(request: Request) -> bool:
+def _is_streamed(kind: Gaussians, request: Request) -> bool:
     """Whether the file can be written a part at a time."""
     name, edits = request.out.name.lower(), request.edits
+    is_changed = edits != Edits() or request.budget != Budget()
+    if request.time is not None or (
+        is_changed and (clip.is_clip(kind) or elastic.is_elastic(kind))
+    ):
+        return False
     is_plain = name.endswith((".ply", ".safetensors")) and not name.endswith(".compressed.ply")
     return is_plain and not (edits.merge or edits.drop_floaters or request.budget.most_bytes())
 
@@ -268,7 +273,7 @@ def _is_streamed(request: Request) -> bool:
 def _write_streamed(model: PagedModel, request: Request) -> Facts:
     selection, edits = _selection(model, request), replace(request.edits, crop=None)
     parts = (apply_edits(part, edits).model for part in selection.parts() if len(part))
-    first = next(parts)
+    first = for_format(next(parts), request.out)
     if request.source:
         first = replace(first, seen=seen_by(request.source, None, first.seen))
     # A move may give each part an offset of its own, and the file has one.
@@ -294,9 +299,12 @@ def _load_selected(model: PagedModel, request: Request) -> tuple[Gaussians, Requ
         )
         remedy = "Pass --crop or --keep, or write a plain .ply or .safetensors"
         raise InputError(request.name, cause, remedy)
-    if request.budget.count(1) is not None:
+    selected = merge(list(selection.parts()))
+    if request.budget.count(1) is not None and not clip.is_clip(selected):
         request = replace(request, budget=replace(request.budget, keep=None))
-    return merge(list(selection.parts())), request
+        if elastic.is_elastic(selected):
+            selected = elastic.subset(selected, len(selected))
+    return selected, request
 
 
 def _selection(model: PagedModel, request: Request) -> Selection:
@@ -304,6 +312,10 @@ def _selection(model: PagedModel, request: Request) -> Selection:
     if not selection.count:
         name = "--crop" if len(model) else request.name
         raise InputError(name, "holds no Gaussians", "splatkit info gives a model's bounds")
-    if (count := request.budget.count(selection.count)) is not None:
+    if elastic.is_elastic(model.empty):
+        selection.keep_first(request.budget.count(len(model)))
+    elif (count := request.budget.count(selection.count)) is not None and not clip.is_clip(
+        model.empty
+    ):
         selection.keep(count)
     return selection

@@ -23,7 +23,9 @@ from splatkit.raster.stages import BETAS, EPSILON, MISSED_STEPS
 
 _MOMENTS = ("first", "second")
 _MAX_MISSED = constant("MAX_MISSED_STEPS")
-_LAGS = np.arange(1, _MAX_MISSED + 1)
+_LAGS = np.arange(_MAX_MISSED)
+# How much of Adam's step is left after each count of steps without a gradient.
+_LEFT = (BETAS[0] / math.sqrt(BETAS[1])) ** _LAGS
 
 
 class Adam:
@@ -46,9 +48,6 @@ class Adam:
         self._may_owe = True
         # Twice as long as a row can wait, since void steps write ahead of the completed ones.
         self._recent_rates = np.zeros(2 * _MAX_MISSED)
-        # Entry [k, i]: the weight, after k missed steps, of the rate i + 1 steps before the next.
-        power = np.arange(_MAX_MISSED)[:, None] - np.arange(_MAX_MISSED)
-        self._drift_weights = np.where(power > 0, (BETAS[0] / math.sqrt(BETAS[1])) ** abs(power), 0)
 
     def begin(self, given: dict[str, float], clock: Clock, views: int) -> Rates:
         root, self._step, self._done = (
@@ -95,15 +94,17 @@ class Adam:
         if not self.is_fused:
             return None
         self._recent_rates[self._step % len(self._recent_rates)] = self._rates.get("sh_rest", 0.0)
-        return Arguments(
+        state = Arguments(
             "StepState",
             adam=self._settings,
             rates=[self._rates.get(name, 0.0) for name in STANDARD_COLUMNS],
             opacity_penalty=opacity_penalty,
             scale_penalty=scale_penalty,
             penalize_unseen=settings.penalize_unseen,
-            drift=self._drift(self._step).tolist(),
+            drift=(),
         )
+        np.frombuffer(state.struct.drift, np.float32)[:] = self._drift(self._step)
+        return state
 
     def state_of(self, table: Table) -> list[Tensor]:
         """As the fused kernel takes it."""
@@ -145,8 +146,10 @@ class Adam:
 
     def _drift(self, step: int) -> np.ndarray:
         """StepState's `drift`, for rows that are updated at `step`."""
-        earlier = self._recent_rates[(step - _LAGS) % len(self._recent_rates)]
-        return np.einsum("ki,i->k", self._drift_weights, earlier)
+        # After k missed steps, the rate of the step i before this one counts _LEFT[k + 1 - i].
+        terms = self._recent_rates.take(step - _LAGS, mode="wrap")
+        terms[0], terms[1:] = 0, terms[1:] / _LEFT[:-1]
+        return terms.cumsum() * _LEFT
 
     def _update(self, table: Table, names: Iterable[str]) -> None:
         for name in names:

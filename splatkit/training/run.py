@@ -270,8 +270,15 @@ class Run:
             with schedule.paused():
                 for report in reporters:
                     report(progress)
-                stops = additions.asks_to_stop(StepReport(**vars(progress), model=trainer.model))
+                stops = additions.callback is not None and call_back(progress)
             return stops, saver.is_due(self._config.checkpoint_seconds)
+
+        def call_back(progress: Progress) -> bool:
+            try:
+                return additions.asks_to_stop(StepReport(**vars(progress), model=trainer.model))
+            except Exception:  # A mistake in it must not cost the run.
+                saver.checkpoint_if_possible()
+                raise
 
         if additions.callback:
             trainer.settle_interval = 1

@@ -8,7 +8,6 @@ import shlex
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -100,9 +99,8 @@ class Saver:
             for path, write in ((folder.ply, write_ply_parts), (folder.model, write_native_parts)):
                 if placement.makes_way_for(path):
                     parts = map(trainer.finish, placement.parts())
-                    first = for_format(next(parts), path)
-                    rest = (replace(part, method=first.method) for part in parts)
-                    write(itertools.chain([first], rest), len(placement), path)
+                    first = for_format(next(parts), path)  # It speaks for the whole file.
+                    write(itertools.chain([first], parts), len(placement), path)
 
     def _checkpoint(self) -> None:
         trainer, started = self._trainer, time.perf_counter()

@@ -73,6 +73,7 @@ class Step(Stepper):
             Stages(placement.table.device),
         )
         self._user_reads_depth = False
+        self._in_view = torch.zeros(0)  # For each row, the share of the batch's views that show it.
         self._steps = self._unwaited = 0
         self._loss: float | Tensor = 0.0
         self._is_void = False
@@ -216,7 +217,7 @@ class Step(Stepper):
                 rows[name].grad = gradient if rows[name].requires_grad else None
         if statistics is not None:
             _add_statistics(statistics, splats, view.weight)
-        self._in_view: Tensor = view.weight * splats.visible + (0 if is_first else self._in_view)
+        self._in_view = view.weight * splats.visible + (0 if is_first else self._in_view)
 
     def _update(self, view: StepView, rows: Table) -> None:
         """After the last view, for these rows. Fused Adam has done the standard columns."""

@@ -11,12 +11,13 @@ import splatkit
 from splatkit.cli.main import main
 from splatkit.core.files import WriteError
 from splatkit.core.transforms import merge
-from splatkit.placements.paged.store import Store
+from splatkit.placements.paged.store import Store, stores_in
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import load_scene
 from splatkit.scenes.scene import world_cameras
 from splatkit.training.paged.model import PagedModel
 from tests.distributed.threads import train_on
+from tests.offload.fields import stored_table
 from tests.scene_fixtures import metrics_of
 
 CPU = torch.device("cpu")
@@ -137,3 +138,45 @@ def test_other_ranks_start_from_it_or_replace_it(copied, tiny_scene):
     again = settings(tiny_scene, copied) | {"steps": 2}
     splatkit.train(out=copied / "run", device="cpu", overwrite=True, **again)
     assert stored(copied)[1] == 2 and not list(copied.glob("store/rank-*/index*"))
+
+
+def in_order(model):
+    return model[model.means[:, 0].argsort()].columns()
+
+
+def test_a_run_resumes_on_any_number_of_ranks(copied, finished, tmp_path_factory):
+    def moments(folder):
+        table = stored_table(folder)
+        return [table.state_of("sh0", kind) for kind in ("first", "second")]
+
+    shutil.copytree(finished, same := tmp_path_factory.mktemp("same"), dirs_exist_ok=True)
+    for steps in (22, 24, 26):
+        resume(same, steps=steps)
+    resume(copied, ranks=3, steps=20)
+    torch.testing.assert_close(moments(copied), moments(finished), atol=0, rtol=0)
+    torch.testing.assert_close(in_order(stored(copied)[0]), in_order(stored(finished)[0]))
+    resume(copied, ranks=3, steps=22)
+    assert all(rank["gaussians"] > 400 for rank in metrics_of(copied / "run")["ranks"])
+    splatkit.train(out=copied / "run", resume=True, offload=copied / "store", steps=24)
+    assert stores_in(copied / "store") == [copied / "store"]
+    resume(copied, steps=26)
+    assert len(stores_in(copied / "store")) == 2 and stored(copied)[1] == 26
+    psnrs = [metrics_of(folder / "run")["psnr"] for folder in (copied, same)]
+    assert psnrs[0] == pytest.approx(psnrs[1], abs=0.005)
+
+
+@pytest.mark.parametrize("dying", ["commit", "clear", "take_files"])
+def test_a_death_while_the_blocks_are_dealt_again_loses_nothing(copied, monkeypatch, dying):
+    before, works, calls = stored(copied)[0], getattr(Store, dying), iter(range(1))
+
+    def die(*arguments):
+        if next(calls, None) is None:
+            raise SystemError
+        works(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(Exception):  # noqa: B017
+        patch.setattr(Store, dying, die)
+        resume(copied, ranks=3)
+    resume(copied, steps=20)
+    assert len(stores_in(copied / "store")) == 2
+    torch.testing.assert_close(in_order(stored(copied)[0]), in_order(before))

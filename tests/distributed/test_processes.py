@@ -1,6 +1,7 @@
 """Ranks as real processes: started by --ranks and by torchrun, killed, and cut off."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -283,3 +284,30 @@ def test_the_nccl_path_with_one_rank(tiny_scene, tmp_path):
     settings = {"scene": tiny_scene, "steps": 300, "eval": True, "device": "cuda"}
     metrics = train_on(1, settings | {"splats": QUICK | {"exposure": True}}, out=tmp_path).metrics
     assert metrics["transport"] == "nccl" and metrics["psnr"] > 22
+
+
+NOTEBOOK = """
+import json, os, sys
+import splatkit
+
+loaded = splatkit.load_scene(sys.argv[1], downscale=2, eval=True)
+scene = splatkit.make_scene(loaded.train[:9], loaded.test[:1])
+weight, calls, found = 3.0, [], {}
+added = {
+    "losses": [lambda frame, view: weight * (frame.rgb * view.image).mean()],
+    "callback": lambda now: calls.append(os.getpid()),
+}
+for name, options in {"plain": {}, "one": added, "two": added | {"ranks": 2}}.items():
+    model = splatkit.train(scene, out=name, steps=12, device="cpu", **options)
+    found[name] = splatkit.evaluate(model, scene).psnr
+print(json.dumps(found | {"calls": calls.count(os.getpid())}))
+"""
+
+
+def test_lambdas_and_own_views_reach_other_processes(tiny_scene, tmp_path):
+    command = [sys.executable, "-c", NOTEBOOK, tiny_scene]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert ran.returncode == 0, ran.stderr
+    found = json.loads(ran.stdout)
+    assert found["two"] == pytest.approx(found["one"], abs=0.05) and found["calls"] == 24
+    assert found["one"] < found["plain"] - 0.5

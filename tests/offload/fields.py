@@ -2,7 +2,7 @@
 
 import functools
 import math
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from splatkit.core.table import Table
 from splatkit.methods.context import Sample, Setup
 from splatkit.methods.settings import SplatSettings
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.placements.checkpoint import Checkpoint
 from splatkit.placements.paged.budget import Budget, Limits
 from splatkit.placements.paged.directory import Directory
 from splatkit.placements.paged.history import History
@@ -20,7 +21,7 @@ from splatkit.placements.paged.layout import Layout
 from splatkit.placements.paged.pager import Pager
 from splatkit.placements.paged.placement import Paged
 from splatkit.placements.paged.pointer import Pointer
-from splatkit.placements.paged.saved import Description
+from splatkit.placements.paged.saved import Description, open_stores
 from splatkit.placements.paged.settings import PagingSettings
 from splatkit.placements.paged.store import Store
 from splatkit.placements.placement import Placement
@@ -32,6 +33,7 @@ from splatkit.training.loop import Trainer
 from splatkit.training.schedule import Schedule
 from splatkit.training.step import Step
 
+CPU = torch.device("cpu")
 WIDTH, HEIGHT, SIDE = 40, 28, 12.0
 
 
@@ -148,3 +150,19 @@ def all_rows(pager, blocks):
     return functools.reduce(
         lambda a, b: Table.joined([a, b]), pager.tables(pager.in_parts(blocks), with_state=True)
     )
+
+
+def stored_table(run):
+    """With its state, in an order that does not depend on where the rows were."""
+    if not (run / "store").exists():
+        table = Checkpoint.read(run / "checkpoint.safetensors", CPU).table
+    else:
+        with ExitStack() as stack:
+            parts, budget = [], Budget(CPU, 99, 99, 0, 99, 0, 0, False)
+            for store, saved in open_stores(run / "store", CPU, None, stack):
+                pager = Pager(store, saved.description.layout, saved.history, budget)
+                parts += pager.tables(pager.in_parts(saved.directory.blocks), with_state=True)
+                pager.close()
+            table = Table.joined(parts)
+    table.take_rows(torch.from_numpy(np.lexsort(table["means"].numpy().T)))
+    return table

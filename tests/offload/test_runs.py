@@ -24,6 +24,7 @@ from splatkit.placements.paged import budget, log
 from splatkit.placements.paged.store import INDEX
 from splatkit.raster.checks import relative_error, sample_camera
 from splatkit.scenes import load_scene
+from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.paged.model import PagedModel, open_paged
 from tests.scene_fixtures import QUICK_FLAGS, metrics_of
 
@@ -256,3 +257,44 @@ def test_a_store_of_version_1_is_read(tmp_path):
     )
     assert (len(model), model.sh_degree, steps) == (20, 0, 2)
     assert model.means.sum().item() == pytest.approx(0)
+
+
+@pytest.mark.parametrize("method", ["surface", "elastic", "dynamic"])
+def test_a_store_holds_any_methods_model(tiny_scene, tmp_path, monkeypatch, method):
+    """In several regions, and with views that are split."""
+    scene, paging = tiny_scene, {"block_rows": 64, "working_set": "800kB", "order": "shuffled"}
+    if method == "dynamic":
+        generate_clip(scene := tmp_path / "clip", views=4, width=32, frames=4)
+        paging |= {"block_rows": 16, "working_set": "100kB"}
+    settings = {"method": method, "steps": 100, "eval": True, "device": "cpu"}
+    settings |= {"splats": {"sh_degree": 0, "growth": {"interval": 20, "end": 0.3}}}
+    settings |= {"max_gaussians": 200, "dynamic": {"prune": 0.2}} if method == "dynamic" else {}
+    expected = splatkit.train(scene, out=tmp_path / "memory", **settings)
+    run, store = tmp_path / "run", tmp_path / "store"
+    written = splatkit.train(scene, out=run, offload=store, paging=paging, **settings)
+    assert metrics_of(run)["offload"]["split_views"]
+    psnrs = [metrics_of(folder)["psnr"] for folder in (run, tmp_path / "memory")]
+    assert psnrs[0] == pytest.approx(psnrs[1], abs=0.3)
+    assert len(written) == pytest.approx(len(expected), rel=0.05)
+    assert (written.method, written.extras.keys()) == (method, expected.extras.keys())
+    assert written.shared.keys() == expected.shared.keys()
+
+    stored = stored_model(store)[0]
+    torch.testing.assert_close(
+        (stored.columns(), stored.shared), (written.columns(), written.shared)
+    )
+    loaded = splatkit.load_scene(scene, eval=True)
+    with closing(PagedModel(store, CPU)) as model:
+        for view in loaded.test:
+            whole = splatkit.render(written, view.camera).rgb
+            assert relative_error(model.draw(view.camera).rgb, whole) < 1e-4
+    if method == "elastic":
+        ours, theirs = (splatkit.evaluate(m.at(0.2), loaded).psnr for m in (written, expected))
+        assert ours == pytest.approx(theirs, abs=0.5)
+    flags = {"elastic": ["--keep=20%"], "dynamic": ["--time=0.7"], "surface": []}[method]
+    monkeypatch.setattr(PagedModel, "most_rows", property(lambda _: 9999, lambda *_: 0), False)
+    for name, source in (("paged", store), ("whole", run / "model.safetensors")):
+        assert main(["export", str(source), str(tmp_path / f"{name}.ply"), *flags]) == 0
+    exported = [ordered(splatkit.load(tmp_path / f"{name}.ply")) for name in ("paged", "whole")]
+    torch.testing.assert_close(*(model.columns() for model in exported))
+    assert exported[0].method == exported[1].method

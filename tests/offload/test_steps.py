@@ -7,7 +7,16 @@ from splatkit.core.gaussians import STANDARD_COLUMNS
 from splatkit.placements.paged.split_view import SplitView
 from splatkit.raster.checks import relative_error
 from splatkit.raster.render import render_view
-from tests.offload.fields import OVERVIEW, PATH, field, in_memory, paged, small_budget, trained
+from tests.offload.fields import (
+    OVERVIEW,
+    PATH,
+    camera_over,
+    field,
+    in_memory,
+    paged,
+    small_budget,
+    trained,
+)
 
 CPU = torch.device("cpu")
 FROZEN = {"rates": dict.fromkeys(STANDARD_COLUMNS, 0.0)}
@@ -120,3 +129,23 @@ def test_drawing_in_regions_gives_the_same_picture(stack, tmp_path, monkeypatch,
     assert len(drawn) > 8 and drawn[0][0]._spool._spilled
     for name in ("rgb", "alpha", "depth"):
         assert relative_error(getattr(ours, name), getattr(expected, name)) < 1e-6
+
+
+def test_the_noise_of_mcmc_catches_up_with_rows_that_were_away(stack, tmp_path):
+    """The rows are too faint to be drawn, so only the noise moves them."""
+    model, cameras = field(), [*PATH[:8], camera_over(6, 6, 30)]
+    model.opacity_logits[:] = -8
+    settings = {"rates": {"means_decay": 1.0}, "growth": {"strategy": "mcmc"}}
+    start = trained(in_memory(model, cameras, 1, CPU, FROZEN))[1]
+
+    def walked(trainer):
+        found = trained(trainer)[1]
+        steps = (found["columns/means"] - start["columns/means"]).norm(dim=1)
+        return (steps / start["columns/log_scales"].mul(2).exp().norm(dim=1)).square()
+
+    expected = walked(in_memory(model, cameras, 9, CPU, settings))
+    budget = small_budget(CPU, part_blocks=9)
+    found = walked(paged(stack, tmp_path / "all", model, cameras, 9, budget, settings))
+    assert found.mean().item() == pytest.approx(expected.mean().item(), rel=0.1) and found.all()
+    before = walked(paged(stack, tmp_path / "some", model, cameras, 8, budget, settings))
+    assert (before == 0).float().mean() > 0.5, "most rows were away until the last view"

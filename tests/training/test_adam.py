@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from splatkit.core.gaussians import STANDARD_COLUMNS
-from splatkit.kernels.arguments import constant
+from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 from splatkit.kernels.cpu import CpuBackend
 from splatkit.methods.context import Clock, Sample
-from splatkit.methods.settings import SplatSettings
+from splatkit.methods.settings import Rates, SplatSettings
 from splatkit.methods.splats.densification import STATISTICS
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.placements.placement import Placement
 from splatkit.raster.checks import relative_error, sample_camera, sample_model, sample_photo
 from splatkit.raster.stages import MISSED_STEPS
+from splatkit.training.additions import Additions
 from splatkit.training.checks import UnfusedMethod, sample_setup
 from splatkit.training.config import with_changes
 from splatkit.training.doctor import checks
@@ -128,3 +129,34 @@ def test_penalties_can_spare_rows_out_of_view(device, kind):
         for name in ("opacity_logits", "log_scales"):
             moments = table.state_of(name, "first")
             assert moments[~is_far].any() and bool(moments[is_far].any()) == penalize_unseen
+
+
+@pytest.mark.parametrize(("losses", "graphs"), [([], 1), ([lambda frame, _: frame.alpha.var()], 2)])
+def test_a_step_is_one_graph_and_a_loss_runs_between_two(device, monkeypatch, losses, graphs):
+    backend, events = backend_for(device), []
+    capture, build = backend.capture, Arguments.__init__
+
+    def counted(work):
+        replay = capture(work)
+        return lambda: events.append("graph") or replay()
+
+    def building(self, name, /, **values):
+        events.append(name)
+        build(self, name, **values)
+
+    model = sample_model(12)
+    model.log_scales += 3  # The first view's lists overflow.
+    feed = Views(lambda step: sample_camera(96, 80 + 16 * (step % 2)), device)
+    settings = SplatSettings(sh_interval=0, rates=Rates(**dict.fromkeys(STANDARD_COLUMNS, 0.0)))
+    moments = []
+    monkeypatch.setattr(backend, "capture", counted)
+    for kind in (UnfusedMethod, SplatMethod):
+        method = kind(sample_setup(model, settings, device))
+        step = Step(method, Placement(method.initial_table()), additions=Additions(losses))
+        list(Trainer(step, feed, Schedule(5, 0)).run())
+        moments.append(step.placement.table.state["means.first"].clone())
+    assert relative_error(*moments) < 1e-3
+    events.clear()
+    monkeypatch.setattr(Arguments, "__init__", building)
+    step(feed.batch(5), Clock(6, 0.0))
+    assert events == ["AdamSettings", "StepState", "CameraState", *["graph"] * graphs]

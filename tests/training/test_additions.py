@@ -1,7 +1,6 @@
 """A user's losses, penalties, rule and callback mean the same in every placement."""
 
 import runpy
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,11 @@ import torch
 
 import splatkit
 from splatkit.core.gaussians import STANDARD_COLUMNS
-from splatkit.core.table import Table
 from splatkit.placements.checkpoint import Checkpoint
-from splatkit.placements.paged.budget import Budget
-from splatkit.placements.paged.pager import Pager
-from splatkit.placements.paged.saved import open_stores
 from splatkit.raster.checks import relative_error
 from splatkit.scenes.synth.clip import generate_clip
 from tests.distributed.threads import CPU, ranks_as_threads  # noqa: F401
+from tests.offload.fields import stored_table
 from tests.scene_fixtures import metrics_of
 
 pytestmark = pytest.mark.usefixtures("ranks_as_threads")
@@ -52,22 +48,6 @@ def train(scene, folder, ranks=1, working_set=None, block_rows=64, splats=(), **
         "splats": {"sh_degree": 0, **dict(splats)},
     }
     return splatkit.train(scene, out=folder, **common | paged | settings)
-
-
-def stored_table(run):
-    """With its state, in an order that does not depend on where the rows were."""
-    if not (run / "store").exists():
-        table = Checkpoint.read(run / "checkpoint.safetensors", CPU).table
-    else:
-        with ExitStack() as stack:
-            parts, budget = [], Budget(CPU, 99, 99, 0, 99, 0, 0, False)
-            for store, saved in open_stores(run / "store", CPU, None, stack):
-                pager = Pager(store, saved.description.layout, saved.history, budget)
-                parts += pager.tables(pager.in_parts(saved.directory.blocks), with_state=True)
-                pager.close()
-            table = Table.joined(parts)
-    table.take_rows(torch.from_numpy(np.lexsort(table["means"].numpy().T)))
-    return table
 
 
 def gradients(scene, folder, names=STANDARD_COLUMNS[:-1], **options):
@@ -167,6 +147,21 @@ def test_a_callback_sees_every_step_and_may_stop_the_run(tiny_scene, tmp_path, p
     assert (metrics_of(tmp_path)["steps"], metrics_of(tmp_path)["gaussians"]) == (5, len(model))
     splatkit.train(out=tmp_path, resume=True)
     assert metrics_of(tmp_path)["steps"] == 9
+
+
+def test_a_mistake_in_a_callback_costs_no_step(tiny_scene, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tiny_scene, tmp_path, steps=9, callback=lambda now: 1 / (now.step - 4))
+    assert Checkpoint.read(tmp_path / "checkpoint.safetensors", CPU).steps == 4
+
+
+def test_blocks_take_a_loaded_scene_and_a_penalty(tiny_scene, tmp_path):
+    scene = splatkit.load_scene(tiny_scene, downscale=2, eval=True)
+    plain, small = (
+        train(scene, tmp_path / str(len(a)), blocks=2, steps=20, **a) for a in ({}, SMALL)
+    )
+    assert small.scales.mean() < 0.95 * plain.scales.mean()
+    assert metrics_of(tmp_path / "1")["test_sizes"] == {"24x18": len(scene.test)}
 
 
 def test_a_run_goes_on_only_with_what_it_began_with(tiny_scene, tmp_path):

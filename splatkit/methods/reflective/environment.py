@@ -17,8 +17,7 @@ from splatkit.core.transforms import even_directions, merge
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.reflective.parts import ENVIRONMENT, as_shared, environment_columns
 from splatkit.methods.reflective.shading import trace_environment
-from splatkit.methods.splats.densification import STATISTICS, BudgetedDensification
-from splatkit.methods.splats.seeding import logit
+from splatkit.methods.splats.densification import STATISTICS, BudgetedDensification, logit
 from splatkit.methods.surface.shapes import facing
 from splatkit.raster.surfels.project import FLAT_LOG_SCALE
 from splatkit.tracing.tree import build_order

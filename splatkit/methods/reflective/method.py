@@ -17,8 +17,7 @@ from splatkit.methods.reflective.environment import SH_DEGREE, Environment
 from splatkit.methods.reflective.parts import BLEND, ENVIRONMENT, as_shared, environment_columns
 from splatkit.methods.reflective.shading import LEAST_BLEND, with_reflections
 from splatkit.methods.splats.corrections import settled
-from splatkit.methods.splats.densification import can_recover, recovery_between
-from splatkit.methods.splats.seeding import logit
+from splatkit.methods.splats.densification import can_recover, logit, recovery_between
 from splatkit.methods.surface import shapes
 from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.raster.render import Frame

@@ -8,9 +8,10 @@ from splatkit.methods.context import Clock
 from splatkit.methods.splats.densification import (
     SPLIT_SHRINK,
     ScoredDensification,
+    logit,
     recovery_between,
 )
-from splatkit.methods.splats.seeding import is_sky, logit
+from splatkit.methods.splats.seeding import is_sky
 
 # Sizes are in units of the scene's extent.
 _LARGEST_CLONED = 0.01

@@ -16,7 +16,6 @@ from splatkit.core.geometry import morton_order, quaternion_to_matrix
 from splatkit.core.table import Census, Table
 from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Setup
-from splatkit.methods.splats.seeding import logit
 
 STATISTICS = "screen_gradients"
 SPLIT_SHRINK = 1.6
@@ -150,6 +149,10 @@ def replicate(table: Table, copies: Tensor) -> tuple[Tensor, Tensor]:
     further = torch.zeros_like(sources, dtype=torch.bool)
     further[1:] = sources[1:] == sources[:-1]
     return sources, further
+
+
+def logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
 
 
 def _ranks(scores: Tensor) -> Tensor:

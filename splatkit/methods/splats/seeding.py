@@ -86,10 +86,6 @@ def _spacing(points: Tensor, extent: float) -> Tensor:
     return torch.from_numpy(spacing).float().clamp_min(1e-5 * extent)
 
 
-def logit(probability: float) -> float:
-    return math.log(probability / (1 - probability))
-
-
 _POINTS = 4000
 _RADII_AWAY = 20
 _PHOTOS = 32

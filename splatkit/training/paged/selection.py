@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatkit.core.elastic import log_importance
+from splatkit.core.elastic import RANK, log_importance
 from splatkit.core.gaussians import Gaussians
 from splatkit.training.paged.model import PagedModel
 
@@ -19,6 +19,7 @@ class Selection:
     def __init__(self, model: PagedModel, corners: Sequence[float] | None) -> None:
         """`corners` are those of a box in world coordinates, or None for all rows."""
         self._model, self._lowest_rank, self._ties = model, -1, 0
+        self._first: int | None = None
         self._box = None if corners is None else np.sort(np.reshape(corners, (2, 3)), axis=0)
         self.count = len(model) if corners is None else sum(map(len, self._in_box()))
 
@@ -28,6 +29,12 @@ class Selection:
         above = [*sum(ranked, next(ranked)).flip(0).cumsum(0).flip(0).tolist()[1:], 0]
         self._lowest_rank = next(rank for rank, rows in enumerate(above) if rows <= count)
         self._ties, self.count = count - above[self._lowest_rank], count
+
+    def keep_first(self, count: int | None) -> None:
+        """Of an elastic model, only the first `count` rows of its ranking."""
+        if count is not None:
+            self._first = count
+            self.count = sum(map(len, self._in_box()))
 
     def parts(self) -> Iterator[Gaussians]:
         ties = self._ties
@@ -41,6 +48,8 @@ class Selection:
 
     def _in_box(self) -> Iterator[Gaussians]:
         for part in self._model.parts(self._box):
+            if self._first is not None:
+                part = part[part.extras[RANK] < self._first]
             if self._box is not None:
                 low, high = torch.from_numpy(self._box - part.offset).to(part.device)
                 part = part[((part.means >= low) & (part.means <= high)).all(1)]

@@ -125,14 +125,14 @@ def test_only_scales_that_reach_a_camera_shrink(count):
     torch.testing.assert_close(model.log_scales, expected)
 
 
-@pytest.mark.parametrize(("settings", "is_veiled"), [({}, False), ({"clearance": 0}, True)])
-def test_a_round_takes_away_a_veil_from_beside_a_camera(grow, tiny_scene, settings, is_veiled):
+@pytest.mark.parametrize(("settings", "is_covered"), [({}, False), ({"clearance": 0}, True)])
+def test_a_round_takes_away_a_floater_from_beside_a_camera(grow, tiny_scene, settings, is_covered):
     camera, table = load_scene(tiny_scene).views[0].camera, tagged(slice(11, 12))
     beside = torch.linalg.inv(camera.world_to_camera).float() @ torch.tensor([0.5, 0, 0.05, 1])
     table["means"][0], table["log_scales"][0] = beside[:3], -0.7
     grow([table], "budget", limit=1, **settings)
     alpha = render_view(Gaussians.from_columns(table.columns), camera).alpha
-    assert alpha.min() > 0.1 if is_veiled else alpha.max() == 0
+    assert alpha.min() > 0.1 if is_covered else alpha.max() == 0
 
 
 def test_past_4000_steps_the_budget_follows_the_root_of_the_length(grow, tiny_scene):
