@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
+import sys
+import threading
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -19,10 +23,11 @@ from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import PhotoCache, Scene, View
 from splatkit.scenes.scene import world_camera
-from splatkit.training.perceptual import Lpips
 
 _METRICS = ("psnr", "ssim", "lpips", "lpips_normalized")
 _CACHE_BYTES = 256 * 2**20
+_SMALLEST_SIDE = 16
+_LOADING = threading.Lock()  # Two threads would restore each other's standard output.
 
 
 @torch.no_grad()
@@ -95,3 +100,38 @@ def score_image(
     }
     distances = lpips.scores(image * weights, target * weights) if lpips else {}
     return scores | {name: distance / counted for name, distance in distances.items()}
+
+
+class Lpips:
+    """Through the optional `lpips` package. `unavailable` says why there are no scores, if so."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.unavailable: str | None = None
+        try:
+            # The first use downloads weights, and says so on standard output.
+            with _LOADING, warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+                warnings.simplefilter("ignore")
+                import lpips
+
+                self._network = lpips.LPIPS(net="vgg", verbose=False).to(device)
+        except ModuleNotFoundError as error:
+            self.unavailable = f'{error.name} is not installed; pip install ".[lpips]" adds it'
+        except Exception as error:  # A metric is never worth losing a run's other results.
+            self.unavailable = f"VGG could not be loaded ({error}); it needs a download, "
+            self.unavailable += "and a torchvision from the same index as torch"
+
+    def scores(self, image: Tensor, target: Tensor) -> dict[str, float]:
+        """Of two [H, W, 3] images from 0 to 1.
+
+        Papers feed those to a network that expects -1 to 1. `lpips` does the same, to be
+        comparable; `lpips_normalized` scales them first.
+        """
+        if self.unavailable is None and min(image.shape[:2]) < _SMALLEST_SIDE:
+            self.unavailable = f"it needs images of at least {_SMALLEST_SIDE} pixels a side"
+        if self.unavailable is not None:
+            return {}
+        pair = [picture.permute(2, 0, 1)[None] for picture in (image, target)]
+        return {
+            "lpips": self._network(*pair).item(),
+            "lpips_normalized": self._network(*pair, normalize=True).item(),
+        }
