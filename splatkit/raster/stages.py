@@ -311,26 +311,26 @@ class Stages:
         if not keep:
             self.flush()
 
-    def project_backward(self, splats: Projection, pose: Tensor, adds: bool) -> list[Tensor]:
-        """The columns' gradients, which it `adds` to those of the call before, and the pose's."""
+    def project_backward(self, splats: Projection, camera: Camera, adds: bool) -> list[Tensor]:
+        """The columns' gradients, which it `adds` to those of the call before, and the camera's."""
 
         def build() -> tuple[list[Tensor], Launch]:
             columns = splats.arguments.values["gaussians"].values
             sums = [self._sums(name, *column.shape) for name, column in columns.items()]
             arguments = Arguments(
                 "ProjectBackwardArguments",
-                **self._backward_inputs(splats, pose),
+                **self._backward_inputs(splats, camera),
                 gradients=structs.gaussian_columns(sums),
                 accumulate=adds,
             )
             return sums, partial(self._backend.project_backward, arguments)
 
-        sums = self._stage((splats, pose.requires_grad, adds), splats.is_kept, build)
-        self._flush_into(pose)
+        sums = self._stage((splats, _is_learned(camera), adds), splats.is_kept, build)
+        self._flush_into(camera)
         return sums
 
     def update(
-        self, splats: Projection, pose: Tensor, state: Sequence[Tensor], statistics: Tensor | None
+        self, splats: Projection, camera: Camera, state: Sequence[Tensor], statistics: Tensor | None
     ) -> None:
         """`project_backward` with Adam inside it, so that the gradients never reach memory.
 
@@ -342,7 +342,7 @@ class Stages:
         def build() -> tuple[None, Launch]:
             arguments = Arguments(
                 "UpdateArguments",
-                **self._backward_inputs(splats, pose),
+                **self._backward_inputs(splats, camera),
                 absolute_gradients=splats.absolute_gradients,
                 first_moments=structs.gaussian_columns(state[:6]),
                 second_moments=structs.gaussian_columns(state[6:12]),
@@ -353,9 +353,9 @@ class Stages:
             )
             return None, partial(self._backend.update, arguments)
 
-        key = splats, pose.requires_grad, id(statistics), *map(id, state)
+        key = splats, _is_learned(camera), id(statistics), *map(id, state)
         self._stage(key, splats.is_kept, build)
-        self._flush_into(pose)
+        self._flush_into(camera)
 
     def flush(self) -> None:
         launches, self._queue = tuple(self._queue), []
@@ -401,18 +401,21 @@ class Stages:
             if self._blender.nbytes != before:
                 self._graphs.clear()
 
-    def _backward_inputs(self, splats: Projection, pose: Tensor) -> dict[str, Any]:
+    def _backward_inputs(self, splats: Projection, camera: Camera) -> dict[str, Any]:
         return {
             "forward": splats.arguments,
             "splat_gradients": splats.rows.grad,
             "color_gradients": splats.features.grad,
-            "camera_gradients": self._d_camera if pose.requires_grad else None,
+            "camera_gradients": self._d_camera if _is_learned(camera) else None,
         }
 
-    def _flush_into(self, pose: Tensor) -> None:
+    def _flush_into(self, camera: Camera) -> None:
         self.flush()
-        if pose.requires_grad:  # Several parts of the rows may share the pose's graph.
-            pose.backward(structs.pose_gradient(pose, self._d_camera), retain_graph=True)
+        if _is_learned(camera):
+            gradients = structs.camera_gradients(camera, self._d_camera)
+            for matrix, gradient in zip((camera.world_to_camera, camera.K), gradients, strict=True):
+                if matrix.requires_grad:  # Several parts of the rows may share its graph.
+                    matrix.backward(gradient, retain_graph=True)
             self._d_camera.zero_()
 
     def _per_row(self, name: str, count: int, widths: Sequence[int], keep: bool) -> list[Tensor]:
@@ -430,3 +433,7 @@ class Stages:
 def _run(launches: Sequence[Launch]) -> None:
     for launch in launches:
         launch()
+
+
+def _is_learned(camera: Camera) -> bool:
+    return camera.world_to_camera.requires_grad or camera.K.requires_grad

@@ -206,13 +206,12 @@ class Step(Stepper):
     def _backward(self, view: StepView, rows: Table, splats: Splats, is_first: bool) -> None:
         """From the splats to the rows. Autograd has done that for all but plain Gaussians."""
         statistics = self.method.densification.statistics(rows, view.clock)
-        pose = view.camera.world_to_camera
         if self.adam.is_fused:
             assert isinstance(splats, Projection)
-            self.stages.update(splats, pose, self.adam.state_of(rows), statistics)
+            self.stages.update(splats, view.camera, self.adam.state_of(rows), statistics)
             return
         if isinstance(splats, Projection):
-            sums = self.stages.project_backward(splats, pose, adds=not is_first)
+            sums = self.stages.project_backward(splats, view.camera, adds=not is_first)
             for name, gradient in zip(STANDARD_COLUMNS, sums, strict=True):
                 rows[name].grad = gradient if rows[name].requires_grad else None
         if statistics is not None:

@@ -164,5 +164,6 @@ def stored_table(run):
                 parts += pager.tables(pager.in_parts(saved.directory.blocks), with_state=True)
                 pager.close()
             table = Table.joined(parts)
+            table.shared, table.shared_state = saved.shared.shared, saved.shared.shared_state
     table.take_rows(torch.from_numpy(np.lexsort(table["means"].numpy().T)))
     return table

@@ -9,6 +9,7 @@ import torch
 
 import splatkit
 from splatkit.core.gaussians import STANDARD_COLUMNS
+from splatkit.extend import SplatMethod
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.raster.checks import relative_error
 from splatkit.scenes.synth.clip import generate_clip
@@ -95,6 +96,32 @@ def test_they_are_the_gradients_of_plain_autograd(tiny_scene, tmp_path, batch):
         for name in ("means", "log_scales", "opacity_logits", "sh0"):
             added = table.state_of(name, "first") - plain.state_of(name, "first")
             assert relative_error(added / (1 - 0.9**batch), getattr(model, name).grad) < 1e-4
+
+
+class Zoomed(SplatMethod):
+    def initial_table(self):
+        table = super().initial_table()
+        table.shared["zoom"] = torch.ones(3)
+        return table
+
+    def rates(self, clock):
+        return super().rates(clock) | {"zoom": 0.0}
+
+    def camera(self, table, sample):
+        return sample.camera.replace(K=sample.camera.K * table["zoom"][:, None])
+
+
+class ZoomedByAutograd(Zoomed):
+    def render(self, table, sample, clock):
+        return super().render(table, sample, clock)
+
+
+def test_a_method_learns_intrinsics_by_the_kernels_as_by_autograd(tiny_scene, tmp_path):
+    expected = gradients(tiny_scene, tmp_path / "autograd", ["zoom"], method=ZoomedByAutograd)
+    assert expected["zoom"][:2].abs().min() > 0
+    for name, options in (PLACEMENTS | {"fused": {}}).items():
+        found = gradients(tiny_scene, tmp_path / name, ["zoom"], method=Zoomed, **options)
+        assert_same(found, expected)
 
 
 @pytest.mark.parametrize("method", ["surface", "dynamic"])
