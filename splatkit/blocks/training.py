@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -160,7 +161,7 @@ def _train_each(
         with stop_requests():  # One that comes between two blocks stops the next.
             for block, views in list(photos.items())[team.rank :: team.size]:
                 folder = RunFolder(manifest.folder_of(request.folder.path, block))
-                if not _is_finished(folder, views):
+                if not _is_finished(folder, views, request):
                     _run(replace(request, folder=folder), part_for(scene, views))
     except Interrupted:
         was_stopped = True
@@ -208,10 +209,14 @@ def _check_folder(request: Request) -> None:
         _check_alike(request.config, folder)
 
 
-def _is_finished(folder: RunFolder, views: Sequence[View]) -> bool:
+def _is_finished(folder: RunFolder, views: Sequence[View], request: Request) -> bool:
     if not folder.metrics.is_file():
         return False
     if TrainedCameras.read(folder.cameras).positions.keys() != {view.name for view in views}:
         remedy = "Resume with the same photos and --blocks, or start again with --overwrite"
         raise InputError(folder.path, "was trained on other photos than it would be now", remedy)
+    added = json.loads(folder.metrics.read_bytes()).get("additions")
+    if added != request.additions.for_metrics().get("additions"):
+        cause = f"was trained with other additions ({added or 'none'})"
+        raise InputError(folder.path, cause, "Pass the same losses, penalties and rule again")
     return True

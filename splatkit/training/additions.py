@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +21,7 @@ from splatkit.core.table import Table
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.splats.densification import Densification
 from splatkit.methods.splats.method import SplatMethod
+from splatkit.placements.placement import Team
 from splatkit.raster.project import Splats
 from splatkit.raster.render import Frame
 from splatkit.scenes.scene import world_camera
@@ -99,19 +103,31 @@ class Additions:
             "list of penalties": self.penalties,
             "densification rule": [self.densification] if self.densification else [],
         }
-        return {key: ", ".join(map(_name, group)) or "none" for key, group in groups.items()}
+        return {key: ", ".join(map(_fingerprint, group)) or "none" for key, group in groups.items()}
 
-    def loss(self, method: SplatMethod, sample: Sample, clock: Clock, frame: Frame) -> Tensor:
+    def for_metrics(self) -> dict[str, Any]:
+        added = {key: names for key, names in self.identity().items() if names != "none"}
+        return {"additions": added} if added else {}
+
+    def loss(
+        self, method: SplatMethod, sample: Sample, clock: Clock, frame: Frame, team: Team
+    ) -> Tensor:
         """The sum of the losses. No process need hold all splats, so they get none anywhere."""
-        rgb, (height, width) = frame.rgb, frame.alpha.shape
-        frame = replace(
-            frame, splats=Splats(rgb.new_empty(0, 8), rgb.new_empty(0, 3), width, height)
-        )
+        # A loss may keep what it is given, and the step's buffers are used again.
+        rgb, alpha = frame.rgb.clone(), frame.alpha.clone()
+        no_splats = Splats(rgb.new_empty(0, 8), rgb.new_empty(0, 3), *reversed(alpha.shape))
+        frame = replace(frame, rgb=rgb, alpha=alpha, splats=no_splats)
         if frame.depth is None:
             frame = _FrameWithoutDepth(**vars(frame))
-        seen = TrainingView(method, sample, clock)
-        terms = [_checked("loss", each, each(frame, seen), ()) for each in self.losses]
-        return sum(terms[1:], terms[0])
+        seen, seed = TrainingView(method, sample, clock), method.setup.random_seed
+        with (
+            _seeded(seed("loss", clock.step, sample.index), rgb) if team.size > 1 else nullcontext()
+        ):
+            terms = [_checked("loss", each, each(frame, seen), ()) for each in self.losses]
+        total = sum(terms[1:], terms[0])
+        if team.size > 1:
+            _require_agreement(total.item(), team)
+        return total
 
     def penalty(self, method: SplatMethod, rows: Table, in_view: Tensor) -> Tensor:
         """The sum of the penalties. `in_view` [N] is the share of the views that show each row."""
@@ -131,9 +147,43 @@ class Additions:
         return is_truth and bool(answer)
 
 
+@contextmanager
+def _seeded(seed: int, like: Tensor) -> Iterator[None]:
+    """Every rank takes the same loss, so all must draw the same random numbers in it."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([like.device] if like.is_cuda else []):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _require_agreement(loss: float, team: Team) -> None:
+    values = torch.zeros(team.size, dtype=torch.float64)
+    values[team.rank] = loss
+    values = team.total(values)
+    if not values.isclose(values[0], rtol=1e-3, atol=1e-7, equal_nan=True).all():
+        cause = f"differ between the ranks ({values.min():.4g} to {values.max():.4g})"
+        remedy = "Each rank has its own copy of what they use, so learn no tensor in them. Put such"
+        raise InputError("The losses", cause, f"{remedy} tensors in a method's table.shared")
+
+
 def _name(function: object) -> str:
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)
+
+
+def _fingerprint(function: Any) -> str:
+    """Its name. Lambdas all have the same, so theirs comes with a checksum of their code."""
+    if (name := _name(function)) != "<lambda>":
+        return name
+    code = getattr(function, "func", function).__code__
+    numbers = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return f"<lambda {zlib.crc32(code.co_code + repr((code.co_names, numbers)).encode()):08x}>"
 
 
 def _checked(kind: str, function: object, value: Any, shape: Sequence[int]) -> Tensor:
@@ -145,4 +195,7 @@ def _checked(kind: str, function: object, value: Any, shape: Sequence[int]) -> T
         wanted = f"one value for each of the {shape[0]:,} rows" if shape else "a scalar"
         remedy = f"Return {wanted}, as a tensor that gradients can pass through"
         raise InputError(f"The {kind} {_name(function)}", f"returned {found}", remedy)
+    if not value.requires_grad and value.any():
+        remedy = "Compute it from what it is given, without detach, item or numpy"
+        raise InputError(f"The {kind} {_name(function)}", "has no gradient", remedy)
     return value

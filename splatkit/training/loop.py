@@ -179,10 +179,13 @@ class Trainer:
         return are_finite(tensors[name] for name in self.method.rates(clock) if name in tensors)
 
     def _refine(self, clock: Clock) -> None:
+        recovery = self.method.recovery_steps(clock)
+        if recovery and self.schedule.progress >= 1:
+            return  # It would put off the end, perhaps for ever.
         self.check_values()  # The round would prune the evidence.
         self._stepped = None
         self.step.release()
-        self.schedule.allow_recovery(self.method.recovery_steps(clock))
+        self.schedule.allow_recovery(recovery)
         self.placement.refine(
             lambda table: self.method.survey(table, clock),
             lambda table, census: self.method.refine(table, clock, census),

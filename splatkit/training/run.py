@@ -365,6 +365,7 @@ class Run:
         return {
             "gaussians": len(trainer.placement),
             "steps": trainer.schedule.done,
+            **self._request.additions.for_metrics(),
             "train_seconds": train_seconds,
             "photo_wait_seconds": trainer.feed.wait_seconds,
             "peak_memory_bytes": memory.peak_bytes(self._device),

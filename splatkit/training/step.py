@@ -67,12 +67,15 @@ class Step(Stepper):
         self._supplement = getattr(method, "supplement", None)
         self.is_plain = not method.overrides("render", "loss")
         self.needs_whole_frames = bool(user.losses) or not self.is_plain
-        is_fused = self.is_plain and batch == 1 and not user.penalties
-        self.adam, self.stages = (
-            Adam(placement.table.device, is_fused),
-            Stages(placement.table.device),
-        )
-        self._user_reads_depth = False
+        has_penalties = user.penalties or method.overrides("penalty")
+        is_fused = self.is_plain and batch == 1 and not has_penalties
+        self.adam = Adam(placement.table.device, is_fused)
+        self.stages = Stages(placement.table.device)
+        self._corrects = method.settings.exposure or method.overrides("image_loss", "corrected")
+        # Work on the host cannot be made void, so a step that has some waits for the device.
+        self._runs_python = user.losses or self._supplement or method.acts_after_update
+        # A rank that drew again on its own would leave the others waiting.
+        self._user_reads_depth = bool(user.losses) and placement.team.size > 1
         self._in_view = torch.zeros(0)  # For each row, the share of the batch's views that show it.
         self._steps = self._unwaited = 0
         self._loss: float | Tensor = 0.0
@@ -187,7 +190,7 @@ class Step(Stepper):
             else:
                 yield weight * method.loss(self._as_if_all(rows), frame, sample, clock)
         else:
-            is_kernel = not (drawn.has_depth or method.settings.exposure)
+            is_kernel = not (drawn.has_depth or self._corrects)
             if is_kernel:
                 ssim_weight = method.settings.ssim_weight
                 self.stages.photometric_loss(drawn, sample.photo, ssim_weight, view.weight)
@@ -201,7 +204,8 @@ class Step(Stepper):
                 yield share * method.image_loss(rows, crop, clock, planes)
         if self._user.losses:
             rgb = method.corrected(rows, sample, clock, frame.rgb, frame.alpha)
-            yield weight * self._user.loss(method, sample, clock, replace(frame, rgb=rgb))
+            frame = replace(frame, rgb=rgb)
+            yield weight * self._user.loss(method, sample, clock, frame, self.placement.team)
 
     def _backward(self, view: StepView, rows: Table, splats: Splats, is_first: bool) -> None:
         """From the splats to the rows. Autograd has done that for all but plain Gaussians."""
@@ -235,7 +239,7 @@ class Step(Stepper):
         """Then no step needs the host to wait for it, since the device can void all of it."""
         if not (self.placement.holds_all and self.adam.is_fused) or self.adam.stored:
             return False
-        return not (self._user.losses or self._supplement or self.method.compares_depth(sample))
+        return not (self._runs_python or self._corrects or self.method.compares_depth(sample))
 
     def _as_if_all(self, rows: Table) -> Table:
         """Each rank weighs a method's `loss` by its share, so a mean over its own rows is right."""

@@ -1,6 +1,9 @@
 """A user's losses, penalties, rule and callback mean the same in every placement."""
 
+import random
 import runpy
+import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +12,14 @@ import torch
 
 import splatkit
 from splatkit.core.gaussians import STANDARD_COLUMNS
-from splatkit.extend import SplatMethod
+from splatkit.extend import Densification, SplatMethod
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.raster.checks import relative_error
 from splatkit.scenes.synth.clip import generate_clip
+from splatkit.training.additions import _seeded
 from tests.distributed.threads import CPU, ranks_as_threads  # noqa: F401
 from tests.offload.fields import stored_table
+from tests.pretend_gpu import pretend_gpu
 from tests.scene_fixtures import metrics_of
 
 pytestmark = pytest.mark.usefixtures("ranks_as_threads")
@@ -195,7 +200,7 @@ def test_a_run_goes_on_only_with_what_it_began_with(tiny_scene, tmp_path):
     scene, added = splatkit.load_scene(tiny_scene, downscale=2, eval=True), EVEN_DEPTH | SMALL
     whole = train(scene, tmp_path / "whole", steps=8, **added)
     train(scene, tmp_path / "cut", steps=8, callback=lambda now: now.step == 4, **added)
-    with pytest.raises(splatkit.InputError, match=r"another list of losses \(<lambda>, now none"):
+    with pytest.raises(splatkit.InputError, match=r"another list of losses \(<lambda .*, now none"):
         splatkit.train(out=tmp_path / "cut", resume=True)
     assert torch.equal(splatkit.train(out=tmp_path / "cut", resume=True, **added).sh0, whole.sh0)
     assert metrics_of(tmp_path / "cut")["test_sizes"] == {"24x18": len(scene.test)}
@@ -234,3 +239,95 @@ def test_the_examples_rule_runs_in_every_placement(tiny_scene, tmp_path):
         assert len(model) == pytest.approx(count, rel=0.01)
         assert metrics_of(tmp_path / name)["psnr"] == pytest.approx(psnr, abs=0.3)
     assert len(EXAMPLE.read_text().splitlines()) < 60
+
+
+def test_a_loss_may_keep_its_frames(tiny_scene, tmp_path):
+    kept = []
+    losses = [lambda frame, view: kept.append((frame.rgb.detach(), frame.rgb.clone())) or 0]
+    train(tiny_scene, tmp_path, steps=3, losses=losses)
+    assert len(kept) == 3 and all(given.equal(copy) for given, copy in kept)
+
+
+@pytest.mark.parametrize("hook", ["image_loss", "corrected", "penalty"])
+def test_a_part_of_the_loss_that_is_overridden_is_trained_on(tiny_scene, tmp_path, hook):
+    def changed(self, *given):
+        return getattr(SplatMethod, hook)(self, *given) * (1000 if hook == "penalty" else 0.3)
+
+    own = type("Own", (SplatMethod,), {"name": "own", hook: changed})
+    by_autograd = type("Twin", (own,), {"loss": lambda *given: SplatMethod.loss(*given)})
+    found, expected, plain = (
+        gradients(tiny_scene, tmp_path / kind.__name__, method=kind)
+        for kind in (own, by_autograd, SplatMethod)
+    )
+    assert_same(found, expected)
+    assert relative_error(found["opacity_logits"], plain["opacity_logits"]) > 0.3
+
+
+def test_a_rule_acts_once_after_each_update_though_the_lists_overflow(tiny_scene, tmp_path):
+    steps = []
+
+    class Counting(Densification):
+        def after_update(self, table, clock, means_rate, status):
+            steps.append(clock.step)
+
+    with pretend_gpu("emulated"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("splatkit.kernels.cuda.blender._FIRST_PAIRS_PER_SPLAT", 0)
+        patch.setattr("splatkit.training.run.check_device", lambda *_: None)
+        train(tiny_scene, tmp_path, steps=3, device="cuda", densification=Counting)
+    assert steps == [1, 2, 3]
+
+
+def test_a_rule_with_a_quick_beat_of_its_own_ends_and_can_be_stopped(tiny_scene, tmp_path):
+    class Quick(Densification):
+        def is_due(self, clock):
+            assert clock.step < 300
+            return clock.reaches(5)
+
+    train(tiny_scene, tmp_path / "whole", steps=12, densification=Quick)
+    stop = {"callback": lambda now: now.step >= 11}
+    train(tiny_scene, tmp_path / "stopped", steps=100, densification=Quick, **stop)
+    assert [metrics_of(tmp_path / name)["steps"] for name in ("whole", "stopped")] == [14, 14]
+
+
+def test_losses_that_differ_between_ranks_are_refused(tiny_scene, tmp_path):
+    factors = {}
+
+    def own(frame, view):
+        return factors.setdefault(threading.get_ident(), 1 + len(factors)) * frame.alpha.mean()
+
+    with pytest.raises(splatkit.InputError, match="differ between the ranks"):
+        train(tiny_scene, tmp_path, ranks=2, losses=[own])
+
+
+def test_a_seeded_loss_draws_alike_and_leaves_the_generators_as_they_were():
+    def draws():
+        return random.random(), np.random.random(), torch.rand(1).item()
+
+    with _seeded(1, torch.zeros(1)):
+        expected = draws(), draws()
+    with _seeded(1, torch.zeros(1)):
+        first = draws()
+        with _seeded(2, torch.zeros(1)):
+            assert not set(draws()) & set(first)
+        assert (first, draws()) == expected
+
+
+def test_another_lambda_or_a_block_trained_without_it_is_refused(tiny_scene, tmp_path):
+    thin = [lambda frame, view: frame.alpha.mean()]
+    train(tiny_scene, tmp_path / "run", losses=thin)
+    with pytest.raises(splatkit.InputError, match="list of losses"):
+        thick = [lambda frame, view: -frame.alpha.mean()]
+        splatkit.train(out=tmp_path / "run", resume=True, steps=2, losses=thick)
+
+    blocks = tmp_path / "blocks"
+    train(tiny_scene, blocks, blocks=2, losses=thin)
+    (blocks / "metrics.json").unlink()
+    shutil.rmtree(blocks / "blocks" / "001")
+    with pytest.raises(splatkit.InputError, match="other additions"):
+        splatkit.train(out=blocks, resume=True)
+    assert len(splatkit.train(out=blocks, resume=True, losses=thin))
+
+
+def test_a_loss_without_a_gradient_is_refused(tiny_scene, tmp_path):
+    with pytest.raises(splatkit.InputError, match="has no gradient"):
+        train(tiny_scene, tmp_path, losses=[lambda frame, view: frame.alpha.detach().mean()])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -43,7 +44,11 @@ class Densification:
 
     def recovery_steps(self, clock: Clock) -> int:
         """How long the model needs to get over what `apply` does at this step."""
-        return recovery_between(self.interval, clock) if self.is_due(clock) else 0
+        steps = recovery_between(self.interval, clock) if self.is_due(clock) else 0
+        # A rule with a beat of its own must get over each round before its next, or never stop.
+        gaps = range(clock.batch, steps + 1, clock.batch)
+        due = (gap for gap in gaps if self.is_due(replace(clock, step=clock.step + gap)))
+        return next(due, steps + clock.batch) - clock.batch
 
     def follows_reset(self, clock: Clock) -> bool:
         """Whether the opacities are on their way back from one."""
@@ -58,7 +63,7 @@ class Densification:
         self.statistics(table, Clock(1, 0.0))
 
     def after_update(self, table: Table, clock: Clock, means_rate: float, status: Status) -> None:
-        """A change to make after every update, unless `status` says that it was void."""
+        """A change to make after every update. Only MCMC's kernel needs `status`."""
 
     def survey(self, table: Table, clock: Clock) -> Tensor:
         return torch.zeros(0, dtype=torch.float64)

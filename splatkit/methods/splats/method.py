@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import log
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.table import GRID_ORDER, Census, Table
 from splatkit.kernels.status import Status
@@ -63,6 +63,9 @@ class SplatMethod(Method):
         self.densification: Densification = rule(setup)
         self._corrections = PhotoCorrections(setup)
         self._warned_of_memory = False
+        if hasattr(self, "backward"):
+            remedy = "Override loss, or add gradients in supplement"
+            raise InputError(f"The method {self.name}", "has a backward, which is no hook", remedy)
 
     def overrides(self, *hooks: str) -> bool:
         return any(getattr(type(self), h, None) is not getattr(SplatMethod, h, None) for h in hooks)
@@ -139,6 +142,12 @@ class SplatMethod(Method):
     def after_update(self, table: Table, clock: Clock, status: Status) -> None:
         means_rate = self._means_rate(clock) * math.sqrt(clock.batch)
         self.densification.after_update(table, clock, means_rate, status)
+
+    @property
+    def acts_after_update(self) -> bool:
+        """Other than through MCMC's kernel, which itself sees whether the step was void."""
+        known = Densification.after_update, McmcDensification.after_update
+        return self.overrides("after_update") or type(self.densification).after_update not in known
 
     def reserve(self, table: Table) -> None:
         """Create every column and state that rows get later on. Paging must know them at once."""
