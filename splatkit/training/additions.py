@@ -114,8 +114,8 @@ class Additions:
     ) -> Tensor:
         """The sum of the losses. No process need hold all splats, so they get none anywhere."""
         # A loss may keep what it is given, and the step's buffers are used again.
-        rgb, alpha = frame.rgb.clone(), frame.alpha.clone()
-        no_splats = Splats(rgb.new_empty(0, 8), rgb.new_empty(0, 3), *reversed(alpha.shape))
+        rgb, alpha, (height, width) = frame.rgb.clone(), frame.alpha.clone(), frame.alpha.shape
+        no_splats = Splats(rgb.new_empty(0, 8), rgb.new_empty(0, 3), width, height)
         frame = replace(frame, rgb=rgb, alpha=alpha, splats=no_splats)
         if frame.depth is None:
             frame = _FrameWithoutDepth(**vars(frame))

@@ -180,8 +180,8 @@ class Trainer:
 
     def _refine(self, clock: Clock) -> None:
         recovery = self.method.recovery_steps(clock)
-        if recovery and self.schedule.progress >= 1:
-            return  # It would put off the end, perhaps for ever.
+        if recovery and clock.progress >= 1:
+            return  # The run is past its end, which further rounds could put off for ever.
         self.check_values()  # The round would prune the evidence.
         self._stepped = None
         self.step.release()
