@@ -170,14 +170,17 @@ def test_an_output_is_the_cpus(trained, tmp_path, capsys, name, words):
         capsys.readouterr()
         with on(device):
             run(words, device, RUN=folder, OUT=out / "out")
-        if words.startswith("mesh"):  # Open3D's threads decide the order of its vertices.
-            mesh = trimesh.load(out / "out.ply", process=False)
-            return sorted(mesh.vertices.tolist()), len(mesh.faces)
         written = {path.relative_to(out): path.read_bytes() for path in out.rglob("*.*")}
         return written or capsys.readouterr().out
 
     folder = trained(name)
-    assert (found := output("cuda")) and found == output("cpu")
+    found, expected = output("cuda"), output("cpu")
+    if words.startswith("mesh"):  # Open3D's threads decide the order of vertices, and so of sums.
+        found, expected = (trimesh.load(tmp_path / each / "out.ply") for each in ("cuda", "cpu"))
+        assert len(found.faces) == len(expected.faces) > 0
+        assert expected.kdtree.query(found.vertices)[0].max() < 1e-5
+    else:
+        assert found and found == expected
 
 
 @pytest.mark.parametrize("name", ["dynamic", "reflective", "paged", "nerf"])

@@ -44,6 +44,6 @@ def test_masks_and_depths_lie_where_loading_looks(tmp_path, monkeypatch, layout)
     monkeypatch.setenv("SPLATKIT_CACHE", str(tmp_path / "cache"))
     folder = tmp_path / "scene"
     generate_scene("city", folder, views=3, width=16, layout=layout, depths=True, cut_out="mask")
-    monkeypatch.setattr("splatkit.scenes.load._seeded", lambda scene, *_: scene)
+    monkeypatch.setattr("splatkit.scenes.load.seeded", lambda scene, *_: scene)
     for view in load_scene(folder, SceneOptions(depths="auto")).views:
         assert view.source.mask.path.stem == view.source.depth.path.stem == view.path.stem
