@@ -160,4 +160,5 @@ def kept(model: Viewable, keep: float | str | None, scene: Scene | None) -> View
     if elastic.is_elastic(model):
         return elastic.subset(model, count)
     say_pruned(count, len(model))
-    return prune(model, EditedModel(model, model, model, scene).cameras, count)
+    edited = EditedModel(model, model, model, scene)
+    return prune(model, edited.cameras, count, made_up=edited.needs_made_up_cameras)

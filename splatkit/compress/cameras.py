@@ -8,9 +8,11 @@ Gaussians says. Nothing here assumes one subject, one scale, or that the outside
 from __future__ import annotations
 
 import math
+import statistics
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from splatkit.compress.contribution import coverage
@@ -23,6 +25,7 @@ from splatkit.raster.render import render_view
 _SIZE, _FOCAL = (800, 600), 640
 # A small model has no detail that more pixels than this for each Gaussian would show.
 _MOST_PIXELS_PER_GAUSSIAN, _LEAST_SCALE = 16, 0.1
+_SIZING_PATCHES, _SIZING_ROUNDS, _MOST_SUBJECTS = 256, 3, 5
 _PATCH_ROWS, _ROWS_APART, _PATCH_COUNTS = 16, 32, (256, 16_000)
 # The deviation of a patch's Gaussians on screen.
 _PIXELS = 1.5, 8.0
@@ -30,7 +33,7 @@ _PIXELS = 1.5, 8.0
 _THICKNESS, _LEAST_ROOM = 4, 12
 _DIRECTIONS, _FROM_ABOVE = 4, 0.75
 _NEW_PLACES, _KNOWN_PLACES, _UNCHOSEN_EVERY = 3, 3, 8
-_PREVIEW_SHRINK = 4
+_PREVIEW_SHRINK, _MOST_PREVIEWED_ROWS = 4, 1 << 17
 # The pixels that a Gaussian must cover to count as seen, and past which it shows no more.
 _SEEN_PIXELS, _RESOLVED_PIXELS = 0.25, 16
 _ROWS_PER_EXTRA_TRY = 1000
@@ -38,13 +41,14 @@ _FAVOUR = 1 / 3  # The share of the cameras that go to the finest patches.
 
 
 def made_up_cameras(model: Gaussians, count: int, views: int, seed: int = 0) -> list[Camera]:
-    """About `count`, spread as the Gaussians are, and more until each patch shows in `views`."""
+    """About `count` a subject, spread as the Gaussians are, and more until each is in `views`."""
     if not placed_rows(model).any():
         return [frame_model(model).camera(0, *_SIZE)]
     visitor = _Visitor(model, seed)
     total, random = len(visitor.centres), visitor.random
+    count = round(count * visitor.subjects)
     # What is finest was photographed from nearest, and is likely to be what visitors come for.
-    fineness = (np.median(visitor.sizes) / visitor.sizes).clip(max=4) ** 2
+    fineness = (visitor.usual_sizes / visitor.sizes).clip(max=4) ** 2
     shares = (1 - _FAVOUR + _FAVOUR * fineness / fineness.mean()).cumsum()
     spread = shares.searchsorted((np.arange(count) + random.random(count)) * shares[-1] / count)
     for number, patch in enumerate(random.permutation(spread)):
@@ -62,36 +66,93 @@ def made_up_cameras(model: Gaussians, count: int, views: int, seed: int = 0) -> 
     return [cameras[index] for index in random.permutation(len(cameras))]
 
 
+def _picture_scale(rows: float) -> float:
+    share = _MOST_PIXELS_PER_GAUSSIAN * rows / math.prod(_SIZE)
+    return min(max(math.sqrt(share), _LEAST_SCALE), 1)
+
+
+class _Preview:
+    """A model in patches of adjacent rows, drawn roughly, at a cost that its size cannot raise."""
+
+    def __init__(self, model: Gaussians, count: int) -> None:
+        self._model, self.starts = model, np.arange(count) * len(model) // count
+        self.counts = np.diff(self.starts, append=len(model))
+        means = model.means.cpu().double().numpy() + model.offset
+        reach = 3 * model.scales.amax(1, keepdim=True).cpu().numpy()
+        low = np.minimum.reduceat(means - reach, self.starts)
+        high = np.maximum.reduceat(means + reach, self.starts)
+        self._middles, self._radii = (low + high) / 2, np.linalg.norm(high - low, axis=1) / 2
+
+    def before(self, camera: Camera) -> tuple[Gaussians, np.ndarray, int]:
+        """The patches in view, their rows' indices, and how many Gaussians a row stands for."""
+        pose = camera.world_to_camera.numpy()
+        x, y, z = pose[:3, :3] @ self._middles.T + pose[:3, 3:]
+        slope = math.hypot(camera.width, camera.height) / 2 / camera.K[0, 0].item()
+        in_cone = np.hypot(x, y) - slope * z < self._radii * math.hypot(1, slope)
+        patches = np.flatnonzero(in_cone & (z + self._radii > 0) & (z - self._radii < camera.far))
+        # A power of two, so that thinned views take the same rows as each other.
+        stride = 1 << int(self.counts[patches].sum() // _MOST_PREVIEWED_ROWS).bit_length()
+        taken = -(-self.counts[patches] // stride)
+        within = np.arange(taken.sum()) - (taken.cumsum() - taken).repeat(taken)
+        rows = self.starts[patches].repeat(taken) + stride * within
+        indices = torch.from_numpy(rows).to(self._model.device)
+        shown = self._model.map_columns(lambda column: column.index_select(0, indices))
+        shown.log_scales += math.log(stride) / 2
+        return shown, rows, stride
+
+    def resolved_pixels(self, small: Camera) -> tuple[np.ndarray, np.ndarray, int]:
+        """As `before`, with each row's pixels in the picture that `small` previews."""
+        shown, rows, stride = self.before(small)
+        pixels = _PREVIEW_SHRINK**2 / stride * coverage(shown, small).cpu().numpy()
+        return np.minimum(pixels, _RESOLVED_PIXELS), rows, stride
+
+    def patch_means(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        patches = self.starts.searchsorted(rows, "right") - 1
+        return np.bincount(patches, values, len(self.counts)) / self.counts
+
+
 class _Visitor:
     """Gathers cameras.
 
     Attributes:
         centres, sizes: Of each patch, in the world, and of its Gaussians.
+        usual_sizes: The median of `sizes` in the subject around each patch.
         seen: How many of the cameras show each patch.
+        subjects: How many times the model holds the detail that one picture has pixels for.
     """
 
     def __init__(self, model: Gaussians, seed: int) -> None:
         plain = model.map_columns(Tensor.detach).with_sh_degree(0)
-        self._model = plain = plain[placed_rows(model)]
+        plain = plain[placed_rows(model)]
         self._up, self.random = frame_model(plain).up, np.random.default_rng(seed)
-        share = _MOST_PIXELS_PER_GAUSSIAN * len(model) / math.prod(_SIZE)
-        scale = float(np.clip(math.sqrt(share), _LEAST_SCALE, 1))
-        self.size, self._focal = [round(side * scale) for side in _SIZE], _FOCAL * scale
 
         tree = tree_of(plain)
         means = tree.data
         count = min(len(means), np.clip(len(means) // _ROWS_APART, *_PATCH_COUNTS))
-        centres = means[tree.indices[np.arange(count) * len(means) // count]]
-        gaps, self._rows = tree.query(centres, 1 + np.arange(min(len(means), _PATCH_ROWS)))
-        sizes = np.median(plain.scales.amax(1).cpu().numpy()[self._rows], 1)
+        self._preview = _Preview(plain[torch.from_numpy(tree.indices)], count)
+        centres = means[tree.indices[self._preview.starts + self._preview.counts // 2]]
+        gaps, rows = tree.query(centres, 1 + np.arange(min(len(means), _PATCH_ROWS)))
+        sizes = np.median(plain.scales.amax(1).cpu().numpy()[rows], 1)
         # Specks are seen several at a time, and from no nearer than float32 resolves.
         least = np.maximum(gaps[:, -1] / _PATCH_ROWS, 1e-6 * np.abs(centres).max(1) + 1e-12)
         self.centres, self.sizes = centres + model.offset, np.maximum(sizes, least)
 
+        # A subject is seen from as near, and as often, among others as it would be alone.
+        scale = whole = _picture_scale(len(means))
+        some = slice(None, None, 1 + count // _SIZING_PATCHES)
+        distances = cdist(centres[some], centres)
+        spans = distances / self.sizes[some, None]
+        for _ in range(_SIZING_ROUNDS):
+            is_near = spans < _FOCAL * scale / statistics.geometric_mean(_PIXELS)
+            scale = _picture_scale(np.median(is_near @ self._preview.counts))
+        self.size, self._focal = [round(side * scale) for side in _SIZE], _FOCAL * scale
+        self.subjects = min((whole / scale) ** 2, _MOST_SUBJECTS)
+        nearest = distances.argsort(0)[: math.ceil(len(distances) / self.subjects)]
+        self.usual_sizes = np.median(self.sizes[some][nearest], 0)
+
         self.cameras: list[Camera] = []
-        self.seen = np.zeros(count)
+        self.seen, self._times_shown = np.zeros(count), np.zeros(len(means), np.float32)
         self._places = np.zeros((0, 3))
-        self._times_shown = torch.zeros_like(plain.opacity_logits)
 
     def visit(self, patch: int, *, choose: bool) -> None:
         """Add a camera that looks at `patch`, unless there is no room for one.
@@ -106,16 +167,15 @@ class _Visitor:
         for place in (place for place in places if place is not None):
             camera = self._looking(place, self.centres[patch])
             small = camera.resized(*(side // _PREVIEW_SHRINK for side in self.size))
-            pixels = _PREVIEW_SHRINK**2 * coverage(self._model, small)
-            detail = pixels.clamp_max(_RESOLVED_PIXELS) / _RESOLVED_PIXELS
-            worth = (detail / (1 + self._times_shown)).sum().item()
+            pixels, rows, stride = self._preview.resolved_pixels(small)
+            worth = stride * (pixels / (1 + self._times_shown[rows])).sum()
             if best is None or worth > best[0]:
-                best = worth, place, camera, pixels, detail
+                best = worth, place, camera, pixels, rows, stride
         if best is not None:
-            _, place, camera, pixels, detail = best
+            _, place, camera, pixels, rows, stride = best
             self.cameras.append(camera)
-            self.seen += pixels.cpu().numpy()[self._rows].mean(1) > _SEEN_PIXELS
-            self._times_shown += detail
+            self.seen += self._preview.patch_means(stride * pixels, rows) > _SEEN_PIXELS
+            self._times_shown[rows] += pixels / _RESOLVED_PIXELS
             self._places = np.vstack([self._places, place]) if choose else self._places
 
     def _new_place(self, patch: int) -> np.ndarray | None:
@@ -148,7 +208,7 @@ class _Visitor:
         centre, near = self.centres[patch], _THICKNESS * self.sizes[patch]
         K = np.array([[64, 0, 4], [0, 64, 4], [0, 0, 1]])
         ray = Camera(self._pose(centre, direction), K, 8, 8, near=near, far=most / 0.8)
-        depth = render_view(self._model, ray, depth="median").depth
+        depth = render_view(self._preview.before(ray)[0], ray, depth="median").depth
         return min(most, 0.8 * depth.where(depth > 0, math.inf).median().item())
 
     def _looking(self, place: np.ndarray, target: np.ndarray) -> Camera:

@@ -7,6 +7,7 @@ of the squared derivatives. So one pass for each view gives the diagonal of the 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,8 @@ _GEOMETRY = ("means", "log_scales", "quaternions", "opacity_logits")
 _LARGEST_LOGIT = 6.0
 # Alpha counts a little, or what has the background's colour would seem to be of no use.
 _ALPHA_WEIGHT = 0.5
+# The quantile of coverage that is well shown, and the least share of that which a row counts as.
+_WELL_SHOWN, _LEAST_SHOWN, _MOST_LIFT = 0.9, 1 / 16, 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,18 @@ class Sensitivity:
         """With `share` of `other`, which is a measurement of the same rows."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Sensitivity(*(own.lerp(theirs, share) for own, theirs in pairs))
+
+    def evened(self, model: Gaussians) -> Sensitivity:
+        """As if no row had been shown far less than others, which made-up cameras do by chance.
+
+        `color` sums a row's squared blending weights, so it tells how often, from how near and
+        through how much the row was seen. One that never showed stays at zero.
+        """
+        shown = (self.color / model.opacities.detach().square()).nan_to_num(0, 0)
+        least = _LEAST_SHOWN * shown.kthvalue(math.ceil(_WELL_SHOWN * len(shown))).values
+        lift = (least / shown).nan_to_num(1, 1).clamp(1, _MOST_LIFT)
+        columns = vars(self).values()
+        return Sensitivity(*(c * (lift if c.ndim == 1 else lift[:, None]) for c in columns))
 
 
 def measure_sensitivity(

@@ -38,7 +38,9 @@ def next_count(count: int, wanted: int, rounds_left: int) -> int:
     return round(count * (min(wanted, count) / count) ** (1 / rounds_left))
 
 
-def ranking(model: Gaussians, cameras: Sequence[Camera], count: int) -> Tensor:
+def ranking(
+    model: Gaussians, cameras: Sequence[Camera], count: int, *, made_up: bool = False
+) -> Tensor:
     """All rows' indices, the most important first, found in rounds that narrow down to `count`."""
     kept = len(model)
 
@@ -50,17 +52,20 @@ def ranking(model: Gaussians, cameras: Sequence[Camera], count: int) -> Tensor:
     order = torch.arange(len(model), device=model.device)
     for rounds_left in range(rounds_between(len(model), count), 0, -1):
         rows = order[:kept].sort().values
-        importance = measure_sensitivity(model[rows], cameras, posing).importance
+        measured = measure_sensitivity(left := model[rows], cameras, posing)
+        importance = (measured.evened(left) if made_up else measured).importance
         order[:kept] = rows[importance.argsort(descending=True, stable=True)]
         kept = next_count(kept, count, rounds_left)
     return order
 
 
-def prune(model: Gaussians, cameras: Sequence[Camera], count: int) -> Gaussians:
+def prune(
+    model: Gaussians, cameras: Sequence[Camera], count: int, *, made_up: bool = False
+) -> Gaussians:
     """Exactly `count` rows, or all if there are no more, unchanged and in their order."""
     if count >= len(model):
         return model
-    return model[ranking(model, cameras, count)[:count].sort().values]
+    return model[ranking(model, cameras, count, made_up=made_up)[:count].sort().values]
 
 
 def say_pruned(count: int, available: int) -> None:

@@ -59,6 +59,7 @@ def compress_skz(
     cameras = [view.camera for view in views]
     log.info(f"Measuring {len(model):,} Gaussians from {len(cameras)} cameras.")
     sensitivity = measure_sensitivity(model, cameras)
+    sensitivity = sensitivity.evened(model) if made_up else sensitivity
     # All of the error falls on the pixels where something is drawn.
     error_share = _filled_share(model, cameras) * (_MADE_UP_MARGIN if made_up else 1)
     price = default_price(sensitivity, error_share)
@@ -89,7 +90,10 @@ def compress_skz(
             if tuner is not None:
                 share = _ROUNDED_AT if done == rounds else _PRUNED_BY * done / (rounds - 1)
                 model = tuner.advance(share, color_steps(sensitivity, price))
-            sensitivity = _measured_again(model, sensitivity, cameras, done)
+            if made_up and done < rounds:  # A sample of them would prune unevenly.
+                sensitivity = measure_sensitivity(model, cameras).evened(model)
+            else:
+                sensitivity = _measured_again(model, sensitivity, cameras, done)
             target = wanted() if done < rounds else target
 
         encoder = _sorted(model, sensitivity)

@@ -43,7 +43,7 @@ def write_within(edited: EditedModel, path: Path, budget: Budget) -> None:
         compress_skz(model, path, views, size=size, count=count, steps=steps, made_up=made_up)
     else:
         if count is not None:
-            model = prune(model, edited.cameras, count)
+            model = prune(model, edited.cameras, count, made_up=edited.needs_made_up_cameras)
         if size is None:
             _write(edited, model, path)
         else:
@@ -83,7 +83,7 @@ def _write_pruned_to_size(
         if trial(count) > size:
             guess = max(1, round(count * size / trial(count)))
             if not elastic.is_elastic(model):
-                order = ranking(model, edited.cameras, guess)
+                order = ranking(model, edited.cameras, guess, made_up=edited.needs_made_up_cameras)
             found = largest_within(
                 lambda rows: trial(round(rows)),
                 size,

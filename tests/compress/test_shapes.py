@@ -9,12 +9,16 @@ import pytest
 import torch
 
 from splatkit.cli.main import main
-from splatkit.compress.cameras import made_up_cameras
+from splatkit.compress.cameras import _Preview, made_up_cameras
+from splatkit.compress.parts import tree_of
 from splatkit.compress.pruning import find_floaters
 from splatkit.core.transforms import even_directions, merge, move, scale
 from splatkit.exporting import edits
 from splatkit.exporting.scoring import score_on_renders
+from splatkit.exporting.skz import compress_skz
+from splatkit.exporting.views import rendered_views
 from splatkit.formats import read_model, write_model
+from splatkit.raster.render import render_view
 from tests.compress.scenery import ball, orbit, squared_error
 from tests.exporting.worlds import dots, looking, moved
 
@@ -105,10 +109,43 @@ def test_every_part_survives(shape, tmp_path):
 
 @pytest.mark.parametrize(("name", "flags"), [("a.ply", ["--keep", "60%"]), ("a.sog", [])])
 def test_equal_parts_fare_alike_at_any_scale(tmp_path, monkeypatch, name, flags):
-    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (80, 8))
+    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (40, 8))
     model, views = balls((1, 0, 0, 0), (1, 30, 0, 0), (0.1, 5, 0, 0), (10, 0, 90, 0), count=400)
     scores = psnrs(exported(model, tmp_path, name, *flags), model, views)
-    assert min(scores) > 24 and max(scores) - min(scores) < 8
+    assert min(scores) > 30 and max(scores) - min(scores) < 5
+
+
+def test_a_part_among_others_is_pruned_as_it_is_alone(tmp_path):
+    def pruned(count):
+        model, views = balls(*((1, 30 * x, 0, 0) for x in range(count)), count=400)
+        found = exported(model, tmp_path, "a.skz", "--keep", "30%", "--steps", 0)
+        return (found.means[:, 0] / 30).round().long().bincount(), psnrs(found, model, views)
+
+    (_, [alone]), (counts, scores) = pruned(1), pruned(5)
+    assert counts.tolist() == pytest.approx([120] * 5, rel=0.2)
+    assert min(scores) > alone - 1.5
+
+
+def test_a_part_that_cameras_happen_to_see_from_afar_is_kept(tmp_path):
+    model, (near, far) = balls((1, 0, 0, 0), (1, 0, 0, 500), count=400)
+    views = rendered_views(model, [*near * 16, looking((0, -60, 500), (0, 0, 500))])
+    scores = []
+    for made_up in False, True:
+        compress_skz(model, tmp_path / "a.skz", views, steps=0, made_up=made_up)
+        scores += psnrs(read_model(tmp_path / "a.skz"), model, [far])
+    assert scores[0] < 12 and scores[1] > 21
+
+
+def test_previews_of_a_large_model_are_thinned_and_show_the_same(monkeypatch):
+    model, views = balls((1, 0, 0, 0), (1, 0, 0, 500), count=4000)
+    ordered, camera = model[torch.from_numpy(tree_of(model).indices)], views[0][0].resized(200, 150)
+    preview, whole = _Preview(ordered, 100), render_view(model, camera).alpha.mean().item()
+    shown = preview.before(camera)[0]
+    assert len(shown) == 4000 and render_view(shown, camera).alpha.mean() == pytest.approx(whole)
+    monkeypatch.setattr("splatkit.compress.cameras._MOST_PREVIEWED_ROWS", 1100)
+    shown = preview.before(camera)[0]
+    assert len(shown) == 1000
+    assert whole < render_view(shown, camera).alpha.mean() < 1.3 * whole
 
 
 def test_a_capture_of_one_part_does_not_cost_the_others(tiny_run, tiny_scene, tmp_path, capsys):
