@@ -198,6 +198,7 @@ def test_a_rank_that_is_stuck_in_a_step_is_named_but_a_long_led_task_is_not():
     def task(ranks):
         ranks.agree(0.0, False)
         ranks.watchdog.seconds = 0.4
+        ranks.watchdog._woken.set()  # Or its present, long beat would count as silence.
         ranks.lead(lambda: time.sleep(3))
         if ranks.rank == 1:
             ranks.watchdog._failed.wait(30)

@@ -277,4 +277,5 @@ splatkit.train(sys.argv[1], out=sys.argv[2], method=Greedy, steps=50, device="cp
 """
     command = [sys.executable, "-c", script, tiny_scene, tmp_path]
     errors = subprocess.run(command, capture_output=True, text=True).stderr
-    assert "OutOfMemory: Memory ran out" in errors and saved(tmp_path).steps == 30
+    # The step that it struck in was not completed.
+    assert "OutOfMemory: Memory ran out" in errors and saved(tmp_path).steps == 29
