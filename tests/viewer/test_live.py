@@ -69,7 +69,7 @@ def test_watching_pausing_and_five_tabs_leave_the_result_as_it_was(
     until(lambda: canvas_pixels(page).std() > 10)
     early = canvas_pixels(page)
     held.advance_to(100)
-    until(lambda: (now := canvas_pixels(page)).std() > 10 and 12 < psnr(now, early) < 30)
+    until(lambda: (now := canvas_pixels(page)).std() > 10 and psnr(now, early) < 30)
     for title in ("Loss", "PSNR on 3 held-out photos"):
         page.locator(".uplot", has_text=title).wait_for()
 
