@@ -1,7 +1,6 @@
 """Where a SOG's files live: a ZIP archive, or a folder. Either holds JSON and WebP images."""
 
 import io
-import json
 import warnings
 import zipfile
 import zlib
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import atomic_path
+from splatkit.core.files import WriteError, atomic_path
 from splatkit.core.reading import damaged, parse_json, relative_name
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -115,11 +114,19 @@ def encode_image(pixels: np.ndarray) -> bytes:
     return content.getvalue()
 
 
-def write_bundle(path: Path, description: dict[str, Any], images: Mapping[str, bytes]) -> None:
+def write_bundle(path: Path, files: Mapping[str, bytes]) -> None:
     """Write one ZIP archive, atomically, with no dates in it so that equal content is equal."""
-    files = {META: json.dumps(description, separators=(",", ":")).encode(), **images}
     with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, content in files.items():
             member = zipfile.ZipInfo(name)
             member.create_system, member.external_attr = 3, 0o644 << 16
             archive.writestr(member, content)
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> int:
+    """Write the files loose, and return their size."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return sum((folder / name).write_bytes(content) for name, content in files.items())
+    except OSError as error:
+        raise WriteError(folder, error) from error

@@ -1,5 +1,6 @@
 """Writing SOG 2, the version that the most viewers read, in the order that makes it small."""
 
+import json
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import morton_order
 from splatkit.formats import packing
 from splatkit.formats.comments import to_comments
-from splatkit.formats.sog.bundle import encode_image, write_bundle
+from splatkit.formats.sog.bundle import META, encode_image, write_bundle, write_folder
 from splatkit.formats.sog.grid_sort import grid_sort
 from splatkit.formats.sog.palette import PaletteProblem, kmeans
 from splatkit.formats.sog.reader import PALETTE_COLUMNS
@@ -42,6 +43,35 @@ def write_sog(
     """
     _check_importance(len(model), importance, viewpoints)
     rows = packing.drawable_rows(model, path)
+    meta, pixels, images = _quantise(model, rows, path, importance, viewpoints)
+    images |= smallest_images(pixels, model.device)
+    write_bundle(path, _files(meta, images))
+
+
+def write_sog_chunk(
+    model: Gaussians,
+    folder: Path,
+    importance: Tensor | None = None,
+    viewpoints: Tensor | None = None,
+) -> int:
+    """Write an unbundled SOG whose pixel i is row i, as streamed scenes need. Returns its bytes.
+
+    No row is moved or left out, so all must be drawable. The other arguments are `write_sog`'s.
+    The folder is not written atomically: it is meant to lie within one that is.
+    """
+    _check_importance(len(model), importance, viewpoints)
+    rows = packing.drawable_rows(model, folder)
+    if len(rows) < len(model):
+        remedy = "Leave them out before the rows are counted"
+        raise InputError(folder, "would hold Gaussians with NaN or infinite values", remedy)
+    meta, pixels, images = _quantise(model, rows, folder, importance, viewpoints)
+    images |= _encode(pixels, rows, 4 * math.ceil(math.sqrt(len(rows)) / 4))
+    return write_folder(folder, _files(meta, images))
+
+
+def _quantise(
+    model: Gaussians, rows: Tensor, path: Path, importance: Tensor | None, viewpoints: Tensor | None
+) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, bytes]]:
     tidy = packing.tidy_rows(model, rows)
     meta: dict[str, Any] = {"version": 2, "asset": {"generator": "splatkit"}, "count": len(rows)}
     pixels, images, sh0 = {}, {}, tidy.sh0
@@ -69,15 +99,19 @@ def write_sog(
     meta |= {"scales": {"codebook": scale_codebook}, "sh0": {"codebook": colour_codebook}}
 
     pixels = {name: packing.to_bytes(values.float()) for name, values in pixels.items()}
-    images |= smallest_images(pixels, model.device)
-    for name in sorted(images):  # Sorted is the order in which readers expect a section's files.
-        section = meta.setdefault(name.partition("_")[0], {})
-        section.setdefault("files", []).append(f"{name}.webp")
     if model.antialiased:
         meta["model"] = "antialiased"
     if comments := to_comments(model):
         meta["comments"] = comments
-    write_bundle(path, meta, {f"{name}.webp": images[name] for name in sorted(images)})
+    return meta, pixels, images
+
+
+def _files(meta: dict[str, Any], images: Mapping[str, bytes]) -> dict[str, bytes]:
+    for name in sorted(images):  # Sorted is the order in which readers expect a section's files.
+        section = meta.setdefault(name.partition("_")[0], {})
+        section.setdefault("files", []).append(f"{name}.webp")
+    description = json.dumps(meta, separators=(",", ":")).encode()
+    return {META: description, **{f"{name}.webp": images[name] for name in sorted(images)}}
 
 
 def _check_importance(count: int, importance: Tensor | None, viewpoints: Tensor | None) -> None:

@@ -69,3 +69,22 @@ def test_the_grid_sort_is_used_where_it_beats_the_curve(path, monkeypatch):
 def test_importance_of_the_wrong_shape_is_refused(path, importance, viewpoints):
     with pytest.raises(InputError, match="shape"):
         write_sog(random_model(5), path, importance, viewpoints)
+
+
+@pytest.mark.parametrize(("count", "degree"), [(1, 0), (1001, 0), (300, 2)])
+def test_a_chunk_keeps_its_rows_in_order(tmp_path, count, degree):
+    model = random_model(count, degree)
+    size = writer.write_sog_chunk(model, tmp_path / "0_0")
+    assert size == sum(file.stat().st_size for file in (tmp_path / "0_0").iterdir())
+    loaded = read_model(tmp_path / "0_0" / "meta.json")
+    torch.testing.assert_close(loaded.means, model.means, atol=1e-3, rtol=0)
+    torch.testing.assert_close(loaded.sh0, model.sh0, atol=0.021, rtol=0)
+    torch.testing.assert_close(loaded.sh_rest, model.sh_rest, atol=0.01, rtol=0)
+
+
+def test_a_chunk_refuses_to_shift_its_rows_by_dropping_one(tmp_path):
+    model = random_model(10, 0)
+    model.means[3, 0] = torch.nan
+    with pytest.raises(InputError, match="NaN"):
+        writer.write_sog_chunk(model, tmp_path / "0_0")
+    assert not (tmp_path / "0_0").exists()
