@@ -11,6 +11,8 @@ import { isTyping } from "./dom.js";
  * @property {(x: number, y: number, event: PointerEvent) => Drag | null} grab
  * @property {(context: CanvasRenderingContext2D) => void} paint
  * @property {(x: number, y: number) => string} hover Returns the cursor.
+ * @property {(x: number, y: number) => void} [tap] A click or a tap that `grab` did not take.
+ * @property {(isInUse: boolean) => void} [toggle] Called as it is taken up and put down.
  */
 
 /** @typedef {{ move(x: number, y: number): void, end(isCancelled: boolean): void }} Drag */
@@ -30,6 +32,7 @@ const KEYS = {
 };
 const ORBIT_RADIANS_PER_PIXEL = 0.005;
 const DOUBLE_TAP = { milliseconds: 400, pixels: 24 };
+const TAP_PIXELS = 6;
 
 export class Controls {
   isFlying = false;
@@ -43,6 +46,8 @@ export class Controls {
   #held = new Set();
   #isFast = false;
   #lastTap = { time: -Infinity, x: 0, y: 0 };
+  /** Where a press began, until it turns into a drag. @type {number[] | null} */
+  #pressedAt = null;
 
   /** @param {Stage} stage @param {Navigation} navigation */
   constructor(stage, navigation) {
@@ -55,7 +60,7 @@ export class Controls {
     canvas.addEventListener("pointerup", (event) => this.#release(event));
     canvas.addEventListener("pointercancel", (event) => this.#release(event));
     canvas.addEventListener("dblclick", ({ clientX, clientY, timeStamp }) => {
-      if (timeStamp - this.#lastTap.time > 2 * DOUBLE_TAP.milliseconds)
+      if (!this.tool && timeStamp - this.#lastTap.time > 2 * DOUBLE_TAP.milliseconds)
         navigation.focusAt(clientX, clientY);
     });
     canvas.addEventListener("contextmenu", (event) => event.preventDefault());
@@ -64,6 +69,15 @@ export class Controls {
     addEventListener("keyup", (event) => this.#key(event));
     addEventListener("blur", () => this.#held.clear());
     stage.addEventListener("tick", () => this.#followKeys());
+  }
+
+  /** @param {Tool | null} tool */
+  use(tool) {
+    this.tool?.toggle?.(false);
+    this.tool = tool;
+    tool?.toggle?.(true);
+    this.stage.canvas.style.cursor = "";
+    this.stage.changed();
   }
 
   /** @param {PointerEvent} event */
@@ -75,7 +89,8 @@ export class Controls {
     const isAlone = this.#pointers.size === 1;
     this.#drag =
       (isAlone && event.button === 0 && !event.altKey && this.tool?.grab(x, y, event)) || null;
-    if (event.pointerType !== "touch" || !isAlone) return;
+    this.#pressedAt = isAlone && event.button === 0 && !this.#drag ? [x, y] : null;
+    if (event.pointerType !== "touch" || !isAlone || this.tool) return;
     const last = this.#lastTap;
     this.#lastTap = { time: event.timeStamp, x, y };
     const isNear = Math.hypot(x - last.x, y - last.y) < DOUBLE_TAP.pixels;
@@ -90,6 +105,9 @@ export class Controls {
       this.stage.canvas.style.cursor = this.tool?.hover(x, y) ?? "";
       return;
     }
+    const start = this.#pressedAt;
+    if (start && this.tool?.tap && Math.hypot(x - start[0], y - start[1]) < TAP_PIXELS) return;
+    this.#pressedAt = null;
     this.#pointers.set(pointerId, [x, y]);
     const [dx, dy] = [x - last[0], y - last[1]];
     const other = [...this.#pointers].find(([id]) => id !== pointerId)?.[1];
@@ -111,7 +129,9 @@ export class Controls {
   #release({ pointerId, type }) {
     this.#pointers.delete(pointerId);
     this.#drag?.end(type === "pointercancel");
-    this.#drag = null;
+    if (this.#pressedAt && type === "pointerup")
+      this.tool?.tap?.(this.#pressedAt[0], this.#pressedAt[1]);
+    this.#drag = this.#pressedAt = null;
   }
 
   /** @param {WheelEvent} event */

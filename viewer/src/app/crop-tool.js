@@ -36,6 +36,11 @@ export class CropTool {
     Object.assign(this, { centre: target, halves: [half, half, half], turn: 0 });
   }
 
+  /** @param {boolean} isInUse */
+  toggle(isInUse) {
+    this.preview(isInUse);
+  }
+
   /** @param {boolean} isShown */
   preview(isShown = true) {
     if (isShown && !this.halves[0]) this.reset();

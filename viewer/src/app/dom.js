@@ -13,6 +13,12 @@ export function fromTemplate(id) {
   return { root, part };
 }
 
+/** The markup must be ours: users' text goes in through `textContent`. @param {string} markup */
+export const fromHtml = (markup) =>
+  /** @type {HTMLElement} */ (
+    document.createRange().createContextualFragment(markup).firstElementChild
+  );
+
 /** @param {HTMLElement} button @param {boolean} isPressed */
 export function setPressed(button, isPressed) {
   button.setAttribute("aria-pressed", String(isPressed));
@@ -22,7 +28,7 @@ export function setPressed(button, isPressed) {
 export function isTyping({ target, key }) {
   if (!(target instanceof HTMLElement)) return false;
   const field = key.startsWith("Arrow") ? "input[type=range], select, " : "";
-  return target.matches(`${field}input[type=number]`);
+  return target.matches(`${field}input[type=number], input[type=text], textarea`);
 }
 
 /** @param {Blob} blob @param {string} name */

@@ -17,6 +17,7 @@ import { showError } from "./notices.js";
 import { Overlay, paintCameras } from "./overlay.js";
 import { connectPanel } from "./panel.js";
 import { SelectTool } from "./select-tool.js";
+import { Settings } from "./settings.js";
 import { connectSize } from "./size-control.js";
 import { Stage } from "./stage.js";
 import { connectToolbar } from "./toolbar.js";
@@ -30,6 +31,9 @@ import { connectToolbar } from "./toolbar.js";
  * @property {Library} library
  * @property {SelectTool} select
  * @property {CropTool} crop
+ * @property {Settings} settings
+ * @property {Set<(context: CanvasRenderingContext2D) => void>} painters Draw over every frame.
+ * @property {() => void} repaint Runs them, and the tool's, without drawing the scene again.
  */
 
 async function start() {
@@ -57,6 +61,7 @@ async function start() {
   await library.open(manifest.files.slice(0, 1).map(referTo));
   navigation.follow(linked);
   await library.open(manifest.files.slice(1).map(referTo));
+  app.settings.restore(manifest);
   return app;
 }
 
@@ -84,9 +89,10 @@ function assemble(canvas, renderer, { cameras }) {
   const edits = new Edits(stage);
   const library = new Library(stage, navigation, edits);
   const overlay = new Overlay(/** @type {HTMLCanvasElement} */ (element("overlay")));
+  /** @type {App["painters"]} */
+  const lasting = new Set();
   const repaint = () => {
-    /** @type {Parameters<Overlay["repaint"]>[0]} */
-    const painters = [];
+    const painters = [...lasting];
     const { tool } = controls;
     if (control("frusta").checked)
       painters.push((context) =>
@@ -104,6 +110,9 @@ function assemble(canvas, renderer, { cameras }) {
     library,
     select: new SelectTool(stage, edits, repaint),
     crop: new CropTool(stage),
+    settings: new Settings(),
+    painters: lasting,
+    repaint,
   };
   // First, so that the panel counts the Gaussians that are then drawn.
   connectSize(stage);

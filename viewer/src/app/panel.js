@@ -5,7 +5,14 @@
 import { clamp, scale } from "../core/algebra.js";
 import { Layer, StoredLayer } from "../core/layer.js";
 import { DELETED } from "../core/packed.js";
-import { control, counted, element, fromTemplate, setPressed } from "./dom.js";
+import { control, counted, element, fromHtml, fromTemplate, setPressed } from "./dom.js";
+
+/** Adds a section, above the display settings. @param {string} heading @param {string} markup */
+export function addSection(heading, markup) {
+  const section = fromHtml(`<section><h2>${heading}</h2>${markup}</section>`);
+  element("display").before(section);
+  return section;
+}
 
 /** @param {App} app */
 export function connectPanel(app) {

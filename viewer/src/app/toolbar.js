@@ -1,9 +1,10 @@
 // The buttons at the bottom, the bar of options above them, and their keys.
 
+/** @import { Tool } from "./controls.js" */
 /** @import { App } from "./main.js" */
 import { invert } from "../core/algebra.js";
 import { SELECTED } from "../core/packed.js";
-import { control, counted, element, isTyping, saveAs, setPressed } from "./dom.js";
+import { control, counted, element, fromHtml, isTyping, saveAs, setPressed } from "./dom.js";
 import { stemOf } from "./library.js";
 import { showError } from "./notices.js";
 
@@ -34,16 +35,40 @@ const SHORTCUTS = {
 };
 const SHAPES = /** @type {const} */ (["rectangle", "lasso", "brush"]);
 
+/**
+ * Gives a tool a button, which is there for viewers too.
+ * @param {App} app @param {Tool} tool
+ * @param {object} button
+ * @param {string} button.id
+ * @param {string} button.name One word.
+ * @param {string} button.icon SVG shapes within 24 by 24.
+ * @param {string} button.key
+ * @param {HTMLElement} [button.options] Shown above the buttons while the tool is in use.
+ */
+export function addTool({ stage, controls }, tool, { id, name, icon, key, options }) {
+  const button = fromHtml(
+    `<button type="button" id="${id}" title="${name} (${key.toUpperCase()})">
+      <svg viewBox="0 0 24 24" aria-hidden="true">${icon}</svg><span>${name}</span>
+    </button>`,
+  );
+  button.onclick = () => controls.use(controls.tool === tool ? null : tool);
+  element("tools").append(button);
+  SHORTCUTS[key] = id;
+  if (options) {
+    options.classList.add("card", "options");
+    options.hidden = true;
+    document.querySelector("footer nav")?.before(options);
+  }
+  stage.addEventListener("change", () => {
+    setPressed(button, controls.tool === tool);
+    if (options) options.hidden = controls.tool !== tool;
+  });
+}
+
 /** @param {App} app */
 export function connectToolbar(app) {
   const { stage, controls, navigation, edits, library, select, crop } = app;
-  /** @param {App["controls"]["tool"]} tool */
-  const use = (tool) => {
-    controls.tool = tool;
-    crop.preview(tool === crop);
-    stage.canvas.style.cursor = "";
-    stage.changed();
-  };
+  const use = controls.use.bind(controls);
   /** @param {boolean} isFlying */
   const travel = (isFlying) => {
     controls.isFlying = isFlying;
