@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from splatkit.core.cache import cache_folder
+from splatkit.core.resources import resource_folder
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.site import viewer_files
 from splatkit.viewer.web_server import WebServer
@@ -27,10 +28,19 @@ def peer_files() -> dict[str, Path]:
     return {f"/peers/{path.relative_to(root).as_posix()}": path for path in root.rglob("*.*")}
 
 
+def module_files() -> dict[str, Path]:
+    """The viewer's sources, built so that a page can import each. It needs `npm ci` in viewer/."""
+    viewer = resource_folder("viewer")
+    subprocess.run(["node", viewer / "build.js"], check=True)
+    root = viewer / "build"
+    return {f"/{path.relative_to(root).as_posix()}": path for path in root.glob("src/**/*.js")}
+
+
 @contextmanager
 def served(files: dict[str, Path | bytes], with_peers: bool) -> Iterator[str]:
     """The page's address. What is added to `files` later is served too."""
-    files |= {**viewer_files(), "/index.html": PAGE, **(peer_files() if with_peers else {})}
+    files |= {**module_files(), **viewer_files(), "/index.html": PAGE}
+    files |= peer_files() if with_peers else {}
     files["/viewers.js"] = Path(__file__).with_name("viewers.js")
     with listen(LOOPBACK, 0) as listener, WebServer(listener, LOOPBACK, files.get):
         yield address_of(listener)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import base64
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,8 @@ from splatkit.core.framing import Framing
 from splatkit.core.resources import resource_folder
 
 VERSION = 1
-_IMPORT = re.compile(r'^import (\{[^}]*\}) from "([^"]+)";$', re.MULTILINE)
-_DECLARED = re.compile(r"^export ((?:async )?(?:function\*?|class|const|var) (\w+))", re.MULTILINE)
-_LISTED = re.compile(r"^export \{([\w, ]*)\};$", re.MULTILINE)
-_UNKNOWN = re.compile(r"^(import|export)\b.*|\bimport\.meta\b.*", re.MULTILINE)
-
-_SCRIPT_TAG = '<script type="module" src="src/app/main.js"></script>'
-_STYLE_TAG = re.compile(r'<link rel="stylesheet" href="([^"]+)">')
 _PIECE = '<script type="text/plain" class="model">{}</script>\n'
 _PIECE_BYTES = 3 << 22  # Browsers limit the length of one string.
-_SPAWN = """export function spawnWorker() {
-  const text = JSON.parse(document.getElementById("worker").textContent);
-  return new Worker(URL.createObjectURL(new Blob([text], { type: "text/javascript" })));
-}"""
 
 
 def scene_manifest(
@@ -84,36 +72,9 @@ def _camera(name: str, camera: Camera) -> dict[str, Any]:
     }
 
 
-def bundle(entry: Path, substitutes: Mapping[Path, str] | None = None) -> str:
-    """`entry` and all that it imports as one classic script. `substitutes` are other texts of some.
-
-    This is no general bundler. It knows named imports and exports that start a line, which is all
-    that the viewer's formatted sources use, and the linter forbids import cycles.
-    """
-    texts = {path.resolve(): text for path, text in (substitutes or {}).items()}
-    names: dict[Path, str] = {}
-    modules: list[str] = []
-
-    def include(path: Path) -> str:
-        if path in names:
-            return names[path]
-
-        def imported(match: re.Match[str]) -> str:
-            return f"const {match[1]} = {include((path.parent / match[2]).resolve())};"
-
-        text = _IMPORT.sub(imported, texts.get(path) or path.read_text(encoding="utf-8"))
-        exports = [name for _, name in _DECLARED.findall(text)] + _LISTED.findall(text)
-        text = _LISTED.sub("", _DECLARED.sub(r"\1", text))
-        if unknown := _UNKNOWN.search(text):
-            raise NotImplementedError(f"{path} cannot be bundled because of: {unknown[0]}")
-        name = names[path] = f"module{len(names)}"
-        modules.append(
-            f"const {name} = (() => {{\n{text}\nreturn {{{', '.join(exports)}}};\n}})();"
-        )
-        return name
-
-    include(entry.resolve())
-    return "\n".join(['"use strict";', *modules])
+def built_page() -> Path:
+    """The whole viewer without a scene, as `npm run build` makes it."""
+    return resource_folder("viewer") / "dist" / "index.html"
 
 
 def write_page(
@@ -123,29 +84,21 @@ def write_page(
     cameras: Mapping[str, Camera] | None = None,
 ) -> None:
     """`model_file` is embedded as it is, so it must be in a format that the browser reads."""
-    root = resource_folder("viewer")
-
-    def read(name: str) -> str:
-        return (root / name).read_text(encoding="utf-8")
-
-    page = _STYLE_TAG.sub(lambda tag: f"<style>\n{read(tag[1])}</style>", read("index.html"))
-    before, after = page.split(_SCRIPT_TAG)
+    page = built_page().read_text(encoding="utf-8")
+    before, end, after = page.rpartition("</body>")
     manifest = scene_manifest(
         path.stem, {path.stem + model_file.suffix: "#model"}, framing, cameras
     )
-    script = bundle(root / "src/app/main.js", {root / "src/loading/spawn.js": _SPAWN})
     with (
         model_file.open("rb") as model,
         atomic_path(path) as partial,
         partial.open("w", encoding="utf-8", newline="\n") as file,
     ):
         file.write(before)
-        file.write(f"<!-- This page includes fzstd.\n{read('vendor/fzstd.LICENSE')}\n-->\n")
         file.write(_data("manifest", manifest))
-        file.write(_data("worker", bundle(root / "src/loading/worker.js")))
         while piece := model.read(_PIECE_BYTES):
             file.write(_PIECE.format(base64.b64encode(piece).decode()))
-        file.write(f"<script>\n{script}\n</script>{after}")
+        file.write(end + after)
 
 
 def model_bytes_within(page_bytes: int) -> int:

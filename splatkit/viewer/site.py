@@ -8,8 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from splatkit.core.framing import frame_model
-from splatkit.core.resources import resource_folder
-from splatkit.exporting.page import scene_manifest
+from splatkit.exporting.page import built_page, scene_manifest
 from splatkit.formats import write_model
 from splatkit.methods.drawing import for_format
 from splatkit.scenes import Scene
@@ -22,11 +21,7 @@ from splatkit.viewer.web_server import SERVER_VIEW_PATH, USERS_FILES
 
 def viewer_files() -> dict[str, Path]:
     """The ONNX runtime is among them once it has been fetched."""
-    root = resource_folder("viewer")
-    page = root / "index.html"
-    files = {"/": page, "/index.html": page}
-    for pattern in ("src/**/*.js", "src/**/*.css", "vendor/*.js"):
-        files |= {f"/{path.relative_to(root).as_posix()}": path for path in root.glob(pattern)}
+    files = dict.fromkeys(("/", "/index.html"), built_page())
     return files | {f"/onnx/{path.name}": path for path in runtime_files()}
 
 

@@ -40,8 +40,9 @@ def in_python(path):
 
 
 def in_the_page(path):
-    if not (node := shutil.which("node")):
-        pytest.skip("needs Node.js")
+    node = shutil.which("node")
+    if not node or not (resource_folder("viewer") / "node_modules").is_dir():
+        pytest.skip("needs Node.js, and `npm ci` in viewer/")
     command = [node, "--input-type=module", "--eval", IN_THE_PAGE, str(path)]
     return np.array(json.loads(subprocess.check_output(command, cwd=resource_folder("viewer"))))
 

@@ -69,8 +69,8 @@ def test_a_mesh_brings_the_files_it_names_and_none_is_a_page(url):
         "/files/2/private.txt",
         "/files/3/config.toml",
         "/files/2/../2/private.txt",
-        "/src/../package.json",
-        "/src/%2e%2e/package.json",
+        "/onnx/../package.json",
+        "/onnx/%2e%2e/package.json",
         "/%ff%00",
     ],
 )
@@ -93,7 +93,7 @@ def test_other_sites_are_refused(url, path, headers):
 
 
 @pytest.mark.parametrize(
-    "path", ["/", "/scene.json", "/src/app/main.js", "/files/3/run.ply", "/server/", "/absent"]
+    "path", ["/", "/scene.json", "/index.html", "/files/3/run.ply", "/server/", "/absent"]
 )
 def test_nothing_is_answered_without_the_secret(url, path):
     secret = urlsplit(url).path.strip("/")

@@ -1,10 +1,12 @@
 """The viewer's files on a local port, beside whatever a test puts there."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from splatkit.core.resources import resource_folder
 from splatkit.exporting.page import scene_manifest
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.onnx_runtime import FILES
@@ -23,6 +25,8 @@ class Site:
         own = viewer_files().items()
         self.files = {path: file for path, file in own if not path.startswith("/onnx/")}
         self.files |= {"/lab.html": LAB, "/lab.js": Path(__file__).with_name("lab.js")}
+        built = resource_folder("viewer") / "build"
+        self.files |= {f"/{p.relative_to(built).as_posix()}": p for p in built.glob("src/**/*.js")}
 
     def add(self, path):
         """Serves a file, or a folder's files, and returns its URL from the page."""
@@ -38,8 +42,15 @@ class Site:
         return self.url
 
 
+@pytest.fixture(scope="session", autouse=True)
+def bundle():
+    """No test here runs a bundle that is older than the sources."""
+    node_modules("esbuild")
+    subprocess.run(["node", resource_folder("viewer") / "build.js"], check=True)
+
+
 @pytest.fixture(scope="session")
-def site():
+def site(bundle):
     site = Site()
     with listen(LOOPBACK, 0) as listener, WebServer(listener, LOOPBACK, site.files.get):
         site.url = address_of(listener)

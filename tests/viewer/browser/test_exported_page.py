@@ -2,12 +2,10 @@
 
 import json
 
-import pytest
-
 import splatkit
 from splatkit.cli.main import main
 from splatkit.exporting import page as page_module
-from splatkit.exporting.page import bundle, write_page
+from splatkit.exporting.page import write_page
 from tests.viewer.browser.pages import CAMERA, camera_of, cloud, picture_of, rendered, saved
 from tests.viewer.serving import psnr
 
@@ -25,7 +23,7 @@ def test_the_command_writes_a_page_that_works_offline(open_page, tmp_path, capsy
 def test_size_is_that_of_the_page(tmp_path, capsys):
     out = tmp_path / "scene.html"
     command = ["export", str(saved(cloud(), tmp_path / "a.ply")), str(out), "--steps", "0"]
-    assert main([*command, "--size", "100kB"]) == 2
+    assert main([*command, "--size", "50kB"]) == 2
     assert "the viewer alone takes" in capsys.readouterr().err and not out.exists()
     assert main(command) == 0
     most = out.stat().st_size - 8000
@@ -52,9 +50,3 @@ def test_without_webgpu_it_draws_edits_and_saves(open_page, tmp_path, monkeypatc
     kept = splatkit.load(tmp_path / "clean.ply", device="cpu")
     assert 0 < len(kept) < len(model)
     assert psnr(picture_of(page), rendered(kept, camera_of(page).resized(128, 96))) > 45
-
-
-def test_the_bundler_refuses_syntax_that_it_does_not_know(tmp_path):
-    (tmp_path / "entry.js").write_text("export default 1;\n")
-    with pytest.raises(NotImplementedError, match="export default 1"):
-        bundle(tmp_path / "entry.js")

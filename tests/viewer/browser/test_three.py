@@ -16,7 +16,7 @@ VIEWER = resource_folder("viewer")
 # The camera looks along -z from (0, 0, 3) at a wall through the origin.
 DRAW = """async ({ url, orthographic, reversed }) => {
     const THREE = await import("three/webgpu");
-    const { SplatRenderer } = await import("./src/three/index.js");
+    const { SplatRenderer } = await import("./build/plugin/index.js");
     window.made ??= {};
     const options = { reversedDepthBuffer: reversed };
     const renderer = made[reversed]?.renderer ?? new THREE.WebGPURenderer(options);
@@ -45,7 +45,7 @@ DRAW = """async ({ url, orthographic, reversed }) => {
 def three(site):
     folder = node_modules("three")
     files = [*folder.glob("build/*.js"), folder / "examples/jsm/controls/OrbitControls.js"]
-    for file in [*files, *VIEWER.glob("examples/*")]:
+    for file in [*files, *VIEWER.glob("examples/*"), VIEWER / "build/plugin/index.js"]:
         site.files[f"/{file.relative_to(VIEWER).as_posix()}"] = file
 
 
@@ -79,14 +79,12 @@ def test_the_example_page(site, open_page, tmp_path):
     assert np.sum(green > red + 80) > 200 and np.sum(red > green + 60) > 50
 
 
-def test_the_package_holds_the_plug_in_and_an_unchanged_fzstd():
-    original = node_modules("fzstd") / "esm/index.mjs"
-    assert (VIEWER / "vendor/fzstd.js").read_text() == original.read_text()
+def test_the_package_holds_the_plug_in_and_its_licences():
     assert '"resolved"' not in (VIEWER / "package-lock.json").read_text()
     command = [shutil.which("npm"), "pack", "--dry-run", "--json", "--offline", "--ignore-scripts"]
     listing = json.loads(
         subprocess.run(command, cwd=VIEWER, capture_output=True, check=True).stdout
     )
     names = {file["path"] for file in listing[0]["files"]}
-    assert {"src/three/api.d.ts", "src/loading/worker.js", "vendor/fzstd.LICENSE"} <= names
+    assert {"src/three/api.d.ts", "build/plugin/index.js", "build/plugin/LICENSES.txt"} <= names
     assert not any(name.startswith(("src/app", "node_modules")) for name in names)

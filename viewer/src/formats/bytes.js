@@ -1,4 +1,4 @@
-import { Decompress } from "../../vendor/fzstd.js";
+import { Decompress } from "fzstd";
 
 /** @param {Blob} blob @param {number} start @param {number} size */
 export async function bytesOf(blob, start = 0, size = blob.size - start) {

@@ -1,5 +1,8 @@
-// The single-file export replaces this module with one that starts the worker from inlined text.
+/** @type {string | undefined} */
+let address;
 
+/** The worker's script is part of this one, so it starts from a file and without a server too. */
 export function spawnWorker() {
-  return new Worker(new URL("./worker.js", import.meta.url), { type: "module" });
+  address ??= URL.createObjectURL(new Blob([WORKER_TEXT], { type: "text/javascript" }));
+  return new Worker(address);
 }
