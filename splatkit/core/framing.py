@@ -12,12 +12,11 @@ import torch
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import nearest_to_lines
+from splatkit.core.up import camera_axes, depths_ahead, unit, up_by_cameras, up_by_shape
 
 _MOST_GAUSSIANS = 30_000
 _MOST_CAMERAS = 128
 _FIELD_OF_VIEW = math.radians(45)
-# A plane that makes up less of the view is ground only if it lies as ground is expected to.
-_GROUND_SHARE, _HABIT_LEAN = 1 / 3, 0.05
 _Z = np.array([0.0, 0, 1])
 _WIDEST_GAP = math.radians(120)  # Between photos, for the orbit still to go all the way round.
 
@@ -77,7 +76,7 @@ def frame_model(
         sample = sample[solid]
     points = sample.means.double().numpy() + model.offset
     up = model.up if up is None else up
-    given = None if up is None else _unit(np.asarray(up, float))
+    given = None if up is None else unit(np.asarray(up, float))
     if len(cameras):
         given = up_by_cameras(cameras, points) if given is None else given
         return _by_cameras(points, cameras[:: len(cameras) // _MOST_CAMERAS + 1], given)
@@ -88,38 +87,19 @@ def frame_model(
     centre, radius = _subject(points, sizes)
     radius = max(radius, 3 * float(np.median(sizes)), 1e-20)
     if given is None:
-        given = _up_by_shape((points - centre) / radius, np.array(model.usual_up))
+        given = up_by_shape((points - centre) / radius, np.array(model.usual_up))
     return Framing(given, centre, radius, _any_level(given))
 
 
-def up_by_cameras(cameras: Sequence[Camera], points: np.ndarray) -> np.ndarray:
-    """Which way is up, by how the cameras were held. `points` [N, 3] are some of what they see."""
-    positions, rights, downs, forwards = _axes(cameras)
-    few = slice(None, None, len(cameras) // _MOST_CAMERAS + 1)
-    points = points[:: len(points) // _MOST_GAUSSIANS + 1]
-    if _flies_level(points, positions[few], rights[few], forwards[few]):
-        return _Z
-    up = _up_by_horizons(rights, downs, forwards)
-    # Hands and gimbals roll. Where z keeps the horizons about as level, the world was levelled.
-    rolls, rolls_about_z = (np.linalg.norm(rights @ axis) for axis in (up, _Z))
-    return _Z if up[2] > math.cos(math.radians(15)) and rolls_about_z < 1.6 * rolls else up
-
-
-def _axes(cameras: Sequence[Camera]) -> tuple[np.ndarray, ...]:
-    """Each camera's position, and its right, down and forward directions."""
-    poses = np.linalg.inv([c.world_to_camera.detach().cpu().double().numpy() for c in cameras])
-    return poses[:, :3, 3], *_unit(poses[:, :3, :3].transpose(2, 0, 1))
-
-
 def _by_cameras(points: np.ndarray, cameras: Sequence[Camera], up: np.ndarray) -> Framing:
-    positions, _, _, forwards = _axes(cameras)
+    positions, _, _, forwards = camera_axes(cameras)
     halves = [min(c.width / c.K[0, 0].item(), c.height / c.K[1, 1].item()) / 2 for c in cameras]
     field_of_view = float(np.clip(2 * np.arctan(np.median(halves)), 0.1, 1.5))
 
     centre = _meeting_point(positions, forwards)
     is_circled = centre is not None
     if centre is None:
-        targets = positions + forwards * _depths_ahead(points, positions, forwards)[:, None]
+        targets = positions + forwards * depths_ahead(points, positions, forwards)[:, None]
         centre = targets.mean(0)
         if np.median(forwards @ up) < -0.6:  # A survey: step back until all of it shows.
             reach = np.quantile(np.linalg.norm(targets - centre, axis=1), 0.9)
@@ -129,54 +109,18 @@ def _by_cameras(points: np.ndarray, cameras: Sequence[Camera], up: np.ndarray) -
 
     backs = positions - centre
     distance = float(np.median(np.linalg.norm(backs, axis=1))) or 1.0
-    elevation = float(np.median(np.arcsin(np.clip(_unit(backs) @ up, -0.9, 0.9))))
+    elevation = float(np.median(np.arcsin(np.clip(unit(backs) @ up, -0.9, 0.9))))
     front, swing = _photographed_arc(backs, up)
     radius = distance * math.sin(field_of_view / 2)
     return Framing(up, centre, radius, front, elevation, field_of_view, swing, is_circled)
-
-
-def _up_by_horizons(rights: np.ndarray, downs: np.ndarray, forwards: np.ndarray) -> np.ndarray:
-    """People keep the horizon level, so up is at right angles to every camera's x axis."""
-    spreads = [np.linalg.eigvalsh(axes.T @ axes / len(axes)) for axes in (rights, downs)]
-    tops = -downs.mean(0)
-    if spreads[1][1] > 0.1 and spreads[1][0] < 0.1 * spreads[0][0]:  # Photos stored on their side.
-        rights, tops = downs, np.zeros(3)
-    hint = tops if np.linalg.norm(tops) > 0.3 else tops - forwards.mean(0)
-    # Where the cameras hardly turn, the hint decides among the directions that remain.
-    stiffness = rights.T @ rights / len(rights) + 1e-3 * np.eye(3)
-    up = np.linalg.solve(stiffness, np.linalg.solve(stiffness, hint))
-    return _snapped(_unit(up), 1) if up.any() else _Z
-
-
-def _flies_level(
-    points: np.ndarray, positions: np.ndarray, rights: np.ndarray, forwards: np.ndarray
-) -> bool:
-    """A drone that keeps its heading looks like a camera facing a wall, but for the world's z."""
-    if np.median(np.abs(rights[:, 2])) > 0.05 or np.median(forwards[:, 2]) > -0.4:
-        return False
-    width, height = np.ptp(positions[:, :2], axis=0).max(), np.ptp(positions[:, 2])
-    return bool(width > max(4 * height, np.median(_depths_ahead(points, positions, forwards))))
 
 
 def _meeting_point(positions: np.ndarray, forwards: np.ndarray) -> np.ndarray | None:
     """The point that the cameras look at, if there is one."""
     if (point := nearest_to_lines(positions, forwards, 0.02)) is None:
         return None
-    cosines = (_unit(point - positions) * forwards).sum(1)
+    cosines = (unit(point - positions) * forwards).sum(1)
     return point if np.quantile(cosines, 0.25) > math.cos(math.radians(20)) else None
-
-
-def _depths_ahead(points: np.ndarray, positions: np.ndarray, forwards: np.ndarray) -> np.ndarray:
-    """How far each camera is from the points in the middle of its view."""
-    depths = np.full(len(positions), np.nan)
-    for index, (position, forward) in enumerate(zip(positions, forwards, strict=True)):
-        ahead = (points - position) @ forward
-        central = ahead > 0.95 * np.linalg.norm(points - position, axis=1)
-        if central.any():
-            depths[index] = np.median(ahead[central])
-    known = np.isfinite(depths)
-    usual = np.median(depths[known]) if known.any() else np.ptp(positions, axis=0).max() or 1.0
-    return np.where(known, np.minimum(depths, 3 * usual), usual)
 
 
 def _photographed_arc(backs: np.ndarray, up: np.ndarray) -> tuple[np.ndarray, float]:
@@ -221,61 +165,7 @@ def _sphere_about(points: np.ndarray) -> tuple[np.ndarray, float]:
     return centre, float(np.quantile(np.linalg.norm(points - centre, axis=1), 0.95))
 
 
-def _up_by_shape(points: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """The normal of the ground: the largest plane near the subject with little beneath it.
-
-    `points` are in radii from the subject's centre. A subject that was cut out has no ground, and
-    gets the `usual` direction. viewer/src/core/framing.js does the same.
-    """
-    from scipy.spatial import KDTree
-
-    if len(points) < 100:
-        return usual
-    gaps, neighbours = map(np.asarray, KDTree(points).query(points[:: len(points) // 5000 + 1], 24))
-    middles = points[neighbours].mean(1)
-    patches = points[neighbours] - middles[:, None]
-    normals = np.linalg.eigh(patches.transpose(0, 2, 1) @ patches)[1][:, :, 0]
-    distances2 = np.square(middles).sum(1)
-    # Each patch counts by the share of the view that it takes up from the orbit.
-    areas = np.square(gaps[:, -1]) / (4 + distances2)
-    areas = np.minimum(areas, np.quantile(areas, 0.8))
-    thickness = 0.03 * np.sqrt(1 + distances2)
-
-    best, up, share = 0.0, usual, 0.0
-    step = len(middles) // 300 + 1
-    for origin, normal in zip(middles[::step], normals[::step], strict=True):
-        for _ in range(3):
-            near = np.abs((middles - origin) @ normal) < thickness
-            on = near & (np.abs(normals @ normal) > 0.9)
-            if on.sum() < 3:
-                break
-            origin = middles[on].mean(0)
-            normal = np.linalg.eigh(np.cov(middles[on].T))[1][:, 0]
-        heights = (middles - origin) @ normal
-        sides = np.sign(heights) * (np.abs(heights) > thickness)
-        # Levelled worlds have z up. On bare ground, only such habits tell one side from the other.
-        lean = np.average(sides, weights=1 / (1 + distances2))
-        if lean + _HABIT_LEAN * (normal[2] + normal @ usual) < 0:
-            normal, sides = -normal, -sides
-        habit = 1 + max(normal[2], normal @ usual, 0) ** 4
-        if (score := habit * areas[on].sum() * np.mean(sides >= 0) ** 2) > best:
-            best, up, share = score, normal, areas[on].sum() / areas.sum()
-    up = _snapped(up, 4)
-    is_expected = up[2] == 1 or up @ usual > math.cos(math.radians(30))
-    return up if is_expected or share > _GROUND_SHARE else usual
-
-
-def _snapped(direction: np.ndarray, degrees: float) -> np.ndarray:
-    """A direction this close to an axis is that axis, in a world that was levelled."""
-    is_close = np.abs(direction).max() > math.cos(math.radians(degrees))
-    return direction.round() + 0.0 if is_close else direction
-
-
 def _any_level(up: np.ndarray) -> np.ndarray:
     """From the south where z is up; otherwise from behind COLMAP's first camera."""
     front = np.array([0.0, -1, 0] if abs(up[2]) > 0.9 else [0.0, 0, -1])
-    return _unit(front - (front @ up) * up)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
+    return unit(front - (front @ up) * up)

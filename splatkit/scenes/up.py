@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from splatkit.core.framing import up_by_cameras
 from splatkit.core.gaussians import Vector
+from splatkit.core.up import up_by_cameras
 from splatkit.scenes.scene import Scene
 
 
