@@ -172,14 +172,14 @@ def test_a_long_recording_is_thinned_where_it_pauses(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("given", ["scan", "scan/metadata", "one/scan.r3d", "one"])
 def test_record3d(given, tmp_path):
-    import liblzfse
+    import lzfse
 
     folder = captures.record3d(tmp_path / "scan", rig(), photos="rgbd")
     lenses = {"perFrameIntrinsicCoeffs": [[44, 45, 23, 17]] * 6}
     captures.edit_json(folder / "metadata", lambda document: document.update(lenses))
     for index in range(6):
-        write(folder / f"rgbd/{index}.depth", liblzfse.compress(DEPTH.tobytes()))
-        write(folder / f"rgbd/{index}.conf", liblzfse.compress(CONFIDENCE.tobytes()))
+        write(folder / f"rgbd/{index}.depth", lzfse.compress(DEPTH.tobytes()))
+        write(folder / f"rgbd/{index}.conf", lzfse.compress(CONFIDENCE.tobytes()))
     shutil.move(
         shutil.make_archive(tmp_path / "one/scan", "zip", folder), tmp_path / "one/scan.r3d"
     )

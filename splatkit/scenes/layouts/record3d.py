@@ -119,7 +119,7 @@ def _unpack(capture: Capture, folder: Entry, size: tuple[int, int]) -> None:
 
 
 def _decode_all(entries: list[Entry], size: tuple[int, int], out: Path, _: Path) -> None:
-    import liblzfse
+    import lzfse
 
     for entry in entries:
         stem, _dot, kind = entry.name.partition(".")
@@ -127,7 +127,7 @@ def _decode_all(entries: list[Entry], size: tuple[int, int], out: Path, _: Path)
             with decoding(Path(entry.name)):
                 data = entry.read_bytes()
                 if kind in _PLANES:
-                    values = np.frombuffer(liblzfse.decompress(data), _PLANES[kind])
+                    values = np.frombuffer(lzfse.decompress(data), _PLANES[kind])
                     # Early versions do not state the maps' size, but it has the photo's shape.
                     plane = values.reshape(round(math.sqrt(len(values) * size[1] / size[0])), -1)
         except InputError:
