@@ -38,22 +38,25 @@ from splatkit.exporting.options import (
     Edits,
     FileOptions,
     FrameOptions,
+    LodOptions,
     MapOptions,
     MeshOptions,
     from_keywords,
 )
-from splatkit.exporting.paged import export_paged
+from splatkit.exporting.paged import can_stream, export_paged, stream_parts
 from splatkit.exporting.request import COLMAP_SUFFIX, Request, check_request
 from splatkit.exporting.whereabouts import check_coordinates, map_position
 from splatkit.fields.field import FittedField
 from splatkit.fitting.run import DECODERS
 from splatkit.formats import is_model, read_field, read_model, write_model
+from splatkit.formats.dispatch import rows_in_parts
 from splatkit.formats.field_file import Field
 from splatkit.formats.mesh import mesh_writer, open3d
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene
 from splatkit.training.paged.model import PagedModel
+from splatkit.training.paged.selection import FileModel
 
 Device = str | torch.device
 
@@ -96,6 +99,8 @@ def export(
             raise InputError(source or "The scene", "is no model", remedy)
         found = scene_for(None, model if isinstance(model, Scene) else source, downscale, capture)
         facts = export_scene(found, request)
+    elif source and (large := _too_large_to_load(source, request, device)):
+        facts = stream_parts(large, request, find_scene)
     elif source:
         facts = export_splats(read_model(source).to(choose_device(device)), request, find_scene)
     else:
@@ -143,6 +148,13 @@ def export_frames(
         return write_frames(renderer_for(model), found, out, chosen, part)
 
 
+def _too_large_to_load(source: Path, request: Request, device: Device) -> FileModel | None:
+    if not request.is_streamed or (rows := rows_in_parts(source)) <= request.lod.memory:
+        return None
+    model = FileModel(source, rows, choose_device(device))
+    return model if can_stream(model.empty, request) else None
+
+
 def _path(out: PathLike) -> Path:
     if not isinstance(out, str | os.PathLike):
         raise wrong_type("out", out, "Pass the name of the file to write")
@@ -159,12 +171,13 @@ class _Options(Budget, Edits, FileOptions):
 
 def _request(source: Path | None, out: Path, options: dict[str, Any]) -> Request:
     chart = from_keywords(MapOptions, options.pop("map", None) or {}, "map.")
+    lod = from_keywords(LodOptions, options.pop("lod", None) or {}, "lod.")
     given = vars(from_keywords(_Options, options))
 
     def group(kind: type[Any]) -> Any:
         return kind(**{name: given[name] for name in vars(kind())})
 
-    groups = group(Budget), group(Edits), group(FileOptions), chart
+    groups = group(Budget), group(Edits), group(FileOptions), chart, lod
     return Request(source, out, given["time"], given["photo_names"], *groups)
 
 
@@ -173,7 +186,7 @@ def _export_field(model: Field, request: Request, device: Device, given: Setting
     out, plain = request.out, vars(Request(request.source, request.out))
     for name, value in {**vars(request), **given}.items():
         if value != plain.get(name):
-            is_group = name in ("budget", "edits", "map", "file", "capture")
+            is_group = name in ("budget", "edits", "map", "lod", "file", "capture")
             what = f"The flags for {name}" if is_group else f"--{name.replace('_', '-')}"
             remedy = "Leave that out; a field's size is chosen when it is trained"
             raise InputError(what, "cannot go with a neural field", remedy)

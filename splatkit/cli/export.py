@@ -10,7 +10,7 @@ import tyro
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import keywords, parse
 from splatkit.core.sizes import format_size
-from splatkit.exporting.options import Budget, Edits, FileOptions, MapOptions
+from splatkit.exporting.options import Budget, Edits, FileOptions, LodOptions, MapOptions
 from splatkit.scenes.options import SceneOptions
 
 Facts = dict[str, Any]
@@ -26,8 +26,8 @@ class Flags:
     out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="OUT")]
     """Its suffix names the format: .skz (smallest), .sog, .spz, .ply, .splat, .glb and others;
     .html for a page to share; .tif for an orthophoto or a height map; .las or .laz for points;
-    .colmap for a folder of the cameras and photos. A fitted field is decoded: to .tif, to a mesh,
-    or to .npy."""
+    .colmap for a folder of the cameras and photos. FOLDER/lod-meta.json is a streamed scene with
+    levels of detail. A fitted field is decoded: to .tif, to a mesh, or to .npy."""
     scene: Path | None = None
     """The capture, to fit the file to and to score it on. A run folder knows its own."""
     downscale: float | None = None
@@ -43,6 +43,7 @@ class Flags:
     edits: Annotated[Edits, tyro.conf.arg(name="")] = field(default_factory=Edits)
     options: Annotated[FileOptions, tyro.conf.arg(name="")] = field(default_factory=FileOptions)
     map: MapOptions = field(default_factory=MapOptions)
+    lod: LodOptions = field(default_factory=LodOptions)
     capture: SceneOptions = field(default_factory=SceneOptions)
 
 
@@ -58,6 +59,7 @@ def _readable(facts: Facts) -> Facts:
     """Each figure on one line with what it was before."""
     forms: dict[str, Callable[[Any], str]] = {
         "bytes": format_size,
+        "first_picture_bytes": format_size,
         "ratio": "{:.1f}x".format,
         "gaussians": "{:,}".format,
         "psnr": "{:.2f} dB".format,
@@ -66,6 +68,7 @@ def _readable(facts: Facts) -> Facts:
         "seconds": "{:.1f}".format,
     }
     names = {"bytes": "size", "psnr": "PSNR", "ssim": "SSIM", "sh_degree": "SH degree"}
+    names["first_picture_bytes"] = "first picture"
     names["psnr_worst"] = "worst photo" if facts.get("psnr_before") else "worst part"
     lines = {}
     for name, value in facts.items():

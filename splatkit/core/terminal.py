@@ -35,8 +35,8 @@ class Progress:
         self._task, self._total, self._done = task, total, 0
         self._reported = time.monotonic()
 
-    def advance(self) -> None:
-        self._done += 1
+    def advance(self, count: int = 1) -> None:
+        self._done += count
         if time.monotonic() - self._reported >= _SECONDS_BETWEEN_REPORTS:
             self._reported = time.monotonic()
             share = f" of {self._total:,}" if self._done <= self._total else ""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from splatkit.compress.cameras import made_up_cameras
+from splatkit.compress.pruning import prune, say_pruned
 from splatkit.core import clip, elastic
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import is_same_file
@@ -28,6 +29,7 @@ from splatkit.exporting.las import LAS_SUFFIXES, on_map, write_las
 from splatkit.exporting.maps import write_map
 from splatkit.exporting.page import model_bytes_within, write_page
 from splatkit.exporting.request import COLMAP_SUFFIX, MAP_SUFFIXES, UNSIZED_SUFFIXES, Request
+from splatkit.exporting.streamed import Rows, write_streamed
 from splatkit.exporting.upright import up_of_model, upright_rotation
 from splatkit.exporting.whereabouts import check_model
 from splatkit.exporting.writing import write_within
@@ -54,11 +56,30 @@ _EVEN_STOPS = 0.3
 def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -> Facts:
     if not len(model):
         raise InputError(request.name, "holds no Gaussians", "Pass another model")
-    scene, source, suffix = find_scene(), request.source, request.out.suffix.lower()
+    scene, suffix = find_scene(), request.out.suffix.lower()
     if scene and suffix not in UNSIZED_SUFFIXES and not is_shown_by(model, scene):
         cause = "The model does not look like its photos, as after a move or a crop"
         log.warning(f"Going on without {scene.path}. {cause}.")
         scene = None
+    edited, request = _prepared(model, request, scene)
+    write = _write_levels if request.is_streamed else _PRODUCTS.get(suffix, _write_model)
+    return write(edited, request)
+
+
+def export_rows(
+    sample: Gaussians, rows: Rows, request: Request, scene: Scene | None, is_cropped: bool
+) -> Facts:
+    """A streamed scene of edited `rows` that memory does not hold. Their `sample` is not edited."""
+    edited, request = _prepared(sample, request, scene)
+    edited = _stood_up(replace(edited, use_photos=edited.use_photos and not is_cropped), request)
+    facts = write_streamed(edited, request, rows)
+    return facts | {"shows_place": check_model(request.out, edited.model)}
+
+
+def _prepared(
+    model: Gaussians, request: Request, scene: Scene | None
+) -> tuple[EditedModel, Request]:
+    source, suffix = request.source, request.out.suffix.lower()
     if source and suffix not in UNSIZED_SUFFIXES:
         model = replace(model, seen=seen_by(source, scene, model.seen))
     if suffix != ".safetensors":  # No other file holds them, so they are no loss of the export's.
@@ -66,9 +87,7 @@ def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -
     if scene:
         model = replace(model, up=up_of(scene))
     edited, request = _chosen(model, request, scene)
-    edited = replace(edited, tune_on_photos=not (source and _learned_exposure(source)))
-    write: Callable[[EditedModel, Request], Facts] = _PRODUCTS.get(suffix, _write_model)
-    return write(edited, request)
+    return replace(edited, tune_on_photos=not (source and _learned_exposure(source))), request
 
 
 def _chosen(model: Gaussians, request: Request, scene: Scene | None) -> tuple[EditedModel, Request]:
@@ -149,6 +168,18 @@ def _write_model(edited: EditedModel, request: Request, path: Path | None = None
         **edited.score(decoded),
         "shows_place": check_model(request.out, decoded),
     }
+
+
+def _write_levels(edited: EditedModel, request: Request) -> Facts:
+    """A streamed scene. Its finest level is measured as it decodes."""
+    edited = _stood_up(edited, request)
+    if (count := request.budget.count(len(edited.model))) is not None:
+        say_pruned(count, len(edited.model))
+        kept = prune(edited.model, edited.cameras, count, made_up=edited.needs_made_up_cameras)
+        edited = replace(edited, model=kept)
+    facts = write_streamed(edited, request) | {"gaussians_before": len(edited.whole)}
+    decoded = read_model(request.out).to(edited.model.device)
+    return facts | edited.score(decoded) | {"shows_place": check_model(request.out, decoded)}
 
 
 def _stood_up(edited: EditedModel, request: Request) -> EditedModel:

@@ -30,7 +30,8 @@ class Budget:
     keep: Annotated[str | None, tyro.conf.arg(metavar="SHARE|COUNT|SIZE")] = None
     """How many Gaussians to keep, the most important first: 10%, 0.1, 50k or 5MB."""
     steps: Annotated[int | None, tyro.conf.arg(metavar="N")] = None
-    """Steps of fine-tuning for .skz; 0 for none. By default, more the more is pruned."""
+    """Steps of fine-tuning for .skz, or for each coarse level of a streamed scene; 0 for none. By
+    default, more the more is pruned."""
 
     def __post_init__(self) -> None:
         self.most_bytes()
@@ -103,6 +104,26 @@ class FileOptions:
     PLY, and otherwise, or after --rotate, keep. splatkit turns the file back on loading."""
     spz_version: Literal[2, 3, 4] | None = None
     """By default 3. Older viewers need 2, whose rotations are coarser; 4 is smaller."""
+
+
+@dataclass(frozen=True)
+class LodOptions:
+    """For a lod-meta.json: a streamed scene with levels of detail. All are counts of Gaussians."""
+
+    coarsest: int = 1 << 16
+    """The most in the coarsest level, which is the first picture."""
+    leaf: int | None = None
+    """The most in a part that changes level as one. By default 8,192, or more in a large model."""
+    file: int = 1 << 17
+    """The most in one file, unless a leaf has more."""
+    memory: int = 2_000_000
+    """The most that are merged or fitted at once. A larger model is sorted on disk."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 256 if name == "memory" else 1
+            if value is not None and not least <= value < 1 << 31:
+                raise InputError(f"--lod.{name}", f"is {value}", f"Pass a count of {least} or more")
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from pathlib import Path
 from splatkit.core.errors import InputError
 from splatkit.core.files import is_same_file
 from splatkit.exporting.las import LAS_SUFFIXES
-from splatkit.exporting.options import Budget, Edits, FileOptions, MapOptions
+from splatkit.exporting.options import Budget, Edits, FileOptions, LodOptions, MapOptions
 from splatkit.exporting.upright import up_axis
 from splatkit.formats import SUFFIXES
+from splatkit.formats.sog.bundle import LOD_META
 
 COLMAP_SUFFIX = ".colmap"
 MAP_SUFFIXES = (".tif", ".tiff")
@@ -30,6 +31,11 @@ class Request:
     edits: Edits = field(default_factory=Edits)
     file: FileOptions = field(default_factory=FileOptions)
     map: MapOptions = field(default_factory=MapOptions)
+    lod: LodOptions = field(default_factory=LodOptions)
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.out.name == LOD_META
 
     @property
     def up(self) -> str:
@@ -48,7 +54,7 @@ class Request:
 def check_request(request: Request) -> None:
     """Refuses a bad file name before any work is done."""
     out, sources = request.out, request.sources
-    own = "model.safetensors", "checkpoint.safetensors", "scene.ply"
+    own = "model.safetensors", "checkpoint.safetensors", "scene.ply", LOD_META
     kept = [*sources, *(source / name for source in sources for name in own)]
     if any(is_same_file(out, source) for source in kept):
         raise InputError(out, "is the model that is being exported", "Pass another name")
@@ -61,12 +67,17 @@ def check_request(request: Request) -> None:
     if request.budget != Budget() and out.suffix.lower() in UNSIZED_SUFFIXES:
         cause = "is no model file, which --size, --keep and --steps are for"
         raise InputError(out, cause, "Leave them out")
+    if request.lod != LodOptions() and not request.is_streamed:
+        raise InputError(out, "is no streamed scene, which --lod is for", f"Name it {LOD_META}")
+    if request.is_streamed and request.budget.most_bytes():
+        cause = "cannot limit a streamed scene, of which viewers fetch only what they need"
+        raise InputError(request.budget.size_flag, cause, "Pass --keep with a share or a count")
     if request.budget.steps and out.name.lower().endswith(tuple(set(SUFFIXES) - {".skz"})):
-        raise InputError("--steps", "is for .skz, which alone is fine-tuned", "Leave it out")
+        raise InputError("--steps", f"is for .skz and {LOD_META}, which are fitted", "Leave it out")
     if out.suffix.lower() not in _PRODUCT_SUFFIXES and (
-        not out.name.lower().endswith(SUFFIXES) or out.is_dir()
+        not (request.is_streamed or out.name.lower().endswith(SUFFIXES)) or out.is_dir()
     ):
         cause = "is a folder" if out.is_dir() else "has no suffix that names a format"
-        names = ", ".join([*SUFFIXES, *_PRODUCT_SUFFIXES])
+        names = ", ".join([*SUFFIXES, *_PRODUCT_SUFFIXES, f"/{LOD_META}"])
         raise InputError(out, cause, f"Pass a file name that ends in one of {names}")
     up_axis(out, request.file.up)

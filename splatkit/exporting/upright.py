@@ -15,6 +15,7 @@ from splatkit.core.transforms import turned
 _AXES = {"y": (0.0, 1.0, 0.0), "-y": (0.0, -1.0, 0.0), "z": (0.0, 0.0, 1.0)}
 # By their specifications, and as SuperSplat expects. Other formats keep the model's coordinates.
 _USUAL_UP = {".glb": "y", ".gltf": "y", ".spz": "y", ".sog": "-y", ".compressed.ply": "-y"}
+_USUAL_UP |= {"lod-meta.json": "-y"}
 _TURNABLE = (*_USUAL_UP, ".ply", ".obj", ".splat", ".las", ".laz")
 _HALF_TURN_ABOUT_X, _HALF_TURN_ABOUT_Z = np.diag([1.0, -1, -1]), np.diag([-1.0, -1, 1])
 

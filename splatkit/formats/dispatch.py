@@ -15,7 +15,7 @@ from splatkit.formats.csv_table import looks_like_csv, read_csv
 from splatkit.formats.field_file import Field, holds_field, read_field_file, write_field
 from splatkit.formats.gltf import GLB_MAGIC, read_gltf, write_gltf
 from splatkit.formats.ksplat import looks_like_ksplat, read_ksplat
-from splatkit.formats.native import read_native, read_native_parts, write_native
+from splatkit.formats.native import count_native_rows, read_native, read_native_parts, write_native
 from splatkit.formats.ply import holds_splats, is_plain, read_ply, read_ply_parts, write_ply
 from splatkit.formats.skz.container import MAGIC as SKZ_MAGIC
 from splatkit.formats.skz.reader import read_skz
@@ -82,6 +82,18 @@ def read_model_parts(path: Path) -> Iterator[Gaussians]:
             model = turned_back(reader(path))
             for start in range(0, max(1, len(model)), BLOCK_ROWS):
                 yield model[start : start + BLOCK_ROWS]
+
+
+def rows_in_parts(path: Path) -> int:
+    """How many rows `read_model_parts` reads as it goes; 0 for a file that it decodes whole."""
+    with reading(path):
+        path = _model_file(path)
+        reader = _reader(path)
+        if reader is read_native:
+            return count_native_rows(path)
+        if reader is _read_any_ply and is_plain(ply := open_ply(path)):
+            return ply.elements["vertex"].count
+        return 0
 
 
 def write_model(model: Gaussians | Field, path: Path) -> None:

@@ -55,6 +55,11 @@ def read_native(path: Path) -> Gaussians:
     return with_ranks(_model(path, tensors, metadata))
 
 
+def count_native_rows(path: Path) -> int:
+    with closing(TensorFile(path, _KIND, _VERSION)) as file:
+        return len(_model(path, file.shapes, file.metadata))
+
+
 def read_native_parts(path: Path, rows: int) -> Iterator[Gaussians]:
     """The model in one or more parts of at most `rows` rows."""
     with closing(TensorFile(path, _KIND, _VERSION)) as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,13 +11,29 @@ from torch import Tensor
 
 from splatkit.core.elastic import RANK, log_importance
 from splatkit.core.gaussians import Gaussians
+from splatkit.formats.dispatch import read_model_parts
 from splatkit.training.paged.model import PagedModel
 
 _RANKS, _RANKS_PER_E = 1 << 14, 128
 
 
+class FileModel:
+    """A model file of `rows` rows that is read a part at a time, as a paged model is."""
+
+    def __init__(self, path: Path, rows: int, device: torch.device) -> None:
+        self._path, self._rows, self._device = path, rows, device
+        self.empty = next(self.parts())[:0]
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def parts(self, box: np.ndarray | None = None) -> Iterator[Gaussians]:
+        """All rows: a file cannot tell which are near `box`."""
+        return (part.to(self._device) for part in read_model_parts(self._path))
+
+
 class Selection:
-    def __init__(self, model: PagedModel, corners: Sequence[float] | None) -> None:
+    def __init__(self, model: PagedModel | FileModel, corners: Sequence[float] | None) -> None:
         """`corners` are those of a box in world coordinates, or None for all rows."""
         self._model, self._lowest_rank, self._ties = model, -1, 0
         self._first: int | None = None
