@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicHermiteSpline, CubicSpline
 from scipy.ndimage import gaussian_filter1d
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
@@ -25,6 +25,7 @@ _RADIANS_A_SECOND = 0.6
 _SAMPLES_A_STEP = 8
 _MOST_TO_UNTANGLE = 2000
 _WRAP = 4  # Key frames repeated at each end of a loop, so that its seam is as smooth as the rest.
+_MOST_SPEEDUP = 2  # Up to 3, a cubic does not overshoot (Fritsch and Carlson).
 MOST_FRAMES = 1_000_000
 _LENSES: dict[str, Lens] = {"perspective": "pinhole", "pinhole": "pinhole", "fisheye": "fisheye"}
 _SECONDS_A_KEY_FRAME = 2.0
@@ -42,7 +43,16 @@ def through_key_frames(
         laps, order = np.divmod(np.arange(-_WRAP, len(keys) + _WRAP + 1), len(keys))
         knots = knots[order] + laps * (knots[-1] - knots[0])
     states = _states([keys[index] for index in order.tolist()])
-    return _cameras(CubicSpline(knots, states, bc_type="natural")(moments), keys[0])
+    speeds = CubicSpline(knots, states, bc_type="natural")(knots, 1)
+    # A spline swings on through a pause. So at each key frame, the position, the turn and the zoom
+    # may each change only a little faster than on the slower of the ways to it and from it.
+    for part in (slice(0, 3), slice(3, 7), slice(7, 8)):
+        ways = np.linalg.norm(np.diff(states[:, part], axis=0), axis=1) / np.diff(knots)
+        ways = np.pad(ways, 1, "edge")
+        most = _MOST_SPEEDUP * np.minimum(ways[:-1], ways[1:])
+        now = np.linalg.norm(speeds[:, part], axis=1)
+        speeds[now > most, part] *= (most[now > most] / now[now > most])[:, None]
+    return _cameras(CubicHermiteSpline(knots, states, speeds)(moments), keys[0])
 
 
 class Tour:

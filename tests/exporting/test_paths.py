@@ -19,6 +19,34 @@ def test_a_loop_meets_its_keys_and_has_no_seam():
     assert max(np.abs(pixel_of(each, BALL_CENTRE) - (48, 36)).max() for each in cameras) < 1
 
 
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("held", [0, 1, 2])
+@pytest.mark.parametrize("tremor", [0, 1e-5])
+def test_a_key_frame_given_twice_holds(held, closed, tremor):
+    keys = ring(4)[:3]
+    keys.insert(held + 1, looking(keys[held].position.numpy() + tremor, BALL_CENTRE))
+    cameras = through_key_frames(keys, range(4 + closed), 40 if closed else 31, closed=closed)
+    for camera in cameras[10 * held : 10 * held + 11]:
+        np.testing.assert_allclose(camera.world_to_camera, keys[held].world_to_camera, atol=1e-4)
+    # It comes to rest and sets off gently.
+    steps = np.linalg.norm(np.diff(positions(cameras), axis=0), axis=1)
+    assert np.abs(np.diff(steps)).max() < 0.4 * steps.max()
+
+
+def test_a_pan_stays_in_its_place_and_a_dolly_keeps_its_aim_and_lens():
+    keys = [
+        looking((9, 0, 1), (0, 5, 1), focal=50),
+        looking((4, 0, 1), (0, 3, 1)),
+        looking((4, 0, 1), (0, 0, 1)),
+        looking((4, 2, 1), (0, 2, 1)),
+        looking((0, 6, 3), (0, 0, 1), focal=300),
+    ]
+    cameras = through_key_frames(keys, range(5), 41)
+    assert np.allclose(positions(cameras[10:21]), (4, 0, 1))
+    assert np.allclose([c.world_to_camera[2, :3] for c in cameras[20:31]], (-1, 0, 0))
+    assert np.allclose([c.K[1, 1] for c in cameras[10:31]], 110)
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_tour_is_steady_whatever_the_shake_and_order_of_the_photos(shuffled):
     random = np.random.default_rng(0)
