@@ -47,12 +47,12 @@ class Stage:
     """`unit` is the length in the world of one unit on the stage."""
 
     def __init__(self, framing: Framing) -> None:
-        self.unit = framing.distance / HOME_DISTANCE
-        self._centre = framing.centre
+        first, self._centre = framing.camera(), framing.target
+        self.unit = math.dist(first.position.tolist(), self._centre) / HOME_DISTANCE
         self._axes = np.column_stack(
             [framing.front, np.cross(framing.up, framing.front), framing.up]
         )
-        self.home = self.viewpoint(framing.camera())
+        self.home = self.viewpoint(first)
 
     def viewpoint(self, camera: Camera) -> Viewpoint:
         """Where a camera in the world stands on the stage."""

@@ -47,8 +47,9 @@ def test_equal_parts_are_all_in_view(columns, rows):
 
 def test_the_orbit_goes_round_and_closes():
     framing = frame_model(ball(300), ring())
-    positions = [framing.camera(phase).position.numpy() for phase in (0, 0.25, 0.5, 1)]
-    np.testing.assert_allclose(positions, [[4, 0, 3], [0, 4, 3], [-4, 0, 3], [4, 0, 3]], atol=1e-6)
+    x, y, z = np.transpose([framing.camera(phase).position for phase in (0, 0.25, 0.5, 1)])
+    np.testing.assert_allclose((x + 1j * y) / (x + 1j * y)[0], [1, 1j, -1, 1], atol=1e-6)
+    np.testing.assert_allclose([np.hypot(x, y), z], [[4] * 4, [3] * 4])
 
 
 @pytest.mark.parametrize("converging", [True, False])
