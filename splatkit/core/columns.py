@@ -42,7 +42,7 @@ class GaussianColumns:
         method: the name of the method that trained the model.
         seen: the photos that it has trained on, where that is known.
         up: which way is up, where that is known.
-        usual_up: which way is up by the custom of its file's format, for when nothing else says.
+        usual_up: which way is up by the custom of its file's format or writer, if they have one.
         crs: the map's system that world coordinates are in, as `EPSG:n`, or empty.
         map_comments: another program's geo-referencing comments that only it understands.
         turn: for writers and readers alone: the quaternion by which a file's rows and `up` are
@@ -65,7 +65,7 @@ class GaussianColumns:
     method: str = "splats"
     seen: Seen = field(default_factory=Seen)
     up: Vector | None = None
-    usual_up: Vector = (0.0, -1.0, 0.0)
+    usual_up: Vector | None = None
     crs: str = ""
     map_comments: tuple[str, ...] = ()
     turn: tuple[float, float, float, float] | None = None

@@ -115,7 +115,7 @@ def frame_model(
     centre, radius = _subject(points, sizes)
     radius = max(radius, 3 * float(np.median(sizes)), 1e-20)
     if given is None:
-        given = up_by_shape((points - centre) / radius, np.array(model.usual_up))
+        given = up_by_shape((points - centre) / radius, model.usual_up)
     return _by_shape(sights, Framing(given, centre, radius, _any_level(given)))
 
 

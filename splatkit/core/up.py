@@ -14,6 +14,7 @@ _MOST_CAMERAS = 128
 # A plane that makes up less of the view is ground only if it lies as ground is expected to.
 _GROUND_SHARE, _HABIT_LEAN = 1 / 3, 0.05
 _Z = np.array([0.0, 0, 1])
+_COLMAP_UP = np.array([0.0, -1, 0])  # Roughly: it is that of the first photo.
 
 
 def up_by_cameras(cameras: Sequence[Camera], points: np.ndarray) -> np.ndarray:
@@ -52,14 +53,16 @@ def _flies_level(
     return bool(width > max(4 * height, np.median(depths_ahead(points, positions, forwards))))
 
 
-def up_by_shape(points: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """The normal of the ground: the largest plane near the subject with little beneath it.
+def up_by_shape(points: np.ndarray, custom: Sequence[float] | None) -> np.ndarray:
+    """The `custom` of a file's format or writer, unless the model's ground says otherwise.
 
-    `points` are in radii from the subject's centre. A subject that was cut out has no ground, and
-    gets the `usual` direction. viewer/src/core/framing.js does the same.
+    `points` are in radii from the subject's centre. The ground is the largest plane near the
+    subject with little beneath it. viewer/src/core/up.js does the same, where there is no Python.
     """
     from scipy.spatial import KDTree
 
+    usual = _COLMAP_UP if custom is None else np.array(custom, float)
+    habits = np.array([usual, _Z] if custom is None else [usual])
     if len(points) < 100:
         return usual
     gaps, neighbours = map(np.asarray, KDTree(points).query(points[:: len(points) // 5000 + 1], 24))
@@ -72,7 +75,7 @@ def up_by_shape(points: np.ndarray, usual: np.ndarray) -> np.ndarray:
     areas = np.minimum(areas, np.quantile(areas, 0.8))
     thickness = 0.03 * np.sqrt(1 + distances2)
 
-    best, up, share = 0.0, usual, 0.0
+    best, ground = 0.0, None
     step = len(middles) // 300 + 1
     for origin, normal in zip(middles[::step], normals[::step], strict=True):
         for _ in range(3):
@@ -84,16 +87,32 @@ def up_by_shape(points: np.ndarray, usual: np.ndarray) -> np.ndarray:
             normal = np.linalg.eigh(np.cov(middles[on].T))[1][:, 0]
         heights = (middles - origin) @ normal
         sides = np.sign(heights) * (np.abs(heights) > thickness)
-        # Levelled worlds have z up. On bare ground, only such habits tell one side from the other.
+        # On bare ground, only habit tells one side from the other.
         lean = np.average(sides, weights=1 / (1 + distances2))
-        if lean + _HABIT_LEAN * (normal[2] + normal @ usual) < 0:
-            normal, sides = -normal, -sides
-        habit = 1 + max(normal[2], normal @ usual, 0) ** 4
+        if lean + _HABIT_LEAN * (habits @ normal).sum() < 0:
+            normal, sides, heights = -normal, -sides, -heights
+        habit = 1 + (1 if custom is None else 3) * max(*habits @ normal, 0) ** 4
         if (score := habit * areas[on].sum() * np.mean(sides >= 0) ** 2) > best:
-            best, up, share = score, normal, areas[on].sum() / areas.sum()
-    up = _snapped(up, 4)
-    is_expected = up[2] == 1 or up @ usual > math.cos(math.radians(30))
-    return up if is_expected or share > _GROUND_SHARE else usual
+            best, ground = score, (normal, on, heights)
+    if ground is None:
+        return usual
+
+    normal, on, heights = ground
+    up = _snapped(normal, 4 if custom is None else 8)
+    is_tilted_usual = up @ usual > math.cos(math.radians(30))
+    if is_tilted_usual and custom is None:
+        return up
+    # One face of a solid lies under the opposite one. Ground lies open.
+    lid = (heights > 0.1) & (heights < 2) & (np.abs(normals @ normal) > 0.7)
+    plan = middles - heights[:, None] * normal
+    is_open = KDTree(plan[lid]).query(plan[on])[0] > 0.1
+    if areas[on][is_open].sum() < 0.2 * areas[on].sum():
+        return usual
+    if is_tilted_usual or (custom is None and up[2] == 1):
+        return up
+    # Against a custom, a plane on which nothing stands is a wall or a picture.
+    carries = custom is None or np.mean(heights > 0.15) > 0.1
+    return up if carries and areas[on].sum() > _GROUND_SHARE * areas.sum() else usual
 
 
 def _snapped(direction: np.ndarray, degrees: float) -> np.ndarray:

@@ -30,7 +30,7 @@ from splatkit.exporting.maps import write_map
 from splatkit.exporting.page import model_bytes_within, write_page
 from splatkit.exporting.request import COLMAP_SUFFIX, MAP_SUFFIXES, UNSIZED_SUFFIXES, Request
 from splatkit.exporting.streamed import Rows, write_streamed
-from splatkit.exporting.upright import up_of_model, upright_rotation
+from splatkit.exporting.upright import up_of_model, upright_rotation, with_up
 from splatkit.exporting.whereabouts import check_model
 from splatkit.exporting.writing import write_within
 from splatkit.formats import read_model
@@ -86,6 +86,8 @@ def _prepared(
         model = replace(model, vignettes=())
     if scene:
         model = replace(model, up=up_of(scene))
+    elif suffix not in UNSIZED_SUFFIXES and not any(request.edits.rotate) and not request.file.up:
+        model = with_up(model)
     edited, request = _chosen(model, request, scene)
     return replace(edited, tune_on_photos=not (source and _learned_exposure(source))), request
 

@@ -43,6 +43,13 @@ def up_of_model(model: Gaussians) -> Vector:
     return x, y, z
 
 
+def with_up(model: Gaussians) -> Gaussians:
+    """Records what the custom of its file's format tells, which another format would lose."""
+    if model.up is not None or model.usual_up is None:
+        return model
+    return replace(model, up=up_of_model(model))
+
+
 def rotation_onto(up: Vector, axis: str) -> np.ndarray:
     from scipy.spatial.transform import Rotation
 

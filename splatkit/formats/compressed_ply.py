@@ -13,7 +13,7 @@ from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
 from splatkit.core.ply_file import BLOCK_ROWS, PlyFile, ply_header
 from splatkit.core.reading import damaged
 from splatkit.formats import packing
-from splatkit.formats.comments import from_comments, to_comments
+from splatkit.formats.comments import PLAYCANVAS_UP, from_comments, to_comments
 from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows
 from splatkit.formats.ply import numbered, rest_names, table
 
@@ -73,7 +73,7 @@ def read_compressed_ply(ply: PlyFile) -> Gaussians:
     if chunk.count * _CHUNK < vertex.count or (sh and sh.count != vertex.count):
         raise damaged(ply.path, "its elements disagree on the number of Gaussians")
     rest = rest_names(ply.path, sh.names) if sh else []
-    attributes = from_comments(ply.path, ply.comments)
+    attributes = {"usual_up": PLAYCANVAS_UP} | from_comments(ply.path, ply.comments)
     model = empty_model(ply.path, vertex.count, len(rest) // 3, **attributes)
     all_chunks = ply.read("chunk")
     for start, rows in ply.blocks("vertex"):

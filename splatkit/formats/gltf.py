@@ -270,7 +270,8 @@ def read_gltf(path: Path) -> Gaussians:
             parts.append(part)
         extras = file.document.get("extras")
         own = extras.get("splatkit", {}) if isinstance(extras, dict) else {}
-        attributes = from_comments(path, own.get("comments", []))
+        # glTF's y is up, and is -y after the half turn.
+        attributes = {"usual_up": (0.0, -1.0, 0.0)} | from_comments(path, own.get("comments", []))
     model = _half_turned(merge(sorted(parts, key=lambda part: len(part) == 0)), -1)
     if any(model.offset) and "offset" in attributes:
         model = move(model, attributes.pop("offset"))

@@ -9,7 +9,7 @@ import gzip
 import math
 import struct
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -250,6 +250,10 @@ def read_spz(path: Path) -> Gaussians:
             sh0=(packing.from_array(colours) / 255 - 0.5) / _COLOUR_GAIN,
             sh_rest=packing.from_array(harmonics).view(len(alphas), rest, 3) / 128 - 1,
         )
+    # Scaniverse has y up, as the specification asks. Converters such as splat-transform keep a
+    # PLY's axes. Neither says so, but only the former writes version 2 or trains antialiased.
+    is_by_the_book = content.version == 2 or content.antialiased
+    model.usual_up = (0.0, 1.0 if is_by_the_book else -1.0, 0.0)
     return _in_ply_axes(path, model, content.extensions.get(_AXES_EXTENSION, b""))
 
 
@@ -306,7 +310,8 @@ def _in_ply_axes(path: Path, model: Gaussians, declared: bytes) -> Gaussians:
     if code > 16:
         log.warning("%s: its axes (code %d) are unknown and are left as stored", path, code)
     if not 1 <= code <= 16:
-        return replace(model, usual_up=(0.0, 1.0, 0.0))  # As the specification asks.
+        return model
+    model.usual_up = (0.0, -1.0, 0.0)
     right, up, forward, is_z_vertical = ((code - 1) >> bit & 1 for bit in range(4))
     # By the codes' names. Niantic's converter inverts y and z for LFD, RFD, LBU and RBU.
     if is_z_vertical:

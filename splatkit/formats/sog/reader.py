@@ -22,7 +22,7 @@ from splatkit.core.reading import (
     whole_number,
 )
 from splatkit.core.transforms import merge
-from splatkit.formats.comments import from_comments
+from splatkit.formats.comments import PLAYCANVAS_UP, from_comments
 from splatkit.formats.packing import (
     alpha_to_logit,
     empty_model,
@@ -119,7 +119,7 @@ def _read_named(bundle: Bundle, name: str) -> Gaussians:
 
 
 def _attributes(bundle: Bundle, meta: dict[str, Any]) -> dict[str, Any]:
-    attributes = from_comments(bundle.path, meta.get("comments", []))
+    attributes = {"usual_up": PLAYCANVAS_UP} | from_comments(bundle.path, meta.get("comments", []))
     if meta.get("model") == "antialiased" or meta.get("antialias") is True:
         attributes["antialiased"] = True
     return attributes

@@ -2,9 +2,10 @@
 /** @import { Tool } from "./controls.js" */
 /** @import { Stage } from "./stage.js" */
 import { add, cross, dot, fromAxes, invert, scale, subtract, transform } from "../core/algebra.js";
+import { frontOf } from "../core/vantage.js";
 import { rayThrough, toPixel } from "../core/view.js";
 import { addLine } from "./overlay.js";
-import { DEGREE, frontOf } from "./rig.js";
+import { DEGREE } from "./rig.js";
 
 /** While the box is being set, what it cuts away stays faintly visible. */
 const CROPPED_OPACITY = 0.03;

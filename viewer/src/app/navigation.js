@@ -6,9 +6,10 @@
 /** @import { Item } from "./scene.js" */
 /** @import { Stage } from "./stage.js" */
 import { add, clamp, dot, length, scale, subtract } from "../core/algebra.js";
+import { frontOf } from "../core/vantage.js";
 import { rayThrough } from "../core/view.js";
 import { pick } from "./picking.js";
-import { DEGREE, frontOf } from "./rig.js";
+import { DEGREE } from "./rig.js";
 
 const [FIELD_OF_VIEW, ELEVATION] = [45, 25 * DEGREE];
 

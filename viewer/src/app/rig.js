@@ -12,6 +12,7 @@ import {
   scale,
   subtract,
 } from "../core/algebra.js";
+import { frontOf } from "../core/vantage.js";
 
 /**
  * A view as the manifest and the URL hold it. Angles are in degrees.
@@ -28,13 +29,6 @@ import {
 export const DEGREE = Math.PI / 180;
 const EASING_SECONDS = 0.07;
 const STEEPEST = 90 * DEGREE;
-
-/** A level direction: from the south where z is up, or else from behind COLMAP's first camera.
- * @param {Vector} up */
-export function frontOf(up) {
-  const front = Math.abs(up[2]) > 0.9 ? [0, -1, 0] : [0, 0, -1];
-  return normalize(add(front, up, -dot(front, up)));
-}
 
 /** The camera. Input changes `goal`, and `pose` eases after it. */
 export class Rig {

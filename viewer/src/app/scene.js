@@ -22,12 +22,13 @@ import {
 import { InputError, tooMany } from "../core/errors.js";
 import { sampleOf } from "../core/framing.js";
 import { Layer, StoredLayer } from "../core/layer.js";
+import { frontOf } from "../core/vantage.js";
 import { inWorker, loadLayer } from "../loading/client.js";
 import { download } from "../loading/files.js";
 import { GeneratedLayer } from "../onnx/generator.js";
 import { ImagePass } from "../onnx/image-pass.js";
 import { openOnnx } from "../onnx/open.js";
-import { DEGREE, frontOf } from "./rig.js";
+import { DEGREE } from "./rig.js";
 import { servedRuntime } from "./served-runtime.js";
 
 /** @typedef {StoredLayer | GeneratedLayer | Mesh | ImagePass} Content */

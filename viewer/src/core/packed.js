@@ -15,7 +15,7 @@
  * @property {Vector} offset The world position of the origin of the centres.
  * @property {Vector} background
  * @property {Vector} [up] In the coordinates of the centres, where the file says.
- * @property {Vector} usualUp By the custom of its format.
+ * @property {Vector} [usualUp] By the custom of its format or its writer.
  * @property {Vector} [turn] The quaternion by which splatkit stood the file upright.
  * @property {string[]} place The comments that place it, which a saved copy repeats.
  */
@@ -27,6 +27,7 @@
  * }} Packed
  */
 
+export const SH_C0 = 0.28209479177387814;
 export const GEOMETRY_WORDS = 8;
 export const LOWEST_LOG_SCALE = -24;
 export const LOG_SCALE_RANGE = 40;
@@ -50,6 +51,12 @@ export function centresOf(packed) {
 /** @param {Packed} packed @param {number} row */
 export function opacityOf(packed, row) {
   return (packed.geometry[row * GEOMETRY_WORDS + 5] >>> 16) / 65535;
+}
+
+/** The colour that a row has from all sides. @param {Packed} packed @param {number} row */
+export function colorOf({ harmonics, degree }, row) {
+  const halves = new Uint16Array(harmonics.buffer, 16 * row * harmonicGroups(degree), 3);
+  return [...halves].map((half) => 0.5 + SH_C0 * fromHalf(half));
 }
 
 /** @param {number} code */

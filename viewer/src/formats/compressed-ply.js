@@ -11,6 +11,7 @@ import {
   fromComments,
   fromSmallestThree,
   LOGIT,
+  PLAYCANVAS_UP,
   REST,
   ROTATION,
   restCount,
@@ -53,6 +54,7 @@ export async function readCompressedPly(name, ply, vertex) {
   /** @type {(bits: number) => number} */
   const signed = (bits) => (bits & 1023) / 511.5 - 1;
   return {
+    usualUp: PLAYCANVAS_UP,
     ...fromComments(ply.comments),
     count: vertex.count,
     degree,

@@ -9,6 +9,7 @@ import {
   fromComments,
   fromSmallestThree,
   LOGIT,
+  PLAYCANVAS_UP,
   REST,
   ROTATION,
   requirePlausible,
@@ -71,7 +72,7 @@ export async function readSog(source) {
           toLogit(version === 2 ? byte / 255 : (byte / 204) ** 2),
         );
   const { mins, maxs } = meta.means;
-  const attributes = fromComments(meta.comments ?? []);
+  const attributes = { usualUp: PLAYCANVAS_UP, ...fromComments(meta.comments ?? []) };
   return {
     ...attributes,
     antialiased: attributes.antialiased || meta.model === "antialiased" || meta.antialias === true,

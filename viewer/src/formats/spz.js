@@ -50,7 +50,8 @@ export async function readSpz(source) {
   const step = 2 ** -fractionalBits;
   return {
     ...fromComments(decodeText(comments).split("\n")),
-    ...(!signs && { usualUp: [0, 1, 0] }),
+    // Scaniverse has y up, and converters keep a PLY's axes: see splatkit/formats/spz.py.
+    usualUp: [0, !signs && (version === 2 || flags & 1) ? 1 : -1, 0],
     ...(signs && code > 8 && { turn: [1, 1, 0, 0], usualUp: [0, 0, -1] }),
     antialiased: Boolean(flags & 1),
     count,
