@@ -16,10 +16,10 @@ from torch import Tensor
 from splatkit.core.errors import InputError
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
 from splatkit.core.seen import Seen
+from splatkit.core.survey import Similarity, Survey, Vector
 from splatkit.core.vignette import Vignette
 
 STANDARD_COLUMNS = ("means", "log_scales", "quaternions", "opacity_logits", "sh0", "sh_rest")
-Vector = tuple[float, float, float]
 _DEGREE_OF_REST_COUNT = {rest_count(degree): degree for degree in range(MAX_SH_DEGREE + 1)}
 
 
@@ -47,6 +47,9 @@ class GaussianColumns:
         map_comments: another program's geo-referencing comments that only it understands.
         turn: for writers and readers alone: the quaternion by which a file's rows and `up` are
             turned about `offset`, to stand upright.
+        survey: the scale, the level, the marks and the viewpoints that a user has set.
+        baked: for writers and readers alone: the calibration that a file's rows have been
+            through, before `turn`.
         vignettes: of those photos' lenses. Scores apply them, and renders and splat files do not.
     """
 
@@ -70,6 +73,8 @@ class GaussianColumns:
     map_comments: tuple[str, ...] = ()
     turn: tuple[float, float, float, float] | None = None
     vignettes: tuple[Vignette, ...] = ()
+    survey: Survey = field(default_factory=Survey)
+    baked: Similarity | None = None
 
     def __post_init__(self) -> None:
         count = self.means.shape[0] if self.means.ndim else 0

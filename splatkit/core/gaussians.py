@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from splatkit.core import clip, elastic
-from splatkit.core.columns import STANDARD_COLUMNS, GaussianColumns, Vector
+from splatkit.core.columns import STANDARD_COLUMNS, GaussianColumns
 from splatkit.core.sizes import Keep
+from splatkit.core.survey import Vector
 
 __all__ = ["STANDARD_COLUMNS", "Gaussians", "Vector"]
 

@@ -2,7 +2,7 @@
 
 Each function returns a new model and carries `extras` and `shared` over as they are, but for
 any further set of Gaussians among the shared tensors, which moves along. A model
-that has moved is on no map any more.
+that has moved is on no map any more. Its marks and viewpoints move along.
 """
 
 import dataclasses
@@ -18,15 +18,18 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.geometry import matrix_to_quaternion, quaternion_to_matrix
 from splatkit.core.harmonics import sh_basis
+from splatkit.core.survey import Calibration, Similarity
 
 # Stands for a scale of 0. Its square is still a normal float32.
 SMALLEST_LOG_SCALE = -40.0
+_FAR = 2**13  # From here on, float32's steps are a thousandth of a unit or more.
 
 
 def move(model: Gaussians, translation: Tensor | ArrayLike) -> Gaussians:
     """Shift by [3] world units. A shift too large for float32 goes into `offset`."""
-    offset = _numbers("translation", translation, (3,)) + _offset(model)
-    moved = _placed(model, model.means.double(), offset)
+    shift = _numbers("translation", translation, (3,))
+    moved = _placed(model, model.means.double(), shift + _offset(model))
+    moved.survey = model.survey.moved(np.eye(3), shift.numpy())
     return _with_further_sets(moved, model, lambda further: move(further, translation))
 
 
@@ -59,14 +62,34 @@ def transform(model: Gaussians, matrix: Tensor | ArrayLike) -> Gaussians:
     if stretch[2] <= 1e-12 * stretch[0] or matrix[3:].tolist() not in ([], [[0, 0, 0, 1]]):
         remedy = "Pass an invertible matrix whose last row is 0 0 0 1"
         raise InputError("transform", "is singular or projective", remedy)
-    offset = linear @ _offset(model) + matrix[:3, 3:].sum(1)
+    shift = matrix[:3, 3:].sum(1)
     means = model.means.double() @ linear.T.to(model.device)
-    moved = _placed(_reshaped(model, linear), means, offset)
+    moved = _placed(_reshaped(model, linear), means, linear @ _offset(model) + shift)
+    moved.survey = model.survey.moved(linear.numpy(), shift.numpy())
     return _with_further_sets(moved, model, lambda further: transform(further, matrix))
 
 
+def calibrated(model: Gaussians) -> Gaussians:
+    """The model at the scale and the level that were set for it, which its cameras do not have."""
+    known = model.survey.calibration
+    if known is None or np.array_equal(known.matrix, np.eye(4)):
+        return model
+    moved = transform(model, known.matrix)
+    done = Calibration(scaled=known.scaled, levelled=known.levelled, on_map=known.on_map)
+    survey = dataclasses.replace(moved.survey, calibration=done)
+    return dataclasses.replace(moved, survey=survey, crs=model.crs * known.on_map)
+
+
 def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
-    """Plain splats as a file stores them: turned about their offset, with a record of that."""
+    """Plain splats as a file stores them, with a record of that: calibrated, and then turned
+    about their offset. The parts of one model get one offset."""
+    if known := model.survey.calibration:
+        model = dataclasses.replace(
+            _under(model, known.matrix),
+            baked=Similarity(known.scale, known.rotation, known.shift),
+            crs=model.crs * known.on_map,
+            map_comments=(),
+        )
     if rotation is None:
         return model
     matrix = torch.from_numpy(rotation)
@@ -75,10 +98,22 @@ def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
 
 
 def turned_back(model: Gaussians) -> Gaussians:
-    if model.turn is None:
-        return model
-    matrix = quaternion_to_matrix(torch.tensor(model.turn, dtype=torch.float64)).round(decimals=14)
-    return dataclasses.replace(_about_the_offset(model, matrix.T), turn=None)
+    if model.turn is not None:
+        matrix = quaternion_to_matrix(torch.tensor(model.turn, dtype=torch.float64))
+        model = _about_the_offset(model, matrix.round(decimals=14).T)
+    if model.baked is not None:
+        model = _under(model, np.linalg.inv(model.baked.matrix))
+    return dataclasses.replace(model, turn=None, baked=None)
+
+
+def _under(model: Gaussians, similarity: np.ndarray) -> Gaussians:
+    """Rows and offset alone. Other programs ignore an offset, so only a far one is kept."""
+    matrix = torch.from_numpy(similarity)
+    linear, origin = matrix[:3, :3], matrix[:3, :3] @ _offset(model) + matrix[:3, 3]
+    offset = origin.round() * (origin.abs().max() > _FAR) + 0.0
+    means = model.means.double() @ linear.T.to(model.device) + (origin - offset).to(model.device)
+    moved = _reshaped(model, linear)
+    return dataclasses.replace(moved, means=means.to(model.means), offset=tuple(offset.tolist()))
 
 
 def _about_the_offset(model: Gaussians, rotation: Tensor) -> Gaussians:
@@ -156,6 +191,7 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
     settings = {name: value for name, value in vars(first).items() if name not in STANDARD_COLUMNS}
     for model in models[1:]:
         settings["seen"] |= model.seen
+        settings["survey"] |= model.survey
     if lost or any(model.method != first.method for model in models):
         settings["method"] = "splats"
     return Gaussians.from_columns(columns, **settings)
@@ -180,7 +216,7 @@ def origin_near(points: Tensor) -> Tensor:
         return finite.new_zeros(3)
     centre = finite.median(0).values
     spread = (finite - centre).norm(dim=1).median()
-    is_far = centre.abs().max() > (256 * spread).clamp(2**7, 2**13)
+    is_far = centre.abs().max() > (256 * spread).clamp(2**7, _FAR)
     return centre.round() if is_far else torch.zeros_like(centre)
 
 

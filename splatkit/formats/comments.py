@@ -1,5 +1,7 @@
 """All of a model but its rows, as lines of text that formats can carry."""
 
+import base64
+import json
 import math
 import re
 from collections.abc import Iterable
@@ -9,9 +11,13 @@ from typing import Any
 from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.ply_file import parse_number
+from splatkit.core.reading import parse_json, parsing
 from splatkit.core.seen import Seen
+from splatkit.core.survey import Similarity, Survey
 
 SEEN = "Seen: "
+_SURVEY, _BAKED = "SplatkitSurvey: ", "Calibrated: "
+_LINE_LENGTH = 200  # Some readers of PLY take no long lines.
 _ANTIALIASED = re.compile(
     r"splatrendermode\W*mip|(postshot\.)?anti_?alias(ed|ing)\W*(1|true)", re.IGNORECASE
 )
@@ -44,12 +50,22 @@ def drawing_comments(model: Gaussians) -> list[str]:
 
 
 def place_comments(model: Gaussians) -> list[str]:
-    """Which way is up, in the words that Brush reads, and where on Earth the model is."""
+    """Which way is up, in the words that Brush reads, where on Earth it is, and its survey."""
     lines = [_line("Vertical axis", model.up)] if model.up else []
     if model.crs:
         # XGRIDS' readers would take a turned model's y for north.
         lines.append(f"CRS: {model.crs}" if model.turn else f"epsg {model.crs.partition(':')[2]}")
-    return lines + list(model.map_comments)
+    return lines + list(model.map_comments) + _survey_comments(model)
+
+
+def _survey_comments(model: Gaussians) -> list[str]:
+    """In base64, since a label may hold anything, such as a new line and `end_header`."""
+    record = json.dumps(model.survey.to_record()) if model.survey else ""
+    text = base64.b64encode(record.encode()).decode()
+    lines = [_SURVEY + text[at : at + _LINE_LENGTH] for at in range(0, len(text), _LINE_LENGTH)]
+    if baked := model.baked:
+        lines.append(_line(_BAKED[:-2], [baked.scale, *baked.rotation, *baked.shift]))
+    return lines
 
 
 def _in_xgrids_form(model: Gaussians) -> list[str]:
@@ -65,10 +81,15 @@ def _line(name: str, vector: Iterable[float]) -> str:
 def from_comments(path: Path, comments: Iterable[str]) -> dict[str, Any]:
     """The keyword arguments of Gaussians that `comments` set."""
     attributes: dict[str, Any] = {}
-    seen, others = [], []
+    seen, others, survey = [], [], ""
     for comment in (" ".join(comment.split()) for comment in comments):
         if comment.startswith(SEEN):
             seen.append(comment.removeprefix(SEEN))
+        elif comment.startswith(_SURVEY):
+            survey += comment.removeprefix(_SURVEY)
+        elif comment.startswith(_BAKED) and len(found := _numbers(comment[len(_BAKED) :])) == 8:
+            with parsing(path, "record of its calibration"):
+                attributes["baked"] = Similarity(found[0], found[1:5], found[5:])
         elif _ANTIALIASED.fullmatch(comment):
             attributes["antialiased"] = True
         elif match := _WRITER.fullmatch(comment):
@@ -84,6 +105,9 @@ def from_comments(path: Path, comments: Iterable[str]) -> dict[str, Any]:
         else:
             others.append(comment)
     attributes = _map_attributes(path, others) | attributes
+    if survey:
+        with parsing(path, "record of its scale, level and labels"):
+            attributes["survey"] = Survey.from_record(parse_json(base64.b64decode(survey)))
     try:
         return attributes | {"seen": Seen.from_lines(seen)}
     except ValueError:

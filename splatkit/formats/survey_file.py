@@ -1,0 +1,71 @@
+"""survey.json: the `Survey` that `splatkit view` keeps beside a model, which it never rewrites."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from splatkit.core.errors import InputError, log
+from splatkit.core.files import write_text
+from splatkit.core.gaussians import Gaussians
+from splatkit.core.reading import parse_json, parsing, reading
+from splatkit.core.survey import Survey
+
+NAME = "survey.json"
+_RESULTS = ("model.safetensors", "scene.ply")
+_INDEXES = ("lod-meta.json", "meta.json")
+_SAMPLED_BYTES = 1 << 20
+
+
+def survey_path(model: Path) -> Path:
+    """A run's files share one, and so does a folder with its index."""
+    if model.is_dir():
+        return model / NAME
+    if _is_of_a_run(model) or model.name in _INDEXES:
+        return model.with_name(NAME)
+    return model.with_name(f"{model.name}.{NAME}")
+
+
+def read_survey(model: Path) -> Survey | None:
+    """None where none was saved beside this model."""
+    if not (path := survey_path(model)).is_file():
+        return None
+    try:
+        with reading(path), parsing(path, "record"):
+            record = parse_json(path.read_bytes())
+            survey = Survey.from_record(record)
+    except InputError as error:
+        remedy = "Correct it, or remove it to go on without the model's scale, level and labels"
+        raise InputError(path, error.cause, remedy) from error
+    if record.get("model") not in (None, fingerprint(model)):
+        log.warning(f"{path} is not used: it was saved for a model that has since been replaced.")
+        return None
+    return survey
+
+
+def write_survey(model: Path, survey: Survey) -> None:
+    record = survey.to_record() | {"model": fingerprint(model)}
+    write_text(survey_path(model), json.dumps(record) + "\n")
+
+
+def with_survey(model: Gaussians, beside: Survey | None) -> Gaussians:
+    """The survey beside a model is newer than the one in it."""
+    survey = model.survey if beside is None else beside
+    return replace(model, survey=survey, up=survey.up or model.up)
+
+
+def fingerprint(model: Path) -> str | None:
+    """Tells a file from a later one of its name. A run keeps its coordinates as it trains on."""
+    folder = model if model.is_dir() else model.parent
+    files = [folder / name for name in _INDEXES] if survey_path(model).name == NAME else [model]
+    for file in filter(Path.is_file, files):
+        with reading(file), file.open("rb") as content:
+            digest = hashlib.sha256(content.read(_SAMPLED_BYTES)).hexdigest()
+            return f"{file.stat().st_size}-{digest[:16]}"
+    return None
+
+
+def _is_of_a_run(file: Path) -> bool:
+    return file.name in _RESULTS and file.with_name("config.toml").is_file()
