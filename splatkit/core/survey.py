@@ -124,6 +124,15 @@ class Survey:
     def calibrated(self, points: np.ndarray) -> np.ndarray:
         return self.calibration.placed(points) if self.calibration else points
 
+    def box_around(self, corners: np.ndarray) -> np.ndarray:
+        """The box [2, 3] of the capture's that holds a box [2, 3] of calibrated coordinates."""
+        if self.calibration is None:
+            return corners
+        known, corners = self.calibration, corners.clip(-1e30, 1e30)
+        middle = (corners.mean(0) - known.shift) @ known.axes / known.scale
+        reach = np.ptp(corners, axis=0) / 2 @ np.abs(known.axes) / known.scale
+        return np.stack([middle - reach, middle + reach])
+
     def direction(self, vector: Vector) -> Vector:
         """A direction of the capture's, in calibrated coordinates."""
         if self.calibration is None:

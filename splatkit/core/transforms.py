@@ -80,6 +80,17 @@ def calibrated(model: Gaussians) -> Gaussians:
     return dataclasses.replace(moved, survey=survey, crs=model.crs * known.on_map)
 
 
+def places(model: Gaussians) -> np.ndarray:
+    """The float64 centres [N, 3], in the coordinates that a user measures in."""
+    return model.survey.calibrated(model.means.detach().cpu().double().numpy() + model.offset)
+
+
+def in_box(model: Gaussians, corners: ArrayLike) -> Tensor:
+    """A mask of the rows whose `places` lie between two corners."""
+    (low, high), centres = np.sort(np.reshape(corners, (2, 3)), axis=0), places(model)
+    return torch.from_numpy(((centres >= low) & (centres <= high)).all(1)).to(model.device)
+
+
 def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
     """Plain splats as a file stores them, with a record of that: calibrated, and then turned
     about their offset. The parts of one model get one offset."""
@@ -95,6 +106,12 @@ def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
     matrix = torch.from_numpy(rotation)
     turn = tuple(matrix_to_quaternion(matrix).tolist())
     return dataclasses.replace(_about_the_offset(model, matrix), turn=turn)
+
+
+def turned_points(points: Tensor, model: Gaussians, rotation: np.ndarray | None) -> Tensor:
+    """Where `turned` would put rows of `model` that have these centres [N, 3]."""
+    rows = model[:1].to(points.device)[torch.zeros(len(points), dtype=torch.long)]
+    return turned(dataclasses.replace(rows, means=points), rotation).means
 
 
 def turned_back(model: Gaussians) -> Gaussians:

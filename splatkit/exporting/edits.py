@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from splatkit.compress.cameras import made_up_cameras
 from splatkit.compress.parts import placed_rows
@@ -18,6 +17,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import to_bytes
+from splatkit.exporting.calibration import calibrated_with, moved_scene
 from splatkit.exporting.options import Edits
 from splatkit.exporting.scoring import score_on_photos, score_on_renders
 from splatkit.exporting.views import evenly, rendered_views
@@ -141,7 +141,9 @@ def is_shown_by(model: Gaussians, scene: Scene) -> bool:
 def apply_edits(model: Gaussians, edits: Edits, scene: Scene | None = None) -> EditedModel:
     others = [(path, read_model(path).at_time(0)) for path in edits.merge]
     added = [replace(other, seen=seen_by(path, scene, other.seen)) for path, other in others]
-    model = transforms.merge([model, *added])
+    if edits.moves or added:  # They start from the coordinates that the user measures in.
+        model, scene = calibrated_with(model, scene)
+    model = transforms.merge([model, *(calibrated_with(other, None)[0] for other in added)])
     if edits.crop is not None:
         model = _cropped(model, edits.crop)
     if edits.moves:
@@ -149,7 +151,7 @@ def apply_edits(model: Gaussians, edits: Edits, scene: Scene | None = None) -> E
             log.warning("The method's own tensors are not turned or scaled with the model.")
         matrix = _similarity(edits)
         model = transforms.transform(model, matrix)
-        scene = None if scene is None else _moved_scene(scene, matrix, edits.scale, model.offset)
+        scene = None if scene is None else moved_scene(scene, matrix, edits.scale, model.offset)
     whole = model
     if edits.drop_floaters:
         floaters = find_floaters(model)
@@ -162,13 +164,9 @@ def apply_edits(model: Gaussians, edits: Edits, scene: Scene | None = None) -> E
 
 
 def _cropped(model: Gaussians, corners: Sequence[float]) -> Gaussians:
-    box = torch.tensor(corners, dtype=torch.float64).view(2, 3)
-    offset = torch.tensor(model.offset, dtype=torch.float64)
-    low, high = (box.sort(0).values - offset).to(model.device)
-    inside = ((model.means >= low) & (model.means <= high)).all(1)
+    inside = transforms.in_box(model, corners)
     if not inside.any():
-        means = model.means.detach().cpu().double().nan_to_num(0, 0, 0) + offset
-        span = np.quantile(means.numpy(), [0.05, 0.95], axis=0).ravel()
+        span = np.quantile(np.nan_to_num(transforms.places(model)), [0.05, 0.95], axis=0).ravel()
         remedy = f"Most of the model lies within {' '.join(f'{x:.2f}' for x in span)}"
         raise InputError("--crop", "holds no Gaussians", remedy)
     return model[inside]
@@ -181,23 +179,3 @@ def _similarity(edits: Edits) -> np.ndarray:
     turn = Rotation.from_euler("xyz", edits.rotate, degrees=True).as_matrix().round(15)
     matrix[:3, :3], matrix[:3, 3] = edits.scale * turn, edits.move
     return matrix
-
-
-def _moved_scene(
-    scene: Scene, matrix: np.ndarray, scale: float, offset: tuple[float, float, float]
-) -> Scene:
-    """Each camera sees the moved model as it saw the original."""
-    local = matrix.copy()
-    local[:3, 3] += matrix[:3, :3] @ scene.offset - offset
-    views = []
-    for view in scene.views:
-        camera = view.camera
-        pose = scale * (camera.world_to_camera.double().numpy() @ np.linalg.inv(local))[:3]
-        moved = camera.replace(
-            world_to_camera=pose, near=camera.near * scale, far=camera.far * scale
-        )
-        views.append(replace(view, camera=moved))
-    points = torch.from_numpy(scene.points.numpy() @ local[:3, :3].T + local[:3, 3]).float()
-    extent = scene.extent * scale
-    scene = replace(scene, views=views, points=points, offset=offset, extent=extent)
-    return replace(scene, georeference=None, up=None)

@@ -74,7 +74,7 @@ def map_frame(
     options: MapOptions,
 ) -> MapFrame:
     """The scene's coordinate system, else the model's own axes if z is up, else level ones."""
-    known = _georeferenced(georeference, framing.centre) if georeference else None
+    known = georeferenced_frame(georeference, framing.centre) if georeference else None
     if options.up:
         vertical = known.axes[2] if known else framing.up
         return _seen_from(np.divide(options.up, math.hypot(*options.up)), vertical)
@@ -113,7 +113,7 @@ def _seen_from(up: np.ndarray, vertical: np.ndarray) -> MapFrame:
     return MapFrame(np.stack([right, np.cross(up, right), up]))
 
 
-def _georeferenced(record: Mapping[str, Any], centre: np.ndarray) -> MapFrame:
+def georeferenced_frame(record: Mapping[str, Any], centre: np.ndarray) -> MapFrame:
     name = str(record["crs"])
     if "ECEF" in name:
         return _tangent_frame(centre)

@@ -21,8 +21,10 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.framing import Framing
 from splatkit.core.images import Rendering
 from splatkit.core.sizes import format_size, parse_size_flag
+from splatkit.core.survey import Survey
 from splatkit.core.terminal import reporting
 from splatkit.exporting.accuracy import distances_to, solved_points, summary
+from splatkit.exporting.calibration import CalibratedRenderer, moved_scene
 from splatkit.exporting.options import MeshDepth, MeshOptions
 from splatkit.exporting.region import (
     Region,
@@ -48,8 +50,15 @@ _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 Masks = Callable[[int], torch.Tensor | None]
 
 
-def write_mesh(model: Renderer, scene: Scene, out: Path, options: MeshOptions) -> dict[str, Any]:
+def write_mesh(
+    model: Renderer, scene: Scene, out: Path, options: MeshOptions, survey: Survey | None = None
+) -> dict[str, Any]:
     """Fuse, tidy and write the surface that the scene's cameras see, and describe the file."""
+    if survey and (known := survey.calibration):
+        up = survey.direction(survey.up or up_of(scene))
+        x, y, z = known.placed(np.array(scene.offset)).tolist()
+        scene = replace(moved_scene(scene, known.matrix, known.scale, (x, y, z)), up=up)
+        model = CalibratedRenderer(model, known)
     cameras = past_haze(world_cameras(scene), scene)
     region = choose_region(model, cameras, box=options.box, surroundings=options.surroundings)
     mesh, voxel_size = fuse(

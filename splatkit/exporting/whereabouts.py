@@ -41,9 +41,12 @@ def check_coordinates(path: Path, position: np.ndarray | None, remedy: str = "")
 
 def check_model(path: Path, model: Gaussians) -> bool:
     """`check_coordinates` for the model that `path` holds."""
-    position = map_position(model.means.detach().cpu(), model.offset)
+    centres = model[:: len(model) // _MOST_POINTS + 1].means.detach().cpu().double() .numpy()
+    position = map_position(model.survey.calibrated(centres + model.offset))
     if position is None:
-        if is_named := bool(model.crs or model.map_comments):
+        # The record of a calibration leads back to the capture's coordinates.
+        was_on_map = map_position(centres, model.offset) is not None
+        if is_named := bool(model.crs or model.map_comments or was_on_map):
             say_place(path, "it keeps geo-referencing comments", "Any --move drops them.")
         return is_named
     move = " ".join(str(-round(value)) for value in position)

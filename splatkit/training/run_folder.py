@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 from splatkit.core.errors import InputError
 from splatkit.core.files import WriteError, remove_partial_files, sync_folder, write_text
 from splatkit.core.seen import Seen
+from splatkit.formats.survey_file import survey_path
 from splatkit.scenes import Scene, View
 from splatkit.scenes.kept import KeptScene
 from splatkit.scenes.text import numbers, read_json, reading
@@ -149,6 +150,7 @@ class RunFolder:
 
     def _clear_folders(self) -> None:
         self.checkpoint.with_suffix(".pending").unlink(missing_ok=True)
+        survey_path(self.path).unlink(missing_ok=True)
         for folder in (self.tensorboard, self.kept.folder, self.before_resume):
             shutil.rmtree(folder, ignore_errors=True)
         for pattern in ("[0-9][0-9][0-9]*/config.toml", "update-*/photos.txt"):

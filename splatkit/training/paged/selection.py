@@ -11,6 +11,7 @@ from torch import Tensor
 
 from splatkit.core.elastic import RANK, log_importance
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.transforms import in_box
 from splatkit.formats.dispatch import read_model_parts
 from splatkit.training.paged.model import PagedModel
 
@@ -34,7 +35,7 @@ class FileModel:
 
 class Selection:
     def __init__(self, model: PagedModel | FileModel, corners: Sequence[float] | None) -> None:
-        """`corners` are those of a box in world coordinates, or None for all rows."""
+        """`corners` are those of a box in calibrated coordinates, or None for all rows."""
         self._model, self._lowest_rank, self._ties = model, -1, 0
         self._first: int | None = None
         self._box = None if corners is None else np.sort(np.reshape(corners, (2, 3)), axis=0)
@@ -64,12 +65,12 @@ class Selection:
             yield part
 
     def _in_box(self) -> Iterator[Gaussians]:
-        for part in self._model.parts(self._box):
+        survey = self._model.empty.survey
+        for part in self._model.parts(None if self._box is None else survey.box_around(self._box)):
             if self._first is not None:
                 part = part[part.extras[RANK] < self._first]
             if self._box is not None:
-                low, high = torch.from_numpy(self._box - part.offset).to(part.device)
-                part = part[((part.means >= low) & (part.means <= high)).all(1)]
+                part = part[in_box(part, self._box)]
             yield part
 
 
