@@ -52,6 +52,7 @@ from splatkit.formats import is_model, read_field, read_model, write_model
 from splatkit.formats.dispatch import rows_in_parts
 from splatkit.formats.field_file import Field
 from splatkit.formats.mesh import mesh_writer, open3d
+from splatkit.formats.survey_file import read_survey
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene
@@ -124,7 +125,8 @@ def export_mesh(
     open3d()
     with opened(model, device) as (model, source):
         scene = scene_for(source, scene, downscale, capture)
-        return write_mesh(renderer_for(model), scene, out, chosen)
+        survey = model.survey if isinstance(model, Gaussians) else source and read_survey(source)
+        return write_mesh(renderer_for(model), scene, out, chosen, survey)
 
 
 def export_frames(

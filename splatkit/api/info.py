@@ -9,6 +9,7 @@ import torch
 
 from splatkit.api.inputs import open_unloaded
 from splatkit.blocks.model import BlockedModel
+from splatkit.core.transforms import calibrated
 from splatkit.formats import is_model, read_any
 from splatkit.formats.field_file import Field, describe_field
 from splatkit.placements.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ def _describe_model(path: Path) -> dict[str, Any]:
     if isinstance(model, Field):
         return {"path": str(path)} | describe_field(model)
     finite = model.finite_rows()
+    survey, model = model.survey, calibrated(model)
     means, broken = model.means[finite], len(model) - int(finite.sum())
     return {
         "path": str(path),
@@ -48,6 +50,7 @@ def _describe_model(path: Path) -> dict[str, Any]:
         "crs": model.crs or None,
         "up": model.up and list(model.up),
         "bounds": [means.amin(0).tolist(), means.amax(0).tolist()] if len(means) else None,
+        **survey.describe(),
         "extra_columns": list(model.extras),
         "warnings": [f"{broken:,} Gaussians hold NaN or infinity."] if broken else [],
     }

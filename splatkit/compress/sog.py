@@ -10,7 +10,7 @@ from splatkit.compress.contribution import coverage
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.transforms import turned
+from splatkit.core.transforms import turned, turned_points
 from splatkit.formats import write_sog
 from splatkit.formats.sog.palette import kmeans
 
@@ -34,6 +34,4 @@ def write_sog_for_cameras(
     importance = torch.zeros(len(model), len(viewpoints), device=model.device)
     for camera, label in zip(cameras, labels.tolist(), strict=True):
         importance[:, label] += coverage(model, camera)
-    if turn is not None:
-        viewpoints = viewpoints @ viewpoints.new_tensor(turn).T
-    write_sog(turned(model, turn), path, importance, viewpoints)
+    write_sog(turned(model, turn), path, importance, turned_points(viewpoints, model, turn))

@@ -124,15 +124,6 @@ class Survey:
     def calibrated(self, points: np.ndarray) -> np.ndarray:
         return self.calibration.placed(points) if self.calibration else points
 
-    def box_around(self, corners: np.ndarray) -> np.ndarray:
-        """The box [2, 3] of the capture's that holds a box [2, 3] of calibrated coordinates."""
-        if self.calibration is None:
-            return corners
-        known, corners = self.calibration, corners.clip(-1e30, 1e30)
-        middle = (corners.mean(0) - known.shift) @ known.axes / known.scale
-        reach = np.ptp(corners, axis=0) / 2 @ np.abs(known.axes) / known.scale
-        return np.stack([middle - reach, middle + reach])
-
     def direction(self, vector: Vector) -> Vector:
         """A direction of the capture's, in calibrated coordinates."""
         if self.calibration is None:
@@ -191,6 +182,13 @@ class Survey:
             "measurements": len(self.marks) - len(labels) or None,
             "viewpoints": [view.name for view in self.viewpoints],
         }
+
+
+def box_under(matrix: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """The corners [2, 3] of the box that holds another once a 4x4 `matrix` has moved it."""
+    box, linear = box.clip(-1e12, 1e12), matrix[:3, :3]
+    middle, reach = linear @ box.mean(0) + matrix[:3, 3], np.abs(linear) @ np.ptp(box, axis=0) / 2
+    return np.stack([middle - reach, middle + reach])
 
 
 def _numbers(values: Any, count: int = 3) -> Any:

@@ -96,7 +96,7 @@ def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
     about their offset. The parts of one model get one offset."""
     if known := model.survey.calibration:
         model = dataclasses.replace(
-            _under(model, known.matrix),
+            _under(model, known.matrix, _FAR),
             baked=Similarity(known.scale, known.rotation, known.shift),
             crs=model.crs * known.on_map,
             map_comments=(),
@@ -119,15 +119,15 @@ def turned_back(model: Gaussians) -> Gaussians:
         matrix = quaternion_to_matrix(torch.tensor(model.turn, dtype=torch.float64))
         model = _about_the_offset(model, matrix.round(decimals=14).T)
     if model.baked is not None:
-        model = _under(model, np.linalg.inv(model.baked.matrix))
+        model = _under(model, np.linalg.inv(model.baked.matrix), 0 if any(model.offset) else _FAR)
     return dataclasses.replace(model, turn=None, baked=None)
 
 
-def _under(model: Gaussians, similarity: np.ndarray) -> Gaussians:
-    """Rows and offset alone. Other programs ignore an offset, so only a far one is kept."""
+def _under(model: Gaussians, similarity: np.ndarray, far: float) -> Gaussians:
+    """Rows and offset alone. Other programs ignore an offset, so only a `far` one is kept."""
     matrix = torch.from_numpy(similarity)
     linear, origin = matrix[:3, :3], matrix[:3, :3] @ _offset(model) + matrix[:3, 3]
-    offset = origin.round() * (origin.abs().max() > _FAR) + 0.0
+    offset = origin.round(decimals=6) * (origin.abs().max() > far) + 0.0
     means = model.means.double() @ linear.T.to(model.device) + (origin - offset).to(model.device)
     moved = _reshaped(model, linear)
     return dataclasses.replace(moved, means=means.to(model.means), offset=tuple(offset.tolist()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,17 @@ import torch
 
 from splatkit.core import clip, elastic, transforms
 from splatkit.core.camera import Camera
-from splatkit.core.framing import Framing
-from splatkit.core.images import Rendering
-from splatkit.methods.drawing import Depth, Renderer
 from splatkit.core.errors import InputError
+from splatkit.core.framing import Framing
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.geometry import matrix_to_quaternion
+from splatkit.core.images import Rendering
 from splatkit.core.survey import Calibration, Similarity, Survey
 from splatkit.exporting.geotiff import LocalProjection, georeferenced_frame
+from splatkit.methods.drawing import Depth, Renderer
 from splatkit.scenes import Scene
 from splatkit.scenes.georeference import LOCAL
+from splatkit.scenes.poses import recorded_georeference
 
 Georeference = Mapping[str, Any]
 
@@ -74,14 +76,22 @@ class CalibratedRenderer(Renderer):
         up = tuple(up @ known.axes) if up else Survey(known).up
         own = self._model.framing([self._in_capture(camera) for camera in cameras], up)
         turned = {"up": known.axes @ own.up, "front": known.axes @ own.front}
-        return replace(own, centre=known.placed(own.centre), radius=known.scale * own.radius, **turned)
+        return replace(
+            own, centre=known.placed(own.centre), radius=known.scale * own.radius, **turned
+        )
 
     def _in_capture(self, camera: Camera) -> Camera:
         return _moved_camera(camera, np.linalg.inv(self._known.matrix), 1 / self._known.scale)
 
 
-def own_georeference(model: Gaussians) -> dict[str, Any] | None:
-    return {"crs": model.crs, "origin": [0.0, 0.0, 0.0]} if model.crs else None
+def place_of(
+    model: Gaussians, scene: Scene | None, source: Path | None
+) -> tuple[Georeference | None, Vector]:
+    """The scene's geo-reference, the run's, or the model's own, and the offset it goes with."""
+    if scene and scene.georeference:
+        return scene.georeference, scene.offset
+    own = {"crs": model.crs, "origin": [0.0, 0.0, 0.0]} if model.crs else None
+    return recorded_georeference(source) or own, model.offset
 
 
 def calibrated_georeference(

@@ -22,6 +22,7 @@ from splatkit.core.harmonics import sh0_to_rgb
 from splatkit.core.sizes import format_size
 from splatkit.core.transforms import turned, turned_back
 from splatkit.exporting.accuracy import solved_points
+from splatkit.exporting.calibration import calibrated_georeference, calibrated_with, place_of
 from splatkit.exporting.colmap import write_colmap
 from splatkit.exporting.edits import EditedModel, apply_edits, is_shown_by
 from splatkit.exporting.geotiff import MapFrame
@@ -37,7 +38,6 @@ from splatkit.formats import read_model
 from splatkit.methods.drawing import SplatRenderer, as_plain_splats
 from splatkit.methods.splats.dome import is_sky
 from splatkit.scenes import Scene
-from splatkit.scenes.poses import recorded_georeference
 from splatkit.scenes.scene import world_camera, world_cameras
 from splatkit.scenes.text import read_json, reading
 from splatkit.scenes.up import up_of
@@ -85,7 +85,7 @@ def _prepared(
     if suffix != ".safetensors":  # No other file holds them, so they are no loss of the export's.
         model = replace(model, vignettes=())
     if scene:
-        model = replace(model, up=up_of(scene))
+        model = replace(model, up=model.survey.up or up_of(scene))
     elif suffix not in UNSIZED_SUFFIXES and not any(request.edits.rotate) and not request.file.up:
         model = with_up(model)
     edited, request = _chosen(model, request, scene)
@@ -155,7 +155,8 @@ def _write_model(edited: EditedModel, request: Request, path: Path | None = None
     write_within(edited, path, request.budget, request.file.spz_version)
     decoded, size = read_model(path).to(edited.model.device), path.stat().st_size
     if path.suffix.lower() == ".splat":  # It has no room to record a turn.
-        decoded = turned_back(replace(decoded, turn=turned(decoded[:0], edited.turn).turn))
+        stored = turned(edited.model[:0], edited.turn)
+        decoded = turned_back(replace(decoded, turn=stored.turn, baked=stored.baked))
     source_size = sum(map(_stored_size, request.sources))
     if request.source is None:
         source_size = sum(column.nbytes for column in edited.whole.columns().values())
@@ -188,7 +189,7 @@ def _stood_up(edited: EditedModel, request: Request) -> EditedModel:
     if request.up == "keep":
         return edited
     up = up_of_model(edited.whole)
-    turn = upright_rotation(up, request.up, request.out)
+    turn = upright_rotation(edited.model.survey.direction(up), request.up, request.out)
     return replace(edited, model=replace(edited.model, up=up), turn=turn)
 
 
@@ -235,32 +236,30 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
 
 
 def _write_map(edited: EditedModel, request: Request) -> Facts:
-    scene = edited.scene
+    splats, scene = calibrated_with(edited.model, edited.scene)
     if scene and any(is_same_file(request.out, view.path) for view in scene.views):
         raise InputError(request.out, "is one of the scene's photos", "Pass another name")
-    georeference = _georeference(edited, request)
-    model = SplatRenderer.of(edited.model)
+    georeference, model = _georeference(edited, request), SplatRenderer.of(splats)
     if scene is None or edited.merged:
-        made_up = made_up_cameras(edited.model, _PROBING_CAMERAS, views=1)
+        made_up = made_up_cameras(splats, _PROBING_CAMERAS, views=1)
         return write_map(request.out, model, [], georeference, request.map, made_up=made_up)
     points = solved_points(scene)
     return write_map(request.out, model, world_cameras(scene), georeference, request.map, points)
 
 
 def _georeference(edited: EditedModel, request: Request) -> dict[str, Any] | None:
-    """The scene's, the run's, or the model's own. A model that is moved leaves its map."""
+    """That of the calibrated model. One that is moved leaves its map."""
     if request.edits.moves:
         return None
-    own = {"crs": edited.model.crs, "origin": [0.0, 0.0, 0.0]} if edited.model.crs else None
-    of_scene = edited.scene and edited.scene.georeference
-    return of_scene or recorded_georeference(request.source) or own
+    place = place_of(edited.model, edited.scene, request.source)
+    return calibrated_georeference(*place, edited.model.survey.calibration)
 
 
 def _write_points(edited: EditedModel, request: Request) -> Facts:
     """The Gaussians' centres, with their base colours. The sky is no part of the ground."""
     model = as_plain_splats(edited.model, request.out).to("cpu")
-    model = model[model.finite_rows()]
-    if (scene := edited.scene) and len(scene.points) and not edited.merged:
+    model, scene = calibrated_with(model[model.finite_rows()], edited.scene)
+    if scene and len(scene.points) and not edited.merged:
         shift = model.means.new_tensor(np.subtract(model.offset, scene.offset))
         model = model[~is_sky(model.means + shift, scene)]
     points = model.means.double().numpy() + model.offset
@@ -294,9 +293,9 @@ def _frame_of(
 
 
 def _write_colmap(edited: EditedModel, request: Request) -> Facts:
-    if edited.scene is None:
+    if (scene := calibrated_with(edited.model, edited.scene)[1]) is None:
         raise InputError("--scene", "is missing", "Pass the capture whose cameras to export")
-    return write_colmap(request.out, edited.scene)
+    return write_colmap(request.out, scene)
 
 
 # What is not a model file, by its suffix.

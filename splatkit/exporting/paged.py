@@ -11,7 +11,7 @@ import torch
 from splatkit.core import clip, elastic
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.transforms import merge
+from splatkit.core.transforms import merge, turned
 from splatkit.exporting.edits import apply_edits
 from splatkit.exporting.export import Facts, SceneFinder, export_rows, export_splats
 from splatkit.exporting.options import Budget, Edits
@@ -89,8 +89,12 @@ def _write_in_parts(model: PagedModel, request: Request) -> Facts:
         first = replace(first, seen=seen_by(request.source, None, first.seen))
     # A move may give each part an offset of its own, and the file has one.
     rest = (part if part.offset == first.offset else merge([first[:0], part]) for part in parts)
-    write = write_ply_parts if request.out.suffix.lower() == ".ply" else write_native_parts
-    write(itertools.chain([first], rest), selection.count, request.out)
+    every = itertools.chain([first], rest)
+    if request.out.suffix.lower() == ".ply":
+        stored = (turned(clip.posed(p, 0.0) if clip.is_clip(p) else p, None) for p in every)
+        write_ply_parts(stored, selection.count, request.out)
+    else:
+        write_native_parts(every, selection.count, request.out)
     return {
         "bytes": request.out.stat().st_size,
         "gaussians": selection.count,

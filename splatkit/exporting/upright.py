@@ -11,6 +11,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.framing import frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.transforms import turned
+from splatkit.formats.dispatch import OWN_SUFFIXES
 
 _AXES = {"y": (0.0, 1.0, 0.0), "-y": (0.0, -1.0, 0.0), "z": (0.0, 0.0, 1.0)}
 # By their specifications, and as SuperSplat expects. Other formats keep the model's coordinates.
@@ -72,6 +73,6 @@ def upright_rotation(up: Vector, axis: str, path: Path) -> np.ndarray | None:
 def stood_up(model: Gaussians, path: Path) -> Gaussians:
     """Plain splats, ready to be written as an export with no options would write them."""
     if (axis := up_axis(path)) == "keep":
-        return model
+        return model if path.suffix.lower() in OWN_SUFFIXES else turned(model, None)
     up = up_of_model(model)
-    return turned(replace(model, up=up), upright_rotation(up, axis, path))
+    return turned(replace(model, up=up), upright_rotation(model.survey.direction(up), axis, path))

@@ -19,6 +19,7 @@ from splatkit.exporting.edits import EditedModel
 from splatkit.exporting.options import Budget
 from splatkit.exporting.skz import compress_skz
 from splatkit.formats import write_model, write_spz
+from splatkit.formats.dispatch import OWN_SUFFIXES
 from splatkit.methods.drawing import as_plain_splats, for_format
 
 _WINDOW = 0.05
@@ -59,6 +60,8 @@ def _write(edited: EditedModel, model: Gaussians, path: Path, spz_version: int |
         write_sog_for_cameras(model, path, edited.cameras, edited.turn)
     elif spz_version:
         write_spz(turned(model, edited.turn), path, spz_version)
+    elif path.suffix.lower() in OWN_SUFFIXES:
+        write_model(model, path)
     else:
         write_model(turned(model, edited.turn), path)
 

@@ -25,6 +25,7 @@ from splatkit.formats.sog.reader import read_sog
 from splatkit.formats.sog.writer import write_sog
 from splatkit.formats.splat import read_splat, write_splat
 from splatkit.formats.spz import looks_like_spz, read_spz, write_spz
+from splatkit.formats.survey_file import read_survey, with_survey
 
 _WRITERS: dict[str, Callable[[Gaussians, Path], None]] = {
     ".compressed.ply": write_compressed_ply,  # Before .ply, in which it also ends.
@@ -38,17 +39,19 @@ _WRITERS: dict[str, Callable[[Gaussians, Path], None]] = {
     ".safetensors": write_native,
 }
 SUFFIXES = tuple(_WRITERS)
+# These hold all of a model, and keep its capture's coordinates.
+OWN_SUFFIXES = (".skz", ".safetensors")
 _START_BYTES = 1 << 16
 
 
 def read_model(path: Path) -> Gaussians:
     """The model in a file, a run folder or a SOG folder, on the CPU, as contiguous float32.
 
-    One that splatkit stood upright comes back in its original coordinates.
+    One that splatkit stood upright or calibrated comes back in its original coordinates.
     """
     with reading(path):
-        path = _model_file(path)
-        return turned_back(_reader(path)(path))
+        file = _model_file(path)
+        return with_survey(turned_back(_reader(file)(file)), read_survey(path))
 
 
 def is_field(path: Path) -> bool:
@@ -71,6 +74,11 @@ def read_model_parts(path: Path) -> Iterator[Gaussians]:
 
     Only model.safetensors and plain PLY are read as they go; other formats are decoded whole first.
     """
+    survey = read_survey(path)
+    return (with_survey(part, survey) for part in _parts(path))
+
+
+def _parts(path: Path) -> Iterator[Gaussians]:
     with reading(path):
         path = _model_file(path)
         reader = _reader(path)
@@ -104,7 +112,7 @@ def write_model(model: Gaussians | Field, path: Path) -> None:
             remedy = "End the name with .safetensors. To get splats, train them with it as --init"
             raise InputError(path, cause, remedy)
         return write_field(model, path)
-    if clip.is_clip(model) and not path.name.lower().endswith((".skz", ".safetensors")):
+    if clip.is_clip(model) and not path.name.lower().endswith(OWN_SUFFIXES):
         log.info(f"{path} gets the clip's first instant; .skz holds all of it.")
         model = clip.instant(model, 0.0)
     for suffix, write in _WRITERS.items():

@@ -37,6 +37,7 @@ def write_splat(model: Gaussians, path: Path) -> None:
             clipped += packing.count_outside(rgba, -torch.inf, 1.002)
     packing.warn_clipped(path, len(rows), colour=clipped)
     lost = ["view-dependent colour"] * (model.sh_degree > 0) + drawing_comments(model)
+    lost += ["labels, viewpoints or the way back from a calibration"] * bool(model.survey)
     if lost := lost + [model.crs] * bool(model.crs) + list(model.map_comments):
         log.warning("%s: .splat cannot store %s; .spz and .sog can", path, ", ".join(lost))
 

@@ -21,9 +21,11 @@ from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import Rendering
 from splatkit.core.memory import free_bytes
 from splatkit.core.sizes import format_size
+from splatkit.core.survey import Survey, box_under
 from splatkit.core.table import Table
 from splatkit.core.transforms import merge
 from splatkit.formats.dispatch import read_model_parts
+from splatkit.formats.survey_file import read_survey, with_survey
 from splatkit.methods.drawing import Depth, Renderer, draw_model, thickened
 from splatkit.methods.splats.corrections import settled
 from splatkit.methods.splats.method import SplatMethod
@@ -54,7 +56,10 @@ class PagedModel(Renderer):
         most_rows: how many rows could be loaded, and worked on, within those limits.
     """
 
-    def __init__(self, root: Path, device: torch.device, run: str | None = None) -> None:
+    def __init__(
+        self, root: Path, device: torch.device, run: str | None = None, survey: Survey | None = None
+    ) -> None:
+        self._survey = survey
         with ExitStack() as stack:
             self._stores = open_stores(root, device, run, stack)
             saved = self._stores[0][1]
@@ -99,14 +104,18 @@ class PagedModel(Renderer):
         """Ready for JSON. The bounds include each Gaussian's extent."""
         empty, blocks = self.empty, self._blocks
         bounds = blocks["bounds"].max(0, initial=-np.inf)
+        box = np.stack([-bounds[:3], bounds[3:6]])
+        if empty.survey.calibration and len(blocks):
+            box = box_under(empty.survey.calibration.matrix, box + empty.offset)
         return {
             "method": empty.method,
             "gaussians": len(self),
             "sh_degree": empty.sh_degree,
             "antialiased": empty.antialiased,
             "background": list(empty.background),
-            "offset": list(empty.offset),
-            "bounds": [(-bounds[:3]).tolist(), bounds[3:6].tolist()] if len(blocks) else None,
+            "offset": [0.0] * 3 if empty.survey.calibration else list(empty.offset),
+            "bounds": box.tolist() if len(blocks) else None,
+            **empty.survey.describe(),
             "steps": self.steps,
             "blocks": len(blocks),
             "trained_blocks": int(blocks["trained"].sum()),
@@ -204,7 +213,7 @@ class PagedModel(Renderer):
         columns = BUILT_IN.get(look.attributes["method"], SplatMethod).model_columns(table.columns)
         kept = {name: column for name, column in columns.items() if name not in look.left_out}
         model = Gaussians.from_columns(kept, shared=look.shared, **look.attributes)
-        return replace(settled(model, look.way_back), seen=look.seen)
+        return with_survey(replace(settled(model, look.way_back), seen=look.seen), self._survey)
 
 
 def open_paged(path: Path, device: torch.device) -> PagedModel | None:
@@ -227,7 +236,7 @@ def open_paged(path: Path, device: torch.device) -> PagedModel | None:
         if has_file and not pointer.is_current(store):
             return None
         pointer.check_current(path, store)
-    model = PagedModel(holding(store, run), device, run)
+    model = PagedModel(holding(store, run), device, run, read_survey(path))
     if has_file and len(model) <= model.most_rows:
         model.close()
         return None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from splatkit.core.elastic import RANK, log_importance
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.survey import box_under
 from splatkit.core.transforms import in_box
 from splatkit.formats.dispatch import read_model_parts
 from splatkit.training.paged.model import PagedModel
@@ -65,8 +66,10 @@ class Selection:
             yield part
 
     def _in_box(self) -> Iterator[Gaussians]:
-        survey = self._model.empty.survey
-        for part in self._model.parts(None if self._box is None else survey.box_around(self._box)):
+        near, known = self._box, self._model.empty.survey.calibration
+        if near is not None and known:
+            near = box_under(np.linalg.inv(known.matrix), near)
+        for part in self._model.parts(near):
             if self._first is not None:
                 part = part[part.extras[RANK] < self._first]
             if self._box is not None:
