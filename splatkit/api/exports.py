@@ -125,7 +125,8 @@ def export_mesh(
     open3d()
     with opened(model, device) as (model, source):
         scene = scene_for(source, scene, downscale, capture)
-        survey = model.survey if isinstance(model, Gaussians) else source and read_survey(source)
+        beside = read_survey(source) if source else None
+        survey = model.survey if isinstance(model, Gaussians) else beside
         return write_mesh(renderer_for(model), scene, out, chosen, survey)
 
 
