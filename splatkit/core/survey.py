@@ -22,8 +22,8 @@ _POINTS = {
     "label": (1, 1),
     "point": (1, 1),
     "height": (2, 2),
-    "distance": (2, 10_000),
-    "area": (3, 10_000),
+    "distance": (2, 2),
+    "area": (3, 1000),
 }
 
 
@@ -57,15 +57,22 @@ class Calibration(Similarity):
     """From the capture's coordinates to those that users measure and export in.
 
     Attributes:
-        scaled: a known length gave the scale. Lengths are then metres, or the map's units.
+        scaled: a known length gave the scale.
         levelled: three points gave the level, and z is up.
         on_map: it was made on a geo-referenced model, which keeps its place. The result is then
             east, north and up, from the origin of the geo-reference.
+        metres: the length of the result's unit, where known. Off a map it is a metre.
     """
 
     scaled: bool = False
     levelled: bool = False
     on_map: bool = False
+    metres: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.metres is not None and not 0 < self.metres < 1e6:
+            raise ValueError(f"there is no unit of {self.metres} metres")
 
 
 @dataclass(frozen=True)
@@ -142,8 +149,8 @@ class Survey:
 
         marks = tuple(replace(mark, points=tuple(map(place, mark.points))) for mark in self.marks)
         known, kept = self.calibration, None
-        if known and known.scaled and np.allclose(linear @ linear.T, np.eye(3)):
-            kept = Calibration(known.scale, scaled=True)
+        if known and (known.scaled or known.metres) and np.allclose(linear @ linear.T, np.eye(3)):
+            kept = Calibration(known.scale, scaled=known.scaled, metres=known.metres)
         return Survey(kept, marks, tuple(map(view, self.viewpoints)))
 
     def to_record(self) -> dict[str, Any]:
@@ -154,11 +161,17 @@ class Survey:
         """Call it inside `parsing`."""
         if record["version"] != VERSION:
             raise ValueError(f"version {record['version']!r:.20} needs a newer splatkit")
-        known = record["calibration"]
-        flags = [bool(known[name]) for name in ("scaled", "levelled", "on_map")] if known else []
-        calibration = known and Calibration(
-            float(known["scale"]), _numbers(known["rotation"], 4), _numbers(known["shift"]), *flags
-        )
+        calibration = None
+        if known := record["calibration"]:
+            similarity = (
+                float(known["scale"]),
+                _numbers(known["rotation"], 4),
+                _numbers(known["shift"]),
+            )
+            flags = {name: bool(known[name]) for name in ("scaled", "levelled", "on_map")}
+            calibration = Calibration(
+                *similarity, **flags, metres=known["metres"] and float(known["metres"])
+            )
         marks = tuple(
             Mark(mark["kind"], str(mark["name"]), tuple(map(_numbers, mark["points"])))
             for mark in record["marks"]
@@ -171,7 +184,7 @@ class Survey:
             )
             for view in record["viewpoints"]
         )
-        return cls(calibration or None, marks, viewpoints)
+        return cls(calibration, marks, viewpoints)
 
     def describe(self) -> dict[str, Any]:
         """For `splatkit info`."""

@@ -18,7 +18,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.geometry import matrix_to_quaternion, quaternion_to_matrix
 from splatkit.core.harmonics import sh_basis
-from splatkit.core.survey import Calibration, Similarity
+from splatkit.core.survey import Similarity
 
 # Stands for a scale of 0. Its square is still a normal float32.
 SMALLEST_LOG_SCALE = -40.0
@@ -75,7 +75,7 @@ def calibrated(model: Gaussians) -> Gaussians:
     if known is None or np.array_equal(known.matrix, np.eye(4)):
         return model
     moved = transform(model, known.matrix)
-    done = Calibration(scaled=known.scaled, levelled=known.levelled, on_map=known.on_map)
+    done = dataclasses.replace(known, **dataclasses.asdict(Similarity()))
     survey = dataclasses.replace(moved.survey, calibration=done)
     return dataclasses.replace(moved, survey=survey, crs=model.crs * known.on_map)
 

@@ -55,9 +55,9 @@ def write_mesh(
 ) -> dict[str, Any]:
     """Fuse, tidy and write the surface that the scene's cameras see, and describe the file."""
     if survey and (known := survey.calibration):
-        up = survey.direction(survey.up or up_of(scene))
+        vertical = survey.direction(survey.up or up_of(scene))
         x, y, z = known.placed(np.array(scene.offset)).tolist()
-        scene = replace(moved_scene(scene, known.matrix, known.scale, (x, y, z)), up=up)
+        scene = replace(moved_scene(scene, known.matrix, known.scale, (x, y, z)), up=vertical)
         model = CalibratedRenderer(model, known)
     cameras = past_haze(world_cameras(scene), scene)
     region = choose_region(model, cameras, box=options.box, surroundings=options.surroundings)

@@ -24,7 +24,7 @@ from tests.exporting.worlds import BALL_CENTRE, ball
 TEXT = '<img src=x onerror="alert(1)">  Süd\nend_header 🌲 \ud83c'
 # As if the world's y were up, and its unit 2.5 m.
 TURN = Rotation.from_euler("xz", [90, 30], degrees=True)
-SET = Calibration(2.5, tuple(np.roll(TURN.as_quat(), 1)), (1.0, 2.0, 3.0), True, True)
+SET = Calibration(2.5, tuple(np.roll(TURN.as_quat(), 1)), (1.0, 2.0, 3.0), True, True, metres=1)
 VIEW = Viewpoint("Gate", (0.0, -4.0, 2.0), (0.0, 0.0, 1.0), (0.0, 0.0, 1.0), 45.0, 0.0)
 SURVEY = Survey(SET, (Mark("label", TEXT, ((0.0, 0.0, 2.0),)),), (VIEW,))
 CENTRE = SET.placed(BALL_CENTRE)
@@ -109,7 +109,7 @@ def test_edits_are_in_calibrated_coordinates(ball_file, tmp_path):
     api.export(ball_file, out, move=(10, 0, 0), merge=[ball_file])
     moved = read_model(out)
     assert_ball(moved.means, np.add(CENTRE, (10, 0, 0)), 2.5, 1e-5)
-    assert moved.survey.calibration == Calibration(scaled=True)
+    assert moved.survey.calibration == Calibration(scaled=True, metres=1)
     (label,) = moved.survey.marks
     assert label.points[0] == pytest.approx(np.add(SET.placed(np.array([0, 0, 2])), (10, 0, 0)))
 
