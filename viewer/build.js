@@ -21,7 +21,7 @@ async function bundle(options) {
     minify: true,
     target: "es2022",
     legalComments: "none",
-    external: ["three"],
+    external: ["three", "node:*"], // Only the half of glTF Transform that is for Node imports those.
     preserveSymlinks: true,
     metafile: true,
     write: false,

@@ -1,4 +1,4 @@
-/** @import { GltfFile } from "./gltf-file.js" */
+/** @import { Material as Described, Texture } from "@gltf-transform/core" */
 
 /**
  * @typedef {object} Material
@@ -16,39 +16,32 @@ const WRAPS = { 33071: "clamp-to-edge", 33648: "mirror-repeat" };
 const NEAREST = 9728;
 const LARGEST_SIDE = 8192;
 
-/** Reads materials by index, decoding each image once. @param {GltfFile} file */
-export function materialReader(file) {
-  const { json } = file;
-  /** @type {Map<number | undefined, ImageBitmap[]>} */
+/** Reads materials, decoding each image once. @param {Described[]} unlit */
+export function materialReader(unlit) {
+  /** @type {Map<Texture | null | undefined, ImageBitmap[]>} */
   const images = new Map();
-  /** @param {number | undefined} index @returns {Promise<Material>} */
-  return async (index) => {
-    const material = json.materials?.[index ?? -1] ?? {};
-    const { baseColorFactor = [1, 1, 1, 1], baseColorTexture } =
-      material.pbrMetallicRoughness ?? {};
-    const texture = json.textures?.[baseColorTexture?.index] ?? {};
-    const image = texture.extensions?.EXT_texture_webp?.source ?? texture.source;
+  /** @param {Described | null} material @returns {Promise<Material>} */
+  return async (material) => {
+    const [texture, info] = [material?.getBaseColorTexture(), material?.getBaseColorTextureInfo()];
+    const image = /** @type {Uint8Array<ArrayBuffer> | undefined} */ (texture?.getImage());
     const white = new ImageData(new Uint8ClampedArray(4).fill(255), 1, 1);
-    const levels =
-      images.get(image) ??
-      (await mipmaps(image === undefined ? white : await file.content(json.images[image])));
-    images.set(image, levels);
-    const { wrapS, wrapT, magFilter } = json.samplers?.[texture.sampler] ?? {};
-    const isOpaque = (material.alphaMode ?? "OPAQUE") === "OPAQUE";
+    const levels = images.get(texture) ?? (await mipmaps(image ? new Blob([image]) : white));
+    images.set(texture, levels);
+    const cutoffs = { OPAQUE: -1, MASK: material?.getAlphaCutoff() ?? 0.5, BLEND: 0.1 };
     return {
-      color: baseColorFactor,
-      emission: (!material.emissiveTexture && material.emissiveFactor) || [0, 0, 0],
-      cutoff: isOpaque ? -1 : material.alphaMode === "MASK" ? (material.alphaCutoff ?? 0.5) : 0.1,
-      lit: !material.extensions?.KHR_materials_unlit,
+      color: material?.getBaseColorFactor() ?? [1, 1, 1, 1],
+      emission: (!material?.getEmissiveTexture() && material?.getEmissiveFactor()) || [0, 0, 0],
+      cutoff: cutoffs[material?.getAlphaMode() ?? "OPAQUE"],
+      lit: !unlit.some((each) => each === material),
       levels,
       sampler: {
-        addressModeU: WRAPS[wrapS] ?? "repeat",
-        addressModeV: WRAPS[wrapT] ?? "repeat",
-        magFilter: magFilter === NEAREST ? "nearest" : "linear",
+        addressModeU: WRAPS[info?.getWrapS() ?? 0] ?? "repeat",
+        addressModeV: WRAPS[info?.getWrapT() ?? 0] ?? "repeat",
+        magFilter: info?.getMagFilter() === NEAREST ? "nearest" : "linear",
         minFilter: "linear",
         mipmapFilter: "linear",
       },
-      uvSet: baseColorTexture?.texCoord ?? 0,
+      uvSet: info?.getTexCoord() ?? 0,
     };
   };
 }
