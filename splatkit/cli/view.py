@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -17,16 +19,19 @@ from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, announce, is_remote, 
 if TYPE_CHECKING:
     from splatkit.methods.drawing import Renderer
     from splatkit.scenes import Scene
+    from splatkit.viewer.exhibits import Exhibit
 
 
 @dataclass(frozen=True)
 class Flags:
     """Look around in a model, in a browser."""
 
-    models: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="MODEL")] = ()
-    """Run folders, model files, glTF meshes and ONNX graphs, shown together."""
-    mode: Literal["auto", "browser", "server"] = "auto"
-    """Who draws: the browser, from the whole model, or this machine, which sends it pictures."""
+    models: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="MODEL")] = ()
+    """Run folders, model files, streamed scenes, glTF meshes and ONNX graphs, shown together. Files
+    may be given by their URLs."""
+    mode: Literal["auto", "browser", "stream", "server"] = "auto"
+    """Who draws: the browser, from the whole model or from streamed levels of detail, or this
+    machine, which sends it pictures."""
     scene: Path | None = None
     """The capture whose cameras to offer. A run folder knows its own."""
     port: int = DEFAULT_PORT
@@ -39,13 +44,17 @@ class Flags:
     """Open the page in this machine's browser, if it has a screen."""
     capture: SceneOptions = field(default_factory=SceneOptions)
 
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(name) for name in self.models if not _is_url(name)]
+
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "view", arguments)
     with listen(flags.host, flags.port) as listener:
         from splatkit.kernels.backend import choose_device
         from splatkit.training.signals import stop_requests
-        from splatkit.viewer.exhibits import choose_mode, open_exhibit
+        from splatkit.viewer.exhibits import choose_mode
         from splatkit.viewer.still import show, show_on_server
 
         def on_ready() -> None:
@@ -55,14 +64,15 @@ def main(arguments: Sequence[str]) -> None:
                 open_browser(listener)
 
         device = choose_device(flags.device)
-        if (found := _server_only(flags)) is not None:
+        streamed = [path for path in flags.paths if _is_streamed_unloaded(path, flags)]
+        if (found := _server_only(flags, streamed)) is not None:
             model, facts = found
             scene = _scene(flags, arguments)
             with stop_requests() as should_stop:
                 show_on_server(
                     listener,
                     flags.host,
-                    flags.models[0],
+                    flags.paths[0],
                     model,
                     facts=facts,
                     scene=scene,
@@ -70,9 +80,9 @@ def main(arguments: Sequence[str]) -> None:
                     should_stop=should_stop,
                 )
             return
-        exhibits = [open_exhibit(path) for path in flags.models]
         scene = _scene(flags, arguments)
-        asked = None if flags.mode == "auto" else flags.mode
+        exhibits = _exhibits(flags, streamed, is_remote(listener))
+        asked = None if flags.mode in ("auto", "stream") else flags.mode
         choice = choose_mode(exhibits, asked, is_remote(listener))
         log.info("%s", choice)
         with stop_requests() as should_stop:
@@ -88,7 +98,64 @@ def main(arguments: Sequence[str]) -> None:
             )
 
 
-def _server_only(flags: Flags) -> tuple[Renderer, dict[str, str]] | None:
+def _is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def _exhibits(flags: Flags, unloaded: Sequence[Path], is_remote: bool) -> list[Exhibit]:
+    from splatkit.api.exports import export
+    from splatkit.viewer import exhibits as showing
+    from splatkit.viewer.streams import streamed_copy
+
+    def opened(name: str) -> Exhibit:
+        if _is_url(name):
+            return showing.linked_exhibit(name)
+        path = Path(name)
+        return showing.Exhibit(path, None, None) if path in unloaded else showing.open_exhibit(path)
+
+    exhibits = [opened(name) for name in flags.models]
+    chosen = [each for each in exhibits if each.path in unloaded]
+    if flags.mode == "auto":
+        chosen += showing.too_large_to_send(exhibits, is_remote)
+    if flags.mode == "stream":
+        for exhibit in exhibits:
+            if exhibit.model is not None and not showing.can_be_streamed(exhibit.model):
+                cause = "is of a kind that has no levels of detail"
+                raise InputError(exhibit.path, cause, "Leave out --mode")
+        chosen += [each for each in exhibits if each.model is not None]
+    write = partial(export, device=flags.device, steps=0)
+    return [
+        each.streamed_from(streamed_copy(each.path, write)) if each in chosen else each
+        for each in exhibits
+    ]
+
+
+def _is_streamed_unloaded(path: Path, flags: Flags) -> bool:
+    """Whether it is too large to load, and is to be streamed. Only headers are read."""
+    import torch
+
+    from splatkit.api.inputs import open_unloaded
+    from splatkit.blocks.model import BlockedModel
+    from splatkit.formats.dispatch import is_field, rows_in_parts
+    from splatkit.training.paged.selection import FileModel
+    from splatkit.viewer import exhibits
+
+    is_readable_in_parts = path.is_dir() or path.suffix.lower() in (".ply", ".safetensors")
+    if flags.mode in ("browser", "server") or not is_readable_in_parts or is_field(path):
+        return False
+    model = open_unloaded(path, cpu := torch.device("cpu"))
+    if model is None or isinstance(model, BlockedModel):
+        rows = rows_in_parts(path) if model is None or model.is_splats else 0
+        is_large = rows > exhibits.MOST_IN_BROWSER
+        return is_large and exhibits.can_be_streamed(FileModel(path, rows, cpu).empty)
+    with closing(model):
+        # The server draws a paged model only alone.
+        is_asked = flags.mode == "stream" or len(flags.models) > 1
+        is_large = len(model) > exhibits.MOST_IN_BROWSER
+        return (is_asked or is_large) and exhibits.can_be_streamed(model.empty)
+
+
+def _server_only(flags: Flags, streamed: Sequence[Path]) -> tuple[Renderer, dict[str, str]] | None:
     """A model that the browser's page cannot draw, and what to say of it."""
     from splatkit.api.inputs import open_unloaded, open_viewable
     from splatkit.blocks.model import BlockedModel
@@ -96,9 +163,9 @@ def _server_only(flags: Flags) -> tuple[Renderer, dict[str, str]] | None:
     from splatkit.kernels.backend import choose_device
     from splatkit.methods.drawing import renderer_for
 
-    is_alone = flags.mode != "browser" and len(flags.models) == 1
+    is_alone = flags.mode in ("auto", "server") and len(flags.models) == 1
     alone = "so only the server can draw it, and only alone"
-    for path in flags.models:
+    for path in (path for path in flags.paths if path not in streamed):
         if is_field(path):
             if not is_alone:
                 remedy = "View it so, or train splats with it as --init"
@@ -116,7 +183,7 @@ def _server_only(flags: Flags) -> tuple[Renderer, dict[str, str]] | None:
         elif model is not None:
             if not is_alone:
                 model.close()
-                remedy = "View it so, or export a part with --crop or --keep"
+                remedy = "View it so, pass --mode stream, or export a part with --crop or --keep"
                 raise InputError(path, f"is paged from a disk, {alone}", remedy)
             log.info("Drawing on the server, since the model is paged from its store.")
             return model, {"Gaussians": f"{len(model):,}"}
@@ -127,7 +194,7 @@ def _scene(flags: Flags, arguments: Sequence[str]) -> Scene | None:
     """A run is often copied without its photos, and can be looked at all the same."""
     from splatkit.api.inputs import scene_for
 
-    run = next((path for path in flags.models if (path / "config.toml").is_file()), None)
+    run = next((path for path in flags.paths if (path / "config.toml").is_file()), None)
     if flags.scene is None and run is None:
         return None
     try:

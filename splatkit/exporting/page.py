@@ -37,7 +37,7 @@ def scene_manifest(
         framing: the first view. Without it the page estimates one.
         cameras: the training cameras, by their photos' names.
         background: replaces the first model's own.
-        server: the URL of the server-side view, to which a browser without WebGPU is sent.
+        server: the URL of the server-side view, to which a browser that cannot draw is sent.
     """
     return {
         "version": VERSION,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from splatkit.core.clip import is_clip
 from splatkit.core.elastic import is_elastic
@@ -16,11 +17,14 @@ from splatkit.core.reading import damaged, parsing, reading, relative_name
 from splatkit.core.sizes import format_size
 from splatkit.formats import read_model
 from splatkit.formats.gltf import GltfFile
+from splatkit.formats.sog.bundle import LOD_META
+from splatkit.viewer.streams import files_of_stream
 
-_PAGE_SUFFIXES = (".ply", ".splat", ".spz", ".sog", ".skz")
+_PAGE_SUFFIXES = (".ply", ".splat", ".ksplat", ".spz", ".sog", ".skz")
+_SITE = re.compile(r"(https?://[a-z0-9.-]+(:[0-9]+)?)/.", re.IGNORECASE | re.ASCII)
 Mode = Literal["browser", "server"]
 _BROWSER_METHODS = ("splats", "elastic", "dynamic")
-_MOST_IN_BROWSER = 12_000_000  # About 2 GB of the browser's GPU memory.
+MOST_IN_BROWSER = 12_000_000  # About 2 GB of the browser's GPU memory.
 _LARGEST_REMOTE_DOWNLOAD = 500e6
 
 
@@ -30,19 +34,35 @@ class Exhibit:
 
     Attributes:
         path: as the user gave it.
-        model: None for a mesh or an ONNX graph, which only the browser's page shows.
+        model: None for what only the browser's page shows: a mesh, an ONNX graph, or a streamed
+            scene that is not loaded.
         file: what the page can read of it, if anything.
         companions: the files that `file` names, by their paths from it.
+        url: where the page gets it, if not from this machine.
     """
 
     path: Path
     model: Gaussians | None
     file: Path | None
     companions: dict[str, Path] = field(default_factory=dict)
+    url: str | None = None
 
     @property
     def name(self) -> str:
-        return self.path.name or self.path.resolve().name
+        path = self.path.parent if self.path.name == LOD_META else self.path
+        return path.name or path.resolve().name
+
+    @property
+    def is_streamed(self) -> bool:
+        return (self.file or self.path).name == LOD_META
+
+    @property
+    def site(self) -> str | None:
+        found = _SITE.match(self.url or "")
+        return found[1] if found else None
+
+    def streamed_from(self, index: Path) -> Exhibit:
+        return replace(self, file=index, companions=files_of_stream(index))
 
     @property
     def download_bytes(self) -> int:
@@ -54,6 +74,8 @@ class Exhibit:
 def open_exhibit(path: Path) -> Exhibit:
     """Models are read in full, so that a damaged one is refused before anything is served."""
     suffix = path.suffix.lower()
+    if index := index_of_stream(path):
+        return Exhibit(path, None, None).streamed_from(index)
     if path.is_dir():
         model, ply = read_model(path), path / "scene.ply"
         fits = page_suffix(model) == ".ply" and _is_current(ply, path / "model.safetensors")
@@ -67,6 +89,25 @@ def open_exhibit(path: Path) -> Exhibit:
         if suffix in (".glb", ".gltf") and (mesh := _mesh(path)):
             return mesh
     return Exhibit(path, read_model(path), path if suffix in _PAGE_SUFFIXES else None)
+
+
+def index_of_stream(path: Path) -> Path | None:
+    """A run that was exported into its own folder is still a run."""
+    if path.name == LOD_META:
+        return path
+    is_stream = (path / LOD_META).is_file() and not (path / "model.safetensors").exists()
+    return path / LOD_META if is_stream else None
+
+
+def linked_exhibit(url: str) -> Exhibit:
+    """Only the browser contacts that host."""
+    if not _SITE.match(url):
+        raise InputError(url, "is not the address of a file", "Write it as https://HOST/PATH")
+    return Exhibit(Path(unquote(urlsplit(url).path)), None, None, url=url)
+
+
+def can_be_streamed(model: Gaussians) -> bool:
+    return model.method in _BROWSER_METHODS and not is_clip(model)
 
 
 def page_suffix(model: Gaussians | None) -> str:
@@ -114,14 +155,17 @@ def choose_mode(exhibits: Sequence[Exhibit], asked: Mode | None, is_remote: bool
     browser_only = [exhibit for exhibit in exhibits if exhibit.model is None]
     models = models_of(exhibits)
     if asked == "server" and not models:
-        raise InputError("--mode server", "needs a splat model", "Pass one, or leave out --mode")
+        cause = "needs a splat model that is not streamed"
+        raise InputError("--mode server", cause, "Pass one, or leave out --mode")
     obstacle = _obstacle(exhibits, is_remote) if models else None
     if asked:
         choice = Choice(asked, "as --mode asks")
         if obstacle and asked == "browser":
-            log.warning(f"The server would suit better, since {obstacle}.")
+            log.warning(f"Leaving out --mode would suit better, since {obstacle}.")
     elif obstacle:
         choice = Choice("server", f"since {obstacle}; --mode browser overrides this")
+    elif any(exhibit.is_streamed for exhibit in exhibits):
+        choice = Choice("browser", "which streams the detail that is in view")
     elif models:
         count = sum(map(len, models))
         choice = Choice(
@@ -131,7 +175,7 @@ def choose_mode(exhibits: Sequence[Exhibit], asked: Mode | None, is_remote: bool
         choice = Choice("browser", "since there is no splat model for the server to draw")
     if choice.mode == "server" and browser_only:
         names = ", ".join(exhibit.name for exhibit in browser_only)
-        log.warning(f"Leaving out {names}: only the browser shows meshes and ONNX graphs.")
+        log.warning(f"Leaving out {names}: only the browser shows meshes, graphs and streams.")
     return choice
 
 
@@ -140,7 +184,23 @@ def _obstacle(exhibits: Sequence[Exhibit], is_remote: bool) -> str | None:
     for model in models:
         if model.method not in _BROWSER_METHODS:
             return f"the browser cannot draw all of what the method {model.method} learns"
-    if (count := sum(map(len, models))) > _MOST_IN_BROWSER:
+    return _excess([exhibit for exhibit in exhibits if not exhibit.is_streamed], is_remote)
+
+
+def too_large_to_send(exhibits: Sequence[Exhibit], is_remote: bool) -> list[Exhibit]:
+    """The largest models, which are to be streamed so that the browser can have the rest whole."""
+    whole = [exhibit for exhibit in exhibits if not exhibit.is_streamed]
+    models = [each for each in whole if each.model is not None and can_be_streamed(each.model)]
+    chosen = []
+    for exhibit in sorted(models, key=lambda each: -each.download_bytes):
+        if _excess(whole, is_remote):
+            whole.remove(exhibit)
+            chosen.append(exhibit)
+    return [] if _obstacle(whole, is_remote) else chosen
+
+
+def _excess(exhibits: Sequence[Exhibit], is_remote: bool) -> str | None:
+    if (count := sum(map(len, models_of(exhibits)))) > MOST_IN_BROWSER:
         return f"{count:,} Gaussians are too many for most browsers"
     size = sum(exhibit.download_bytes for exhibit in exhibits)
     if is_remote and size > _LARGEST_REMOTE_DOWNLOAD:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from splatkit.core.framing import frame_model
 from splatkit.exporting.page import built_page, scene_manifest
 from splatkit.formats import write_model
+from splatkit.formats.sog.bundle import LOD_META
 from splatkit.methods.drawing import for_format
 from splatkit.scenes import Scene
 from splatkit.scenes.scene import world_camera
@@ -32,15 +33,8 @@ class Site:
         self._files: dict[str, Path | bytes] = {}
         urls: dict[str, str] = {}
         for number, exhibit in enumerate(exhibits, 1):
-            file = exhibit.file or scratch / f"{number}{page_suffix(exhibit.model)}"
-            if exhibit.file is None and exhibit.model is not None:
-                write_model(for_format(exhibit.model, file), file)
-            # The page tells a file's kind by the end of its name.
-            name = plain(exhibit.name) + ("" if file == exhibit.path else file.suffix)
-            folder = f"{USERS_FILES}{number}/"
-            for relative, path in (exhibit.companions | {name: file}).items():
-                self._files[folder + relative] = path
-            urls[f"{number}/{name}" if name in urls else name] = quote(folder[1:] + name)
+            name, url = self._add(exhibit, number, scratch)
+            urls[f"{number}/{name}" if name in urls else name] = url
 
         models = models_of(exhibits)
         cameras = {plain(v.name): world_camera(scene, v) for v in scene.views} if scene else {}
@@ -53,6 +47,21 @@ class Site:
             server=SERVER_VIEW_PATH[1:] if models else None,
         )
         self._files["/scene.json"] = json.dumps(manifest).encode()
+
+    def _add(self, exhibit: Exhibit, number: int, scratch: Path) -> tuple[str, str]:
+        """Its name and its URL. The page tells a file's kind by the end of that name."""
+        name = plain(exhibit.name) + f"/{LOD_META}" * exhibit.is_streamed
+        if exhibit.url:
+            return name, exhibit.url
+        file = exhibit.file or scratch / f"{number}{page_suffix(exhibit.model)}"
+        if exhibit.file is None and exhibit.model is not None:
+            write_model(for_format(exhibit.model, file), file)
+        if file != exhibit.path and not exhibit.is_streamed:
+            name += file.suffix
+        folder, own = f"{USERS_FILES}{number}/", LOD_META if exhibit.is_streamed else name
+        for relative, path in (exhibit.companions | {own: file}).items():
+            self._files[folder + relative] = path
+        return name, quote(folder[1:] + own)
 
     def find(self, path: str) -> Path | bytes | None:
         # Listed anew, so that an ONNX runtime fetched meanwhile needs no restart.

@@ -47,6 +47,7 @@ def show(
         web = stack.enter_context(
             WebServer(listener, bound_host, Site(exhibits, scene, scratch).find)
         )
+        web.other_sites = [exhibit.site for exhibit in exhibits if exhibit.site]
         on_ready()
         while not (web.frames_wanted.wait(_POLL_SECONDS) or should_stop()):
             pass

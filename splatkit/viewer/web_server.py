@@ -31,14 +31,16 @@ _MEDIA_TYPES = {
     ".txt": "text/plain; charset=utf-8",
     ".wasm": "application/wasm",
 }
+_POLICY = "Content-Security-Policy"
 _HEADERS = {
     "Cache-Control": "no-store",
     "Connection": "close",
     # Whatever a model or a URL asks a page to fetch, the browser keeps it to this server.
-    "Content-Security-Policy": (
+    _POLICY: (
         "default-src 'self' data: blob:; style-src 'self' 'unsafe-inline'; "
         "script-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; "
-        "frame-ancestors 'none'; form-action 'none'; base-uri 'none'"
+        "frame-ancestors 'none'; form-action 'none'; base-uri 'none'; "
+        "connect-src 'self' data: blob:"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
@@ -61,6 +63,7 @@ class WebServer(ThreadingHTTPServer):
     Attributes:
         find: the content under a URL path, less the listener's secret. Nothing else is ever
             read. Where it has no page, `/` leads to the server view.
+        other_sites: those that the page may fetch from too, as `https://HOST`.
         frames_wanted: set once somebody asks for the server view, who then waits for `offer`.
     """
 
@@ -68,7 +71,7 @@ class WebServer(ThreadingHTTPServer):
         super().__init__((LOOPBACK, 0), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.bound_host, self.find = listener, bound_host, find
-        self.secret = listener.secret
+        self.secret, self.other_sites = listener.secret, list[str]()
         self.frames_wanted, self._offered = threading.Event(), threading.Event()
         self._frames: FrameSource | str = ""
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
@@ -157,6 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         media_type = _MEDIA_TYPES.get(suffix, "application/octet-stream")
         headers |= {"Content-Type": media_type, "Content-Length": str(size)}
+        headers[_POLICY] = " ".join([_HEADERS[_POLICY], *self.server.other_sites])
         for name, value in (_HEADERS | headers).items():
             self.send_header(name, value)
         self.end_headers()

@@ -11,7 +11,7 @@ import splatkit
 from splatkit.cli import view
 from splatkit.cli.main import main
 from splatkit.raster.spacetime_checks import in_motion
-from splatkit.viewer import exhibits
+from splatkit.viewer import exhibits, streams
 from splatkit.viewer.access import address_of
 from splatkit.viewer.exhibits import Exhibit, choose_mode, open_exhibit
 from splatkit.viewer.site import Site
@@ -78,6 +78,9 @@ def test_a_run_copied_without_its_photos_still_opens(look, tiny_run, tiny_scene,
         ("empty.onnx", "", "is empty"),
         ("cut.ply", "ply\nformat binary_little_endian 1.0\n", "is damaged"),
         ("cut.glb", "glTF", "is damaged"),
+        ("lod-meta.json", "{", "is damaged"),
+        ("lod-meta.json", '{"filenames": ["0_0/meta.json"]}', "needs the file 0_0/meta.json"),
+        ("lod-meta.json", '{"filenames": ["../meta.json"]}', "outside its own folder"),
         ("lone.gltf", '{"buffers": [{"uri": "lone.bin"}]}', "needs the file lone.bin"),
         ("reaching.gltf", '{"images": [{"uri": "../a.png"}]}', "outside its own folder"),
     ],
@@ -116,10 +119,67 @@ def test_the_server_draws_what_the_browser_cannot(tiny_run, monkeypatch, caplog)
     monkeypatch.setattr(exhibits, "_LARGEST_REMOTE_DOWNLOAD", 100)
     assert "in the browser" in said([plain])
     assert "would first download" in said([plain], is_remote=True)
-    monkeypatch.setattr(exhibits, "_MOST_IN_BROWSER", len(plain.model))
+    monkeypatch.setattr(exhibits, "MOST_IN_BROWSER", len(plain.model))
     assert "too many" in said([plain, plain])
     with pytest.raises(splatkit.InputError, match="needs a splat model"):
         said([graph], "server")
+
+
+@pytest.fixture
+def copies(tmp_path, monkeypatch):
+    """The indexes of the streamed copies."""
+    monkeypatch.setattr(streams, "cache_folder", lambda: tmp_path / "cache")
+    return lambda: list(tmp_path.glob("cache/streamed/*/lod-meta.json"))
+
+
+def names_in(response):
+    return [file["name"] for file in json.loads(response.body)["files"]]
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".spz"])
+def test_a_model_too_large_to_send_is_streamed(look, copies, suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(exhibits, "MOST_IN_BROWSER", 250)
+    large = saved(cloud(300, 0), tmp_path / f"a{suffix}")
+    small = saved(cloud(9), tmp_path / "b.ply")
+    response, printed = look(large, small)
+    assert names_in(response) == [f"a{suffix}/lod-meta.json", "b.ply"]
+    assert "Making levels of detail" in printed.err and "which streams" in printed.err
+
+    response, printed = look(large, path="/files/1/lod-meta.json")
+    index = json.loads(response.body)
+    assert index["counts"][0] == 300 and "Making levels" not in printed.err
+    image = index["filenames"][0].replace("meta.json", "sh0.webp")
+    assert look(large, path=f"/files/1/{image}")[0].body.startswith(b"RIFF")
+    assert look(large, path="/files/1/source.json")[0].status == 404
+    assert names_in(look(large, "--mode", "browser")[0]) == [large.name]
+
+    saved(cloud(280, 0), large)
+    assert json.loads(look(large, path="/files/1/lod-meta.json")[0].body)["counts"][0] == 280
+    large.unlink()
+    assert names_in(look(small, "--mode", "stream")[0]) == ["b.ply/lod-meta.json"]
+    assert len(copies()) == 1
+
+
+def test_a_streamed_run_keeps_its_cameras_and_a_clip_is_not_streamed(
+    look, copies, tiny_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(exhibits, "MOST_IN_BROWSER", 10)
+    assert len(json.loads(look(tiny_run)[0].body)["cameras"]) == 17 and len(copies()) == 1
+    assert "Making levels" not in look(tiny_run)[1].err
+    clip = saved(in_motion(cloud(50)), tmp_path / "clip.safetensors")
+    assert "on the server, since 50 Gaussians are too many" in look(clip)[1].err
+    assert main(["view", str(clip), "--mode", "stream", "--port", "0"]) == 2
+
+
+def test_a_streamed_scene_opens_by_its_index_its_folder_or_its_url(look, tmp_path):
+    splatkit.export(cloud(300, 0), index := tmp_path / "town" / "lod-meta.json", steps=0)
+    url = "http://127.0.0.1:9/town/lod-meta.json"
+    for given in (index, index.parent, url):
+        response, _ = look(given)
+        assert names_in(response) == ["town/lod-meta.json"]
+        policy = response.headers["Content-Security-Policy"]
+        assert policy.endswith("blob: http://127.0.0.1:9" if given == url else "blob:")
+    assert main(["view", "https://no host/a.ply", "--port", "0"]) == 2
 
 
 def test_training_says_where_to_watch_and_ends_with_how_to_view(tiny_scene, tmp_path, capsys):

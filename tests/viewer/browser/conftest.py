@@ -1,5 +1,6 @@
 """The viewer's files on a local port, beside whatever a test puts there."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from splatkit.core.resources import resource_folder
 from splatkit.exporting.page import scene_manifest
+from splatkit.formats.sog.bundle import LOD_META
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.onnx_runtime import FILES
 from splatkit.viewer.site import viewer_files
@@ -21,7 +23,7 @@ LAB = b"""<link rel="icon" href="data:,"><script type="importmap">{"imports": {
 
 class Site:
     def __init__(self):
-        self.url = ""
+        self.url, self._numbers = "", itertools.count()
         own = viewer_files().items()
         self.files = {path: file for path, file in own if not path.startswith("/onnx/")}
         self.files |= {"/lab.html": LAB, "/lab.js": Path(__file__).with_name("lab.js")}
@@ -30,9 +32,9 @@ class Site:
 
     def add(self, path):
         """Serves a file, or a folder's files, and returns its URL from the page."""
-        folder = f"/files/{len(self.files)}/"
-        for file in path.iterdir() if path.is_dir() else [path]:
-            self.files[folder + file.name] = file
+        folder, root = f"/files/{next(self._numbers)}/", path if path.is_dir() else path.parent
+        for file in root.rglob("*.*") if path.is_dir() or path.name == LOD_META else [path]:
+            self.files[folder + file.relative_to(root).as_posix()] = file
         return folder[1:] + ("" if path.is_dir() else path.name)
 
     def show(self, *paths, title="test", **options):

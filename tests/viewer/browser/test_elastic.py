@@ -70,7 +70,7 @@ def test_the_page_shows_what_has_arrived_and_then_follows_the_slider(site, open_
 def test_the_automatic_size_holds_a_frame_rate(lab, whole, fitting):
     """A frame takes 4 ms and its share of `whole`, on a display of 60 Hz."""
     script = """async (whole) => {
-      const governor = new (await import("./src/app/size-control.js")).Governor();
+      const governor = new (await import("./src/core/governor.js")).Governor();
       const shares = [0.02];
       for (let frame = 0; frame < 3000; frame++)
         shares.push(governor.next(shares[frame], Math.max(16.7, 4 + whole * shares[frame]), 30));

@@ -350,9 +350,3 @@ def test_an_onnx_model_without_the_runtime_names_the_command(page, open_lasting_
     assert page.locator(".notice code").text_content() == "splatkit fetch onnx"
     click(page, ".dismiss")
     assert "404" in open_lasting_page.problems.pop()
-
-
-def test_without_webgpu_the_page_goes_to_the_server_view(site, open_page):
-    site.files["/elsewhere.html"] = b'<link rel="icon" href="data:,">'
-    page = open_page(site.show(server="elsewhere.html"), webgpu=False, width=64, height=64)
-    page.wait_for_url("**/elsewhere.html?why=no-webgpu")

@@ -16,6 +16,7 @@ from PIL import Image
 import splatkit
 from splatkit.core import transforms
 from splatkit.core.framing import frame_model
+from tests.formats.test_ksplat import ksplat
 from tests.shared_data import shared_path
 from tests.viewer.browser.pages import CAMERA, cloud, degrees_between, rendered, saved
 from tests.viewer.serving import psnr
@@ -49,6 +50,16 @@ def test_an_upright_export_is_drawn_and_saved_where_it_was(lab, suffix, tmp_path
     again = splatkit.load(tmp_path / "saved.ply")
     torch.testing.assert_close(again.means, loaded.means, atol=2e-3, rtol=0)
     assert again.up == pytest.approx(model.up)
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_a_ksplat_of_several_sections(lab, level, tmp_path):
+    content, path = ksplat([cloud(90, 2), cloud(70, 0, seed=1)], level), tmp_path / "a.ksplat"
+    path.write_bytes(content)
+    expected = rendered(splatkit.load(path, device="cpu"))
+    assert expected.std() > 15 and psnr(lab.draw(path), expected) > CLOSE
+    (cut := tmp_path / "cut.ksplat").write_bytes(content[:-50])
+    assert "is damaged (it ends early)" in lab.error_of(cut)
 
 
 @pytest.mark.parametrize("code", [4, 9, 12, 15])
@@ -281,4 +292,4 @@ def test_a_mesh_without_normals_is_lit_by_its_faces(lab, tmp_path):
 def test_a_gltf_that_cannot_be_shown(lab, change, message, tmp_path):
     path = wall(tmp_path / "model.gltf", [[[0, 0, 0]]])
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert message in lab.error_of(path)
+    assert message in lab.call("errorOf", lab.site.add(tmp_path) + path.name)

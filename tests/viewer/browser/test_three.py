@@ -10,6 +10,7 @@ import pytest
 from splatkit.core.resources import resource_folder
 from tests.viewer.browser.graphs import constant_graph, rows_of
 from tests.viewer.browser.pages import CAMERA, cloud, from_data_url, node_modules, rendered, saved
+from tests.viewer.browser.streams import exported, level_of
 from tests.viewer.serving import pixels_of, psnr
 
 VIEWER = resource_folder("viewer")
@@ -88,3 +89,36 @@ def test_the_package_holds_the_plug_in_and_its_licences():
     names = {file["path"] for file in listing[0]["files"]}
     assert {"src/three/api.d.ts", "build/plugin/index.js", "build/plugin/LICENSES.txt"} <= names
     assert not any(name.startswith(("src/app", "node_modules")) for name in names)
+
+
+STREAM = """async (url) => {
+    const THREE = await import("three/webgpu");
+    const { SplatRenderer } = await import("./build/plugin/index.js");
+    const renderer = new THREE.WebGPURenderer();
+    await renderer.init();
+    renderer.setSize(96, 64);
+    const splats = new SplatRenderer(renderer);
+    Object.assign(splats.budget, { gaussians: 4000, frameRate: 0 });
+    const camera = new THREE.PerspectiveCamera(45, 1.5, 0.1, 20);
+    camera.position.z = 0.9;
+    const render = () => splats.render(scene, camera);
+    const model = await splats.load(url, { onChange: render });
+    model.position.set(-3, -3, 0);
+    const scene = new THREE.Scene().add(model);
+    scene.background = new THREE.Color("black");
+    const first = model.drawn;
+    render();
+    await model.layer.loaded();
+    render();
+    const result = [renderer.domElement.toDataURL(), first, model.drawn, model.gaussians];
+    splats.dispose();
+    return result;
+}"""
+
+
+def test_a_streamed_scene_refines_where_the_camera_looks(lab, tmp_path):
+    index = exported(tmp_path)
+    picture, first, drawn, gaussians = lab.page.evaluate(STREAM, lab.site.add(index))
+    assert first <= 600 and 3000 < drawn <= 4000 and gaussians == 12_000
+    camera = CAMERA.replace(world_to_camera=[[1, 0, 0, -3], [0, -1, 0, 3], [0, 0, -1, 0.9]])
+    assert psnr(from_data_url(picture), rendered(level_of(index, 0), camera)) > 40

@@ -6,6 +6,8 @@ import { InputError } from "../core/errors.js";
 import { GlRenderer } from "../gl/renderer.js";
 import { requestDevice } from "../gpu/device.js";
 import { GpuRenderer } from "../gpu/renderer.js";
+import { refer } from "../loading/files.js";
+import { keepToHostsOf } from "../loading/hosts.js";
 import { Controls } from "./controls.js";
 import { CropTool } from "./crop-tool.js";
 import { control, element } from "./dom.js";
@@ -39,17 +41,23 @@ import { connectToolbar } from "./toolbar.js";
 async function start() {
   const manifest = await readManifest();
   const canvas = /** @type {HTMLCanvasElement} */ (element("view"));
-  const wantsGl = new URLSearchParams(location.search).get("renderer") === "webgl";
-  const device = wantsGl ? null : await requestDevice();
-  if (manifest.server && !device && !wantsGl)
-    return location.replace(`${manifest.server}?why=no-webgpu`);
-  const app = assemble(
-    canvas,
-    device ? new GpuRenderer(device, canvas) : fallBack(canvas),
-    manifest,
-  );
+  const query = new URLSearchParams(location.search);
+  // A page that came without a scene shows the one that its link names.
+  const model = manifest.files.length ? null : query.get("model");
+  if (model) manifest.files = [{ url: "", ...refer(model) }];
+  keepToHostsOf(manifest.files.map(({ url }) => url));
+  const device = query.get("renderer") === "webgl" ? null : await requestDevice();
+  const renderer = device ? new GpuRenderer(device, canvas) : fallBack(canvas);
+  if (!renderer && manifest.server) return location.replace(`${manifest.server}?why=no-webgl`);
+  if (!renderer) {
+    const remedy = "Switch on its hardware acceleration";
+    throw new InputError("This browser", "has neither WebGPU nor WebGL2", remedy);
+  }
+  const app = assemble(canvas, renderer, manifest);
   const { stage, navigation, library } = app;
 
+  const gaussians = Number(query.get("budget"));
+  if (gaussians > 0) Object.assign(stage.budget, { gaussians, frameRate: 0 });
   if (manifest.title) document.title = element("title").textContent = manifest.title;
   if (manifest.server) Object.assign(element("server"), { href: manifest.server, hidden: false });
   if (manifest.framing) navigation.startAt(manifest.framing);
@@ -73,12 +81,7 @@ function fallBack(canvas) {
     depth: false,
     powerPreference: "high-performance",
   });
-  if (gl) return new GlRenderer(gl);
-  throw new InputError(
-    "This browser",
-    "has neither WebGPU nor WebGL2",
-    "Switch on its hardware acceleration",
-  );
+  return gl && new GlRenderer(gl);
 }
 
 /** @param {HTMLCanvasElement} canvas @param {Renderer} renderer @param {Manifest} manifest @returns {App} */

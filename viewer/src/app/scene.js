@@ -23,15 +23,17 @@ import { InputError, tooMany } from "../core/errors.js";
 import { sampleOf } from "../core/framing.js";
 import { Layer, StoredLayer } from "../core/layer.js";
 import { frontOf } from "../core/vantage.js";
+import { isStreamed } from "../formats/lod-meta.js";
 import { inWorker, loadLayer } from "../loading/client.js";
 import { download } from "../loading/files.js";
 import { GeneratedLayer } from "../onnx/generator.js";
 import { ImagePass } from "../onnx/image-pass.js";
 import { openOnnx } from "../onnx/open.js";
+import { openStream, StreamedLayer } from "../stream/layer.js";
 import { DEGREE } from "./rig.js";
 import { servedRuntime } from "./served-runtime.js";
 
-/** @typedef {StoredLayer | GeneratedLayer | Mesh | ImagePass} Content */
+/** @typedef {StoredLayer | StreamedLayer | GeneratedLayer | Mesh | ImagePass} Content */
 
 export class Item {
   /** Degrees about x, y and z, before `orientation`. */
@@ -120,14 +122,23 @@ export class Scene {
     this.renderer = renderer;
   }
 
+  /** What is drawn: a streamed scene counts as its parts. */
   get layers() {
     return this.items
-      .map(({ content }) => content)
+      .flatMap(
+        ({ content }) =>
+          /** @type {Content[]} */ (content instanceof StreamedLayer ? content.parts : [content]),
+      )
       .filter((content) => content instanceof StoredLayer || content instanceof GeneratedLayer);
   }
 
+  /** The models that are held whole, and so can be edited. */
   get stored() {
-    return this.layers.filter((layer) => layer instanceof StoredLayer);
+    return this.items.map(({ content }) => content).filter((each) => each instanceof StoredLayer);
+  }
+
+  get streams() {
+    return this.items.map(({ content }) => content).filter((each) => each instanceof StreamedLayer);
   }
 
   get generators() {
@@ -167,6 +178,7 @@ export class Scene {
   /** @param {FileRef} file @param {Progress} progress
    * @param {(layer: StoredLayer) => Promise<void>} preview @returns {Promise<Content>} */
   async #contentOf(file, progress, preview) {
+    if (isStreamed(file.name)) return openStream(file, this.renderer.capacity, progress);
     const kind = file.name.toLowerCase().match(/\.(glb|gltf|onnx)$/)?.[1];
     if (!kind) return loadLayer(file, progress, preview);
     const { device } = this.renderer;

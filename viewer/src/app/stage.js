@@ -1,6 +1,7 @@
 /** @import { Renderer } from "../core/frame.js" */
 /** @import { Style } from "../core/layer.js" */
 import { LOOP_SECONDS } from "../onnx/generator.js";
+import { Budget } from "../stream/budget.js";
 import { Rig } from "./rig.js";
 import { Scene } from "./scene.js";
 
@@ -21,6 +22,7 @@ export class Stage extends EventTarget {
   resolution = "auto";
   /** The time that moving content is shown at runs from 0 to 1. */
   clock = { time: 0, isPlaying: true, loopSeconds: LOOP_SECONDS };
+  budget = new Budget();
   /** Since the last tick. */
   seconds = 0;
   /** Between the last two frames. */
@@ -44,6 +46,9 @@ export class Stage extends EventTarget {
     renderer.onStale = () => this.invalidate();
     renderer.onFailure = (error) => this.#fail(error);
     new ResizeObserver(() => this.invalidate()).observe(canvas);
+    this.addEventListener("paced", () =>
+      this.budget.pace(this.scene.streams, this.frameMilliseconds),
+    );
   }
 
   /** In CSS pixels, as the pointer sees it. */
@@ -69,9 +74,11 @@ export class Stage extends EventTarget {
     this.invalidate();
   }
 
-  /** Resolves once nothing is left to draw. */
+  /** Resolves once nothing is left to download or to draw. */
   async idle() {
-    while (this.#looping) await this.#looping;
+    const { scene } = this;
+    while (this.#looping || scene.streams.some(({ isLoading }) => isLoading))
+      await Promise.all([this.#looping, ...scene.streams.map((layer) => layer.loaded())]);
     await this.renderer.finished();
   }
 
@@ -137,6 +144,10 @@ export class Stage extends EventTarget {
     const isPlaying = clock.isPlaying && this.isAnimated;
     if (isPlaying) clock.time = (clock.time + seconds / clock.loopSeconds) % 1;
     this.#isStale ||= rig.isMoving || isPlaying;
+    const { streams } = this.scene;
+    for (const layer of streams)
+      Object.assign(layer, { onChange: () => this.changed(), onError: this.report });
+    this.budget.spend(streams, this.view);
   }
 
   /** @param {number} share Of the display's resolution. @param {boolean} exact */

@@ -39,6 +39,8 @@ export class StoredLayer extends Layer {
   revision = 0;
   /** Replaced whenever so many of the first rows of `packed` have been rewritten. */
   rewritten = { rows: 0 };
+  /** Of a streamed scene. Such layers come and go, and may be drawn a few frames late. */
+  isPart = false;
 
   /** @param {string} name @param {Packed} packed */
   constructor(name, packed) {

@@ -11,7 +11,7 @@ export async function decodePixels(name, blob) {
   const bitmap = await createImageBitmap(blob, untouched).catch(() => {
     throw new Error(`${name} is not an image`);
   });
-  context ??= new OffscreenCanvas(1, 1).getContext("webgl2");
+  if (!context || context.isContextLost()) context = new OffscreenCanvas(1, 1).getContext("webgl2");
   const gl = context;
   if (!gl) throw new Error("this browser cannot decode its images without WebGL2");
   const { width, height } = bitmap;

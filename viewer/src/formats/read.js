@@ -3,6 +3,7 @@
 /** @import { Source, Table } from "./table.js" */
 import { InputError } from "../core/errors.js";
 import { bytesOf, decodeText } from "./bytes.js";
+import { readKsplat } from "./ksplat.js";
 import { readPly } from "./ply.js";
 import { readSkz } from "./skz.js";
 import { readSog, readZippedSog } from "./sog.js";
@@ -22,6 +23,7 @@ export async function readTable(source) {
     return readSpz(source);
   if (start.startsWith("SKZ\x1a")) return readSkz(source);
   if (start.startsWith("PK\x03\x04")) return readZippedSog(source);
+  if (suffix === ".ksplat") return readKsplat(source);
   if (suffix === ".splat") return readSplat(source);
   if (/^\s*\{\s*"/.test(start)) return readSog(source);
   if (start.startsWith("version https://git-lfs")) {
@@ -30,8 +32,7 @@ export async function readTable(source) {
   if ([".ply", ".spz", ".sog", ".skz"].includes(suffix)) {
     throw new Error(`it does not begin as a ${suffix} file does`);
   }
-  if ([".safetensors", ".csv", ".ksplat"].includes(suffix))
-    throw unsupported(name, `a ${suffix} file`);
-  const remedy = "Open a .ply, .splat, .spz, .sog or .skz file";
+  if ([".safetensors", ".csv"].includes(suffix)) throw unsupported(name, `a ${suffix} file`);
+  const remedy = "Open a .ply, .splat, .ksplat, .spz, .sog or .skz file, or a lod-meta.json";
   throw new InputError(name, "is not in a splat format that the viewer reads", remedy);
 }

@@ -1,6 +1,7 @@
 // PlayCanvas's SOG, versions 1 to 3: a meta.json and lossless images, loose or in a ZIP archive.
 
 /** @import { Source, Table } from "./table.js" */
+import { InputError } from "../core/errors.js";
 import { bytesOf, decodeText } from "./bytes.js";
 import { decodePixels } from "./pixels.js";
 import {
@@ -29,10 +30,10 @@ export async function readZippedSog({ name, blob }) {
   const members = await openZip(blob);
   const names = [...members.keys()];
   if (names.some((path) => path.endsWith("lod-meta.json")))
-    throw unsupported(name, "a streamed SOG");
+    throw new InputError(name, "holds a streamed SOG", "Unpack it, and open its folder");
   const description = names.find((path) => /(^|\/)meta\.json$/.test(path));
   if (!description) throw unsupported(name, "a ZIP archive without a meta.json");
-  const sibling = (/** @type {string} */ file) => {
+  const sibling = async (/** @type {string} */ file) => {
     const read = members.get(description.replace(/meta\.json$/, "") + file);
     if (!read) throw new Error(`it lacks ${file}`);
     return read();
@@ -44,8 +45,8 @@ export async function readZippedSog({ name, blob }) {
 export async function readSog(source) {
   const { name } = source;
   const meta = JSON.parse(decodeText(await bytesOf(source.blob)));
-  if (!meta.means)
-    throw unsupported(name, meta.tree ? "a streamed SOG" : "JSON other than a SOG's");
+  if (meta.tree) throw new InputError(name, "is a streamed SOG's index", "Name it lod-meta.json");
+  if (!meta.means) throw unsupported(name, "JSON other than a SOG's");
   const version = meta.version ?? 1;
   if (![1, 2, 3].includes(version)) throw unsupported(name, `SOG version ${version}`);
   const count = version === 1 ? meta.means.shape[0] : meta.count;

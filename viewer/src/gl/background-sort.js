@@ -14,7 +14,11 @@ export class BackgroundSort {
   #sent = [];
   /** @type {Promise<void> | null} */
   #running = null;
-  #sorted = { slots: "", depths: "" };
+  #sorted = { models: "", slots: "", depths: "" };
+  /** The layers that the last order received is of. @type {Placed[]} */
+  placed = [];
+  /** And those of the order that is being found. @type {Placed[]} */
+  next = [];
 
   /** @param {(order: Uint32Array) => void} receive */
   constructor(receive) {
@@ -22,6 +26,7 @@ export class BackgroundSort {
   }
 
   /** Resolves once the last order received fits these layers and, if `exact`, this view.
+   * Unless `exact`, the parts of a streamed scene may be earlier ones.
    * @param {Placed[]} placed @param {View} view @param {boolean} exact */
   async update(placed, view, exact) {
     const layers = placed.map(({ layer, id, firstSlot }) => {
@@ -33,10 +38,11 @@ export class BackgroundSort {
       return { id, firstSlot, count: layer.count, depth, time };
     });
     const wanted = {
+      models: placed.flatMap(({ layer, id }) => (layer.isPart ? [] : [id, layer.count])).join(),
       slots: layers.map(({ id, count }) => [id, count]).join(),
       depths: layers.map(({ depth, time }) => [depth, time]).join(),
     };
-    const mustWait = exact || wanted.slots !== this.#sorted.slots;
+    const mustWait = exact || !this.placed.length || wanted.models !== this.#sorted.models;
     if (mustWait) await this.#running;
     if (
       this.#running ||
@@ -53,19 +59,30 @@ export class BackgroundSort {
           },
     );
     this.#sent = layers.map(({ id }) => id);
+    this.next = placed;
     this.#running = ask(this.#worker, "sort", { layers: input }).then(({ order }) => {
       this.#sorted = wanted;
+      this.placed = placed;
       this.#running = null;
       this.receive(order);
     });
     if (mustWait) await this.#running;
+  }
+
+  /** Lets go of the layers, when none is drawn. */
+  async forget() {
+    await this.#running;
+    this.#sorted = { models: "", slots: "", depths: "" };
+    [this.placed, this.next] = [[], []];
   }
 }
 
 /** @param {StoredLayer} layer */
 function denseCentres({ packed }) {
   const floats = centresOf(packed);
-  return new Float32Array(3 * packed.count).map(
-    (_, k) => floats[Math.floor(k / 3) * GEOMETRY_WORDS + (k % 3)],
-  );
+  const centres = new Float32Array(3 * packed.count);
+  for (let row = 0; row < packed.count; row++)
+    for (let axis = 0; axis < 3; axis++)
+      centres[3 * row + axis] = floats[row * GEOMETRY_WORDS + axis];
+  return centres;
 }

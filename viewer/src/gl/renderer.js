@@ -62,7 +62,6 @@ export class GlRenderer {
   async draw({ view, layers, background, style = {}, exact = false }) {
     const { gl } = this;
     const { width, height } = view;
-    this.uploads.keepOnly(layers);
     /** @type {Placed[]} */
     const placed = [];
     let lines = 0;
@@ -71,11 +70,14 @@ export class GlRenderer {
       placed.push({ layer, id: this.uploads.of(layer).update().id, firstSlot: lines * LINE_SLOTS });
       lines += Math.ceil(layer.count / LINE_SLOTS);
     }
+    const { sort } = this;
     if (lines) {
-      await this.sort.update(placed, view, exact);
-      this.records.bind(LINE_SLOTS, lines);
-      for (const entry of placed) this.#project(entry, view, style);
-    }
+      await sort.update(placed, view, exact);
+      const [last] = sort.placed.slice(-1);
+      this.records.bind(LINE_SLOTS, Math.ceil((last.firstSlot + last.layer.count) / LINE_SLOTS));
+      for (const entry of sort.placed) this.#project(entry, view, style);
+    } else await sort.forget();
+    this.uploads.keepOnly([...layers, ...[...sort.placed, ...sort.next].map(({ layer }) => layer)]);
 
     this.picture.bind(width, height);
     gl.clearBufferfv(gl.COLOR, 0, [...background, 1]);

@@ -133,12 +133,14 @@ export class Splats {
     if (slots > this.capacity) throw tooMany("The scene", slots, this.capacity);
     this.#slots = slots;
     if (slots <= this.sort.capacity) return;
-    this.sort.resize(slots);
+    // A count that has grown once, as a streamed scene's does, will grow again.
+    const room = Math.min(Math.ceil((this.sort.capacity ? 1.25 : 1) * slots), this.capacity);
+    this.sort.resize(room);
     for (const page of this.#pages) page.destroy();
-    this.#pages = Array.from({ length: Math.ceil(slots / this.pageSlots) }, (_, page) =>
+    this.#pages = Array.from({ length: Math.ceil(room / this.pageSlots) }, (_, page) =>
       createBuffer(
         this.device,
-        RECORD_BYTES * Math.min(this.pageSlots, slots - page * this.pageSlots),
+        RECORD_BYTES * Math.min(this.pageSlots, room - page * this.pageSlots),
       ),
     );
   }

@@ -8,11 +8,14 @@ import { InputError } from "../core/errors.js";
  * @property {string} name
  * @property {Blob} [blob]
  * @property {string} [url] Absolute. Files that this one names are fetched from beside it.
- * @property {File[]} [others] The files that were dropped with it.
+ * @property {File[]} [others] The files that were dropped with it, named by their paths from it.
  */
 
 /** @typedef {(stage: string, fraction: number) => void} Progress */
 /** @typedef {(part: Uint8Array<ArrayBuffer>) => void} Arrival */
+
+/** A download that gets nothing for this long has failed. */
+const STALL_MILLISECONDS = 60_000;
 
 /** @param {string | URL | Blob} file @returns {FileRef} */
 export function refer(file) {
@@ -28,16 +31,28 @@ export async function download(file, progress, arrival) {
   return file.blob;
 }
 
+/** A file that `file` names by its path. @param {FileRef} file @param {string} path @returns {FileRef} */
+export function beside(file, path) {
+  const { others = [] } = file;
+  const folder = path.replace(/[^/]*$/, "");
+  const name = file.name.replace(/[^/]*$/, "") + path;
+  const blob =
+    others.find((other) => other.name === path) ??
+    others.find((other) => other.name === path.slice(folder.length));
+  if (blob) {
+    const inside = others.filter((other) => other.name.startsWith(folder));
+    const renamed = inside.map((other) => new File([other], other.name.slice(folder.length)));
+    return { name, blob, others: renamed };
+  }
+  const url = file.url && new URL(path, file.url).href;
+  // A file must not be able to send the page to another host or folder.
+  if (url && file.url && url.startsWith(new URL(".", file.url).href)) return { name, url };
+  throw new InputError(file.name, `needs the file ${path}`, "Open them together");
+}
+
 /** @param {FileRef} file @returns {Promise<Source>} */
 export async function sourceOf(file) {
-  const sibling = async (/** @type {string} */ path) => {
-    const dropped = file.others?.find(({ name }) => name === path.split("/").pop());
-    if (dropped) return dropped;
-    const url = file.url && new URL(path, file.url).href;
-    // A file must not be able to send the page to another host or folder.
-    if (url && file.url && url.startsWith(new URL(".", file.url).href)) return fetchBlob(path, url);
-    throw new InputError(file.name, `needs the file ${path}`, "Open them together");
-  };
+  const sibling = async (/** @type {string} */ path) => download(beside(file, path));
   return { name: file.name, blob: await download(file), sibling };
 }
 
@@ -45,19 +60,27 @@ export async function sourceOf(file) {
 async function fetchBlob(name, url, progress, arrival) {
   /** @param {string} why @returns {never} */
   const fail = (why) => {
-    throw new InputError(name, `could not be downloaded (${why})`, "Check that its server runs");
+    const isForeign = why === "no answer" && new URL(url).origin !== location.origin;
+    const remedy = `Check that its server runs${isForeign ? " and allows other sites (CORS)" : ""}`;
+    throw new InputError(name, `could not be downloaded (${why})`, remedy);
   };
-  const response = await fetch(url).catch(() => fail("no answer"));
+  const stop = new AbortController();
+  const patience = () => setTimeout(() => stop.abort(), STALL_MILLISECONDS);
+  let timer = patience();
+  const response = await fetch(url, { signal: stop.signal }).catch(() => fail("no answer"));
   if (!response.ok || !response.body) return fail(`status ${response.status}`);
   const size = Number(response.headers.get("Content-Length"));
   let received = 0;
   const counter = new TransformStream({
     transform(part, controller) {
+      clearTimeout(timer);
+      timer = patience();
       received += part.length;
       if (size) progress?.("Downloading", Math.min(received / size, 1));
       arrival?.(part);
       controller.enqueue(part);
     },
   });
-  return new Response(response.body.pipeThrough(counter)).blob().catch(() => fail("cut short"));
+  const blob = new Response(response.body.pipeThrough(counter)).blob();
+  return blob.catch(() => fail("cut short")).finally(() => clearTimeout(timer));
 }

@@ -1,5 +1,6 @@
 // The work that must stay off the main thread. client.js is the other end.
 
+/** @import { Range } from "../formats/lod-meta.js" */
 /** @import { FileRef } from "./files.js" */
 import { blame, InputError } from "../core/errors.js";
 import { frameSample } from "../core/framing.js";
@@ -8,6 +9,7 @@ import { readTable } from "../formats/read.js";
 import { writePly } from "../formats/write-ply.js";
 import { DepthSorter } from "../gl/depth-sorter.js";
 import { readMesh } from "../mesh/gltf.js";
+import { packRanges } from "../stream/chunks.js";
 import { sourceOf } from "./files.js";
 
 const sorter = new DepthSorter();
@@ -23,6 +25,15 @@ export const TASKS = {
     const arrays = [packed.geometry, packed.harmonics, ...levels];
     if (packed.motion) arrays.push(packed.motion.rows);
     return { result: packed, transfer: arrays.map(({ buffer }) => buffer) };
+  },
+  /** @param {{ file: FileRef, ranges: Range[], keptRows: number }} input */
+  async ranges({ file, ranges, keptRows }) {
+    const pieces = await packRanges(file, ranges, keptRows);
+    const transfer = pieces.flatMap(({ geometry, harmonics }) => [
+      geometry.buffer,
+      harmonics.buffer,
+    ]);
+    return { result: pieces, transfer };
   },
   /** @param {{ file: FileRef }} input */
   async mesh({ file }) {

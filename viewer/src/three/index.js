@@ -2,6 +2,7 @@
 // depth, and laid over it after tone mapping, because they were trained on display colours.
 
 /** @import { Camera, Object3D, Texture, WebGPURenderer } from "three/webgpu" */
+/** @import { Layer } from "../core/layer.js" */
 /** @import { View } from "../core/view.js" */
 /** @import { Runtime } from "../onnx/runtime.js" */
 /** @import * as Api from "./api.js" */
@@ -16,18 +17,23 @@ import {
 } from "three/webgpu";
 import { multiply, scaling } from "../core/algebra.js";
 import { InputError } from "../core/errors.js";
+import { isStreamed } from "../formats/lod-meta.js";
 import { submit } from "../gpu/device.js";
 import { Splats } from "../gpu/splats.js";
 import { loadLayer } from "../loading/client.js";
 import { download, refer } from "../loading/files.js";
 import { ImagePass } from "../onnx/image-pass.js";
 import { openOnnx } from "../onnx/open.js";
+import { Budget } from "../stream/budget.js";
+import { openStream, StreamedLayer } from "../stream/layer.js";
 import { SplatModel } from "./model.js";
 
 /** @implements {Api.SplatRenderer} */
 export class SplatRenderer {
   splatScale = 1;
   shDegree = 3;
+  budget = new Budget();
+  #finishedAt = 0;
   /** @type {Set<SplatModel>} */
   #models = new Set();
   #solid = new RenderTarget(1, 1, {
@@ -67,11 +73,17 @@ export class SplatRenderer {
   }
 
   /** @param {string | URL | File} source @param {Api.LoadOptions} options */
-  async load(source, { onProgress, runtime } = {}) {
+  async load(source, { onProgress, onChange, onError, runtime } = {}) {
     const file = refer(source);
     const layer = /\.onnx$/i.test(file.name)
       ? await this.#loadGenerator(file.name, await download(file, onProgress), runtime)
-      : await loadLayer(file, onProgress);
+      : isStreamed(file.name)
+        ? await openStream(file, this.splats.capacity, onProgress)
+        : await loadLayer(file, onProgress);
+    if (layer instanceof StreamedLayer) {
+      layer.onChange = onChange ?? layer.onChange;
+      layer.onError = onError ?? layer.onError;
+    }
     const model = new SplatModel(layer, () => this.#models.delete(model));
     this.#models.add(model);
     return model;
@@ -90,10 +102,13 @@ export class SplatRenderer {
     renderer.initRenderTarget(this.#splatted);
 
     const view = viewOf(camera, width, height);
-    const layers = [...this.#models].map(({ layer }) => Object.assign(layer, { visible: false }));
+    const models = [...this.#models].map(({ layer }) => Object.assign(layer, { visible: false }));
     scene.traverseVisible(
       (object) =>
         object instanceof SplatModel && object.layers.test(camera.layers) && object.prepare(view),
+    );
+    const layers = models.flatMap(
+      (each) => /** @type {Layer[]} */ (each instanceof StreamedLayer ? each.parts : [each]),
     );
     const [color, depth] = [this.#splatted.texture, this.#solid.depthTexture].map((each) =>
       this.backend.get(each).texture.createView(),
@@ -111,12 +126,25 @@ export class SplatRenderer {
       pass.end();
     });
     this.pipeline.render();
+    const streams = models.filter((each) => each instanceof StreamedLayer);
+    if (streams.length) this.#stream(streams, view);
   }
 
   dispose() {
     for (const each of [...this.#models, this.#solid, this.#splatted, this.pipeline])
       each.dispose();
     this.splats.destroy();
+  }
+
+  /** A frame's time is the GPU's, since an application may render only now and then.
+   * @param {StreamedLayer[]} streams @param {View} view */
+  async #stream(streams, view) {
+    const started = performance.now();
+    this.budget.spend(streams, view);
+    await this.device.queue.onSubmittedWorkDone();
+    const now = performance.now();
+    this.budget.pace(streams, now - Math.max(started, this.#finishedAt));
+    this.#finishedAt = now;
   }
 
   /** @param {string} name @param {Blob} blob @param {object} [runtime] */

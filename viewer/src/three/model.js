@@ -1,8 +1,9 @@
-/** @import { StoredLayer } from "../core/layer.js" */
+/** @import { StreamedLayer } from "../stream/layer.js" */
 /** @import { View } from "../core/view.js" */
 /** @import * as Api from "./api.js" */
 import { Object3D, Vector3 } from "three/webgpu";
 import { sampleOf } from "../core/framing.js";
+import { StoredLayer } from "../core/layer.js";
 import { inWorker } from "../loading/client.js";
 import { GeneratedLayer } from "../onnx/generator.js";
 
@@ -13,14 +14,21 @@ export class SplatModel extends Object3D {
   keep = 1;
   #isGenerating = false;
 
-  /** @param {StoredLayer | GeneratedLayer} layer @param {() => void} release */
+  /** @param {StoredLayer | StreamedLayer | GeneratedLayer} layer @param {() => void} release */
   constructor(layer, release) {
     super();
     this.name = layer.name;
     this.layer = layer;
     this.release = release;
-    this.gaussians = layer.count;
     this.offset = new Vector3().fromArray(layer.packed.offset);
+  }
+
+  get gaussians() {
+    return "fullCount" in this.layer ? this.layer.fullCount : this.layer.count;
+  }
+
+  get drawn() {
+    return this.layer.count;
   }
 
   async standUpright() {
@@ -38,7 +46,7 @@ export class SplatModel extends Object3D {
       opacity: this.opacity,
       matrix: [...this.matrixWorld.elements],
     });
-    if (!(layer instanceof GeneratedLayer)) {
+    if (layer instanceof StoredLayer) {
       layer.time = this.time;
       layer.keep(this.keep);
     }
@@ -53,6 +61,6 @@ export class SplatModel extends Object3D {
   dispose() {
     this.removeFromParent();
     this.release();
-    if (this.layer instanceof GeneratedLayer) this.layer.destroy();
+    if ("destroy" in this.layer) this.layer.destroy();
   }
 }
