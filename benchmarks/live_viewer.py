@@ -25,7 +25,7 @@ from splatkit.api.launch import start_run
 from splatkit.training.loop import Progress
 from splatkit.training.reporting import LiveRun
 from splatkit.viewer.access import LOOPBACK, address_of, listen
-from splatkit.viewer.live import watch
+from splatkit.viewer.live import LiveViewer
 
 LIMIT = 0.10
 SETTLE_SECONDS = 3
@@ -44,7 +44,8 @@ def timed_run(
             report: Callable[[Progress], None] = lambda _: None  # noqa: E731
             if tabs is not None:
                 listener = stack.enter_context(listen(LOOPBACK, 0))
-                report = stack.enter_context(watch(listener, LOOPBACK, run))
+                viewer = stack.enter_context(LiveViewer(listener, LOOPBACK))
+                report = stack.enter_context(viewer.watch(run))
                 context = stack.enter_context(browser.new_context())
                 for _ in range(tabs):
                     page = context.new_page()

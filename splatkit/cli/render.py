@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
 from splatkit.cli.parsing import keywords, parse
+from splatkit.core.errors import InputError
 from splatkit.core.terminal import printable
 from splatkit.exporting.options import FrameOptions
 from splatkit.scenes.options import SceneOptions
@@ -17,8 +18,8 @@ from splatkit.scenes.options import SceneOptions
 class Flags:
     """Draw a model to a video, or to a folder of PNG files."""
 
-    model: tyro.conf.Positional[Path]
-    """A run folder or a model file."""
+    models: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="MODEL")]
+    """A run folder or a model file. Several splat models are drawn together."""
     out: Path
     """FILE.mp4, or a folder for the pictures."""
     scene: Path | None = None
@@ -36,7 +37,24 @@ def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "render", arguments)
     from splatkit.api.exports import export_frames
 
-    facts = export_frames(**keywords(flags, arguments))
+    given = keywords(flags, arguments)
+    paths = given.pop("models")
+    if not paths:
+        raise InputError("MODEL", "is missing", "Pass a run folder or a model file")
+    facts = export_frames(**given | (_together(flags, given) if paths[1:] else {"model": paths[0]}))
     count, fps = facts["frames"], facts["fps"]
     what = f"frames ({count / fps:.3g} s)" if fps else "pictures"
     print(printable(f"Wrote {count:,} {what} to {flags.out}"))
+
+
+def _together(flags: Flags, given: dict[str, Any]) -> dict[str, Any]:
+    """As `splatkit view` shows them, with the cameras of the first run folder."""
+    from splatkit.api.inputs import optional_scene_for
+    from splatkit.core.transforms import merge
+    from splatkit.formats import read_model
+    from splatkit.kernels.backend import choose_device
+
+    model = merge([read_model(path) for path in flags.models]).to(choose_device(flags.device))
+    run = next(filter(Path.is_dir, flags.models), None)
+    scene = optional_scene_for(run, flags.scene, flags.downscale, given["capture"])
+    return {"model": model, "scene": scene, "downscale": None, "capture": None}

@@ -1,11 +1,12 @@
 """splatkit train"""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
@@ -16,8 +17,8 @@ from splatkit.training.config import Config
 from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, listen
 
 if TYPE_CHECKING:
-    from splatkit.training.reporting import Watcher
     from splatkit.training.run import Result
+    from splatkit.viewer.live import LiveViewer, Stay
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Flags:
     """Replace the run that --out holds, once the new one is complete."""
     viewer: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show the scene in a browser as it trains."""
+    stay: Literal["auto", "yes", "no"] = "auto"
+    """Whether the viewer goes on to show the result, until Ctrl-C. With auto it does while a tab
+    is open, or in a script while one is being used."""
     port: int = DEFAULT_PORT
     """The viewer's port, or the first free one after it."""
     host: str = LOOPBACK
@@ -48,31 +52,58 @@ def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "train", arguments)
     from splatkit.api.launch import start_run
 
-    with _watchers(flags) as watchers:
+    asked = flags.host, flags.port, flags.stay
+    if not flags.viewer and asked != (LOOPBACK, DEFAULT_PORT, "auto"):
+        raise InputError("--host, --port and --stay", "are the viewer's", "Pass --viewer too")
+    with ExitStack() as stack:
+        viewer = None
+        if flags.viewer:
+            from splatkit.viewer.live import LiveViewer
+
+            # The port is taken first, so that a bad one is refused before photos are solved.
+            listener = stack.enter_context(listen(flags.host, flags.port))
+            viewer = stack.enter_context(LiveViewer(listener, flags.host))
         result = start_run(
             given_settings(flags.settings, arguments),
             config=flags.config,
             out=flags.out,
             resume=flags.resume,
             overwrite=flags.overwrite,
-            watchers=watchers,
+            watchers=[viewer.watch] if viewer else [],
         )
-    if result.rank == 0:
-        print_result(result)
+        if result.rank == 0:
+            print_result(result)
+        if viewer and flags.stay != "no":
+            stay: Stay = "always" if flags.stay == "yes" else "open" if _was_typed() else "used"
+            if viewer.is_wanted(stay):
+                _show_result(viewer, result, stay)
 
 
-@contextmanager
-def _watchers(flags: Flags) -> Iterator[list["Watcher"]]:
-    """The port is taken first, so that a bad one is refused before photos are read or solved."""
-    if not flags.viewer:
-        if (flags.host, flags.port) != (LOOPBACK, DEFAULT_PORT):
-            raise InputError("--host and --port", "are the viewer's", "Pass --viewer too")
-        yield []
-        return
-    from splatkit.viewer.live import watch
+def _was_typed() -> bool:
+    """A shell makes a typed command lead the terminal's foreground. A script leads it itself."""
+    if sys.platform == "win32" or not os.isatty(0):
+        return False
+    try:
+        return os.tcgetpgrp(0) == os.getpid()
+    except OSError:  # The terminal is not this process's own.
+        return False
 
-    with listen(flags.host, flags.port) as listener:
-        yield [partial(watch, listener, flags.host)]
+
+def _show_result(viewer: "LiveViewer", result: "Result", stay: "Stay") -> None:
+    from splatkit.api.inputs import opened, optional_scene_for
+    from splatkit.training.held_out import score_lines
+    from splatkit.training.signals import stop_requests
+
+    sys.stdout.flush()
+    saved = result.folder if result.held is None else result.held
+    with stop_requests() as should_stop, ExitStack() as stack:
+        try:
+            model, _ = stack.enter_context(opened(saved, result.metrics["device"]))
+        except (InputError, MemoryError, RuntimeError) as error:  # The run is complete without it.
+            log.warning(f"The viewer cannot show the result. {error}")
+            return
+        scene = optional_scene_for(result.folder, None)
+        viewer.show_result(model, scene, score_lines(result.metrics), stay, should_stop)
 
 
 def print_result(result: "Result") -> None:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import html
 import io
+import json
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Awaitable, Iterator
 from http import HTTPStatus
 from importlib import resources
 from typing import Any
 
 import viser
+from viser._messages import RunJavascriptMessage
 from websockets.asyncio import server as websocket_server
 from websockets.http11 import Request, Response
 
 from splatkit.viewer.access import LOOPBACK, NO_SECRET, path_behind
+from splatkit.viewer.text import plain
 from splatkit.viewer.web_server import FrameSource
 
 _LARGEST_MESSAGE, _SMALLEST_PICTURE = 2**20, 2**11
@@ -26,32 +30,16 @@ _starting = threading.Lock()
 # Closed tabs drop their connections, which is no news.
 _connection_log = logging.getLogger(f"{__name__}.connections")
 _connection_log.setLevel(logging.CRITICAL)
-# The page would take the address of another server, or of a recording, from its URL. And after a
-# slow drag it would lower its own resolution, and so that of every sharp picture.
-_FIXED_URL = "history.replaceState(null, '', `?fixedDpr=${devicePixelRatio}`);"
-
-# The page redraws once a second, and without pause for a while after any message. In a browser
-# without a GPU that takes cores from training, so there both slow down unless somebody is using it.
-_THRIFTY_FRAMES = """{
-  const [request, cancel, repeat] = [requestAnimationFrame, cancelAnimationFrame, setInterval];
-  let usedAt = -Infinity;
-  for (const type of ["pointermove", "click", "wheel", "keydown"])
-    addEventListener(type, () => { usedAt = performance.now() }, true);
-  const isIdle = () =>
-    performance.now() > usedAt + 3000 && document.getElementById("webgl-software-rendering");
-  window.requestAnimationFrame = (draw) =>
-    isIdle() ? -setTimeout(() => draw(performance.now()), 250) : request(draw);
-  window.cancelAnimationFrame = (id) => (id < 0 ? clearTimeout(-id) : cancel(id));
-  window.setInterval = (tick, period, ...rest) => {
-    let count = 0;
-    const thinned = () => (++count % 10 && isIdle() ? undefined : tick(...rest));
-    return period === 1000 ? repeat(thinned, period) : repeat(tick, period, ...rest);
-  };
-}"""
-
-# The theme hides the Share button too, but only once the page has connected. The warning about
-# a browser without a GPU would mislead, since the scene is not drawn there.
-_STYLE = "button:has(.tabler-icon-share), #webgl-software-rendering {display: none}"
+# The theme hides the Share button too, but only once the page has connected. Viser's own Reset View
+# knows no subject. The warning about a browser without a GPU would mislead, since the scene is not
+# drawn there. And while there is news of the server, the state that it last sent is out of date.
+_STYLE = """
+button:has(.tabler-icon-share, .tabler-icon-home-move), #webgl-software-rendering,
+body:has(> #news) [data-fact=State] {display: none}
+#news {position: fixed; inset: auto 0 0; z-index: 1000; padding: 0.8em 1.2em; font: 15px sans-serif;
+  color: #111; background: #ffd8a8; overflow-wrap: anywhere}
+"""
+_FAREWELL_SECONDS = 3.0
 
 
 class GuardedViser(viser.ViserServer):
@@ -76,6 +64,17 @@ class GuardedViser(viser.ViserServer):
 
     def request_share_url(self, verbose: bool = True) -> None:
         """A page can ask for this even without the button. It would open a tunnel to a relay."""
+
+    def say_farewell(self, text: str) -> None:
+        """Leave `text` on every page, in place of its attempts to connect again."""
+        for client in self.get_clients().values():
+            script = f"farewell({json.dumps(plain(text))})"
+            client._websock_connection.queue_message(RunJavascriptMessage(script))
+            client.flush()
+        # Viser drops what it has not sent. A page that has heard hangs up.
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self.get_clients() and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def stop(self) -> None:
         with _without_banners():
@@ -126,8 +125,9 @@ def _without_banners() -> contextlib.AbstractContextManager[object]:
 
 def viser_page(title: str) -> bytes:
     page = (resources.files(viser) / "client" / "build" / "index.html").read_text("utf-8")
+    script = (resources.files(__package__) / "server_page.js").read_text("utf-8")
     head = (
         f"<title>{html.escape(title)} - splatkit</title>"
-        f"<script>{_FIXED_URL}{_THRIFTY_FRAMES}</script><style>{_STYLE}</style>"
+        f"<script>{script}</script><style>{_STYLE}</style>"
     )
     return page.replace("<title>Viser</title>", head, 1).encode(errors="replace")

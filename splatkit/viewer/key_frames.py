@@ -15,15 +15,17 @@ import numpy as np
 import viser
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, log
 from splatkit.core.files import write_text
 from splatkit.core.terminal import command_line
-from splatkit.exporting.paths import through_key_frames
-from splatkit.viewer.export_button import tell, unused_path
-from splatkit.viewer.frusta import GoTo, add_frustum
+from splatkit.exporting.paths import read_path_file, through_key_frames
+from splatkit.viewer.export_button import unused_path
+from splatkit.viewer.frusta import add_frustum
 from splatkit.viewer.stage import Stage, Viewpoint
+from splatkit.viewer.text import Outcome
 
 FPS = 30
+KEPT_FILE = "key-frames.json"
 _SIZES = {"1280 x 720": (1280, 720), "1920 x 1080": (1920, 1080), "3840 x 2160": (3840, 2160)}
 _SIZES |= {"1080 x 1080": (1080, 1080), "1080 x 1920": (1080, 1920)}
 _COLOR = (77, 171, 247)
@@ -32,7 +34,7 @@ _LINE_POINTS_A_KEY = 16
 
 @dataclass(frozen=True, eq=False)
 class Flight:
-    """`keys` are two or more cameras in the world, of the video's size."""
+    """`keys` are cameras in the world, of the video's size."""
 
     keys: Sequence[Camera]
     seconds_apart: float
@@ -48,7 +50,7 @@ class Flight:
         frames = frames or round(self.seconds * FPS)
         return through_key_frames(self.keys, times, frames, closed=self.is_loop)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, *, every_frame: bool = True) -> None:
         first = self.keys[0]
         transition = {"override_transition_enabled": False, "override_transition_sec": None}
         record = {
@@ -62,8 +64,9 @@ class Flight:
             "default_fov": _entry(first, "matrix")["fov"],
             "default_transition_sec": self.seconds_apart,
             "keyframes": [_entry(key, "matrix") | transition for key in self.keys],
-            "camera_path": [_entry(camera, "camera_to_world") for camera in self.cameras()],
         }
+        if every_frame:
+            record["camera_path"] = [_entry(each, "camera_to_world") for each in self.cameras()]
         write_text(path, json.dumps(record) + "\n")
 
 
@@ -77,7 +80,8 @@ def _entry(camera: Camera, pose_name: str) -> dict[str, Any]:
 class KeyFrames:
     """They belong to the server, so that reloading the page loses none.
 
-    Paths are saved in `folder`, for filming the model that `source` names.
+    Paths are saved in `folder`, for filming the models that `sources` name. A run's folder also
+    keeps the key frames, from one viewer to the next.
     """
 
     def __init__(
@@ -85,11 +89,12 @@ class KeyFrames:
         server: viser.ViserServer,
         stage: Stage,
         folder: Path,
-        source: Path,
-        go_to: GoTo,
+        sources: Sequence[Path],
+        go_to: Callable[[viser.ClientHandle, Viewpoint], None],
         on_change: Callable[[], None],
     ) -> None:
-        self._server, self._stage, self._folder, self._source = server, stage, folder, source
+        self._server, self._stage, self._folder, self._sources = server, stage, folder, sources
+        self._kept = folder / KEPT_FILE if folder == sources[0] else None
         self._go_to, self._on_change = go_to, on_change
         self._keys: list[Viewpoint] = []
         self._drawn: list[viser.SceneNodeHandle] = []
@@ -106,24 +111,27 @@ class KeyFrames:
             self._size = gui.add_dropdown("Video size", list(_SIZES), initial_value="1920 x 1080")
             self._play = gui.add_button("Play", icon=viser.Icon.PLAYER_PLAY, disabled=True)
             self._save = gui.add_button("Save path", icon=viser.Icon.ROUTE, disabled=True)
+            self._outcome = Outcome(gui)
+        self._recall()
 
         @self._add.on_click
         async def _(event: viser.GuiEvent) -> None:
             if event.client is not None:
                 camera = event.client.camera
                 key = Viewpoint(tuple(camera.wxyz), tuple(camera.position), camera.fov)
-                self._set([*self._keys, key] if key.is_valid else self._keys)
+                self._change([*self._keys, key] if key.is_valid else self._keys)
 
         @remove.on_click
         async def _(_: object) -> None:
-            self._set(self._keys[:-1] if remove.value == "Last" else [])
+            self._change(self._keys[:-1] if remove.value == "Last" else [])
 
         async def reshaped(_: object) -> None:
-            self._set(self._keys)
+            self._change(self._keys)
 
         async def toggled(event: viser.GuiEvent) -> None:
             self._toggle_playing(event.client)
 
+        self._seconds.on_update(reshaped)
         self._loop.on_update(reshaped)
         self._size.on_update(reshaped)
         self._play.on_click(toggled)
@@ -142,6 +150,33 @@ class KeyFrames:
         cameras = [self._stage.camera(key, *_SIZES[self._size.value]) for key in self._keys]
         return Flight(cameras, self._seconds.value, self._loop.value)
 
+    def _recall(self) -> None:
+        if self._kept is None or not self._kept.is_file():
+            return
+        try:
+            kept = read_path_file(self._kept, 1.0)
+        except InputError as error:
+            log.warning(f"Starting without the run's key frames. {error}")
+            return
+        first = kept.keys[0]
+        if (size := f"{first.width} x {first.height}") in _SIZES:
+            self._size.value = size  # type: ignore[misc]
+        if len(kept.times) > 1:
+            self._seconds.value = float(np.clip(kept.times[1], 0.5, 10))  # type: ignore[misc]
+        self._loop.value = len(kept.times) > len(kept.keys)  # type: ignore[misc]
+        self._set([self._stage.viewpoint(camera) for camera in kept.keys])
+
+    def _change(self, keys: list[Viewpoint]) -> None:
+        self._set(keys)
+        self._on_change()
+        try:
+            if self._kept and keys:
+                self._flight().write(self._kept, every_frame=False)
+            elif self._kept:
+                self._kept.unlink(missing_ok=True)
+        except (InputError, OSError) as error:
+            self._outcome.show({"Not kept": f"These key frames end with the viewer. {error}"})
+
     def _set(self, keys: list[Viewpoint]) -> None:
         self._keys = keys
         self._add.label = f"Add key frame {len(keys) + 1}" if keys else "Add key frame"
@@ -158,11 +193,12 @@ class KeyFrames:
                 "/path/line", segments, _COLOR, thickness=2, thickness_units="screen"
             )
             self._drawn.append(line)
-        self._on_change()
 
     def _draw_key(self, index: int, key: Viewpoint) -> viser.SceneNodeHandle:
         width, height = _SIZES[self._size.value]
-        return add_frustum(self._server, f"/path/{index}", key, width / height, _COLOR, self._go_to)
+        handle = add_frustum(self._server, f"/path/{index}", key, width / height, _COLOR)
+        handle.on_click(lambda event: self._go_to(event.client, key))
+        return handle
 
     def _toggle_playing(self, client: viser.ClientHandle | None) -> None:
         if self._player is not None and self._player.is_alive():
@@ -197,8 +233,8 @@ class KeyFrames:
         try:
             self._flight().write(path)
         except InputError as error:
-            tell(client, "Path not saved", str(error), failed=True)
+            self._outcome.tell(client, "Path not saved", str(error), failed=True)
             return
-        video = path.with_suffix(".mp4")
-        command = command_line("splatkit", "render", self._source, "--path", path, "--out", video)
-        tell(client, "Path saved", f"To film it: {command}")
+        video = unused_path(self._folder, path.stem, ".mp4")
+        command = command_line("splatkit", "render", *self._sources, "--path", path, "--out", video)
+        self._outcome.tell(client, "Path saved", f"To film it: {command}")

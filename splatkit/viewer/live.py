@@ -1,35 +1,38 @@
-"""Watching a run as it trains, with plots, within a fixed share of its time."""
+"""Watching a run as it trains, within a fixed share of its time, and then its result."""
 
 from __future__ import annotations
 
+import logging
 import math
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
+from typing import Any, Literal
 
 import numpy as np
 import viser
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import to_bytes
 from splatkit.core.photo import Photo
-from splatkit.core.terminal import command_line
 from splatkit.fields.radiance import RadianceField
-from splatkit.methods.drawing import renderer_for
+from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.scenes import Scene, View
 from splatkit.scenes.scene import world_camera
 from splatkit.training.evaluation import score_image
 from splatkit.training.loop import Progress
 from splatkit.training.reporting import LiveRun
 from splatkit.viewer.access import Listener, announce
-from splatkit.viewer.export_button import Exporter, tell
+from splatkit.viewer.export_button import Exporter, Model
 from splatkit.viewer.server_view import ServerView
 from splatkit.viewer.tab import Budget
+from splatkit.viewer.text import Outcome, overhearing
 from splatkit.viewer.web_server import WebServer
 
 _MOST_POINTS = 200
@@ -40,6 +43,9 @@ _SCORING_SECONDS = 2.0
 # Between messages to an idle tab. A browser may redraw in software, on the cores that train.
 _REFRESH_SECONDS = {"cpu": 8.0, "cuda": 2.0}
 _SHORTEST_TURN, _LONGEST_TURN = 0.05, 1.0
+# How long the result is shown: until Ctrl-C, while a tab is open, or while one is being used.
+Stay = Literal["always", "open", "used"]
+GRACE_SECONDS = 30.0
 
 
 class History:
@@ -126,30 +132,66 @@ class PsnrProbe:
                     self._photos.append((world_camera(scene, view), photo))
 
 
-@contextmanager
-def watch(
-    listener: Listener, bound_host: str, run: LiveRun
-) -> Iterator[Callable[[Progress], None]]:
-    """With its first two arguments bound, a `Watcher`."""
-    view = ServerView(
-        lambda: renderer_for(run.preview()),
-        name=run.home.resolve().name,
-        folder=run.home,
-        source=run.home,
-        scene=run.scene,
-        held_out=run.test_views,
-    )
-    with WebServer(listener, bound_host) as web, closing(view):
-        live = LiveView(view, run)
-        with closing(live):
-            web.offer(view.server.frame_source)
-            announce(listener)
-            yield live.between_steps
+class LiveViewer(ExitStack):
+    """The page outlasts the training loop: only the end of this block shows how a run went."""
+
+    def __init__(self, listener: Listener, bound_host: str) -> None:
+        super().__init__()
+        self._listener, self._bound_host = listener, bound_host
+        self._live: LiveView | None = None
+
+    @contextmanager
+    def watch(self, run: LiveRun) -> Iterator[Callable[[Progress], None]]:
+        """A `Watcher`."""
+        web = self.enter_context(WebServer(self._listener, self._bound_host))
+        view = ServerView(
+            lambda: renderer_for(run.preview()), [run.home], run.scene, run.test_views
+        )
+        self.enter_context(view).farewell = f"Training has finished. {view.again}"
+        self._live = live = self.enter_context(closing(LiveView(view, run)))
+        self.enter_context(overhearing(live.note))
+        web.offer(view.server.frame_source)
+        announce(self._listener)
+        yield live.between_steps
+        live.leave_training()
+
+    def is_wanted(self, stay: Stay) -> bool:
+        """Whether to show the result. Only rank 0 has a page."""
+        return self._live is not None and (stay == "always" or bool(self._live.view.tabs))
+
+    def show_result(
+        self,
+        model: Model | Renderer,
+        scene: Scene | None,
+        scores: Sequence[str],
+        stay: Stay,
+        should_stop: Callable[[], bool],
+    ) -> None:
+        """Serve the saved model, in the same tabs and with the same key frames."""
+        assert self._live is not None
+        view, wanted_at = self._live.view, time.perf_counter()
+        until = {
+            "always": "",
+            "open": ", or until its last tab is closed",
+            "used": f", or until nobody has used it for {GRACE_SECONDS:.0f} s",
+        }[stay]
+        ending = f"The viewer shows the result until Ctrl-C{until}."
+        self._live.show_result(model, scene, scores, ending)
+        log.info(ending)
+        # The grace lets a page reload.
+        while not should_stop() and time.perf_counter() < wanted_at + GRACE_SECONDS:
+            view.serve()
+            if stay == "always" or (stay == "open" and view.tabs):
+                wanted_at = time.perf_counter()
+            wanted_at = max([wanted_at, *(tab.used_at for tab in view.tabs)])
 
 
 class LiveView:
+    """The controls and plots of a run, and its share of the time between steps."""
+
     def __init__(self, view: ServerView, run: LiveRun) -> None:
-        self._view, self._run = view, run
+        self.view, self._run = view, run
+        self._state, self._remarks = "Training", dict[str, str]()
         self._is_field = isinstance(model := run.preview(), RadianceField)
         self._progress = Progress(0, 0.0, 0.0, 0 if self._is_field else len(model), 0.0)
         self._is_paused, self._watched_tabs, self._scored_step = False, 0, 0
@@ -166,17 +208,18 @@ class LiveView:
             self._bar = gui.add_progress_bar(0)
             self._pause = gui.add_button("Pause", icon=viser.Icon.PLAYER_PAUSE)
             hint = "Write the checkpoint and the model files now"
-            save = gui.add_button("Save", icon=viser.Icon.DEVICE_FLOPPY, hint=hint)
+            self._saving = gui.add_button("Save", icon=viser.Icon.DEVICE_FLOPPY, hint=hint)
+            self._saved = Outcome(gui)
             self._loss = Curve(gui, "Loss", "#ff8c3c")
             self._psnr = Curve(gui, self._probe.title, "#4dabf7")
         self._exporter = Exporter(gui, run.home, self._is_field)
         view.on_click(self._pause, self._toggle_pause)
-        view.on_click(save, self._save)
+        view.on_click(self._saving, self._save)
         view.on_click(self._exporter.button, self._export)
         self._show_progress()
 
     def between_steps(self, progress: Progress) -> None:
-        view, now = self._view, time.perf_counter()
+        view, now = self.view, time.perf_counter()
         self._progress, view.revision = progress, progress.step
         self._loss.add(progress.step, progress.loss)
         is_last = progress.fraction >= 1 or self._run.should_stop()
@@ -201,12 +244,39 @@ class LiveView:
                 view.draw_next(("quick", "sharp", "refresh"))
         self._left_at = time.perf_counter()
 
+    def note(self, record: logging.LogRecord) -> None:
+        """Such as a checkpoint that could not be written."""
+        if record.levelno >= logging.WARNING:
+            self._remarks["Last warning"] = record.getMessage()
+
+    def leave_training(self) -> None:
+        """Nothing is drawn until there is a result, and the trainer's memory is free to go."""
+        self._state = "Saving and scoring"
+        self._pause.visible = self._saving.visible = False
+        self._saved.show({})
+        self._run = replace(self._run, preview=_gone, model=_gone, save=_gone)
+        self.view.renderer = _gone
+        self._show_progress()
+
+    def show_result(
+        self, model: Model | Renderer, scene: Scene | None, scores: Sequence[str], ending: str
+    ) -> None:
+        renderer = renderer_for(model)
+        self.view.renderer, self.view.revision = lambda: renderer, self.view.revision + 1
+        # One that is only a renderer is paged from a disk, and too large to export.
+        whole = () if isinstance(model, Renderer) else model
+        self._run = replace(self._run, preview=lambda: whole, model=lambda: whole)
+        if isinstance(model, Gaussians):
+            self._progress = replace(self._progress, gaussians=len(model))
+        if scene:
+            self.view.take_cameras_of(scene)
+        self._state = f"Finished. {ending}"
+        self._remarks |= {"Scores": " ".join(scores)} if scores else {}
+        self._show_progress()
+
     def close(self) -> None:
         self._probe.close()
         self._exporter.close()
-        state = "Finished" if self._progress.fraction >= 1 else "Stopped"
-        command = command_line("splatkit", "view", self._run.home)
-        self._show_progress(f"{state}. To look around again: {command}")
 
     def _score(self) -> None:
         if self._probe.is_ready and self._scored_step != self._progress.step:
@@ -219,52 +289,63 @@ class LiveView:
         now = time.perf_counter()
         if self._in_use.allows(now):
             with self._in_use.spending():
-                while self._view.is_in_use() and time.perf_counter() < now + seconds:
-                    self._view.serve(("quick", "sharp"))
+                while self.view.is_in_use() and time.perf_counter() < now + seconds:
+                    self.view.serve(("quick", "sharp"))
 
     def _refresh_one_tab(self) -> None:
         started = time.perf_counter()
-        if tab := self._view.draw_next(("refresh",)):
+        if tab := self.view.draw_next(("refresh",)):
             now = time.perf_counter()
             # Encoding is on another thread, but may well be on a core that training wants.
             self._refresh.charge(now - started + tab.sending_seconds, now)
             # Any message makes a page redraw for a while, so they travel together.
             self._show_progress()
 
-    def _show_progress(self, state: str | None = None) -> None:
+    def _show_progress(self) -> None:
         progress = self._progress
         facts = {
             "Run": self._run.home,
-            "State": state or ("Paused" if self._is_paused else "Training"),
+            "State": self._state,
             "Step": f"{progress.step:,} ({progress.fraction:.0%})",
             "Time": timedelta(seconds=round(progress.seconds)),
         }
         if not self._is_field:
             facts["Gaussians"] = f"{progress.gaussians:,}"
-        with self._panel.spending(), self._view.server.atomic():
-            self._view.show_facts(facts)
+        with self._panel.spending(), self.view.server.atomic():
+            self.view.show_facts(facts | self._remarks)
             self._bar.value = 100 * progress.fraction  # type: ignore[misc]
             self._loss.show()
             self._psnr.show()
 
     def _toggle_pause(self, _: object) -> None:
+        if not self._pause.visible:  # It was pressed as the last step ended.
+            return
         self._is_paused = not self._is_paused
+        self._state = "Paused" if self._is_paused else "Training"
         self._pause.label = "Resume" if self._is_paused else "Pause"
         self._pause.icon = viser.Icon.PLAYER_PLAY if self._is_paused else viser.Icon.PLAYER_PAUSE
         self._score()
         self._show_progress()
 
     def _save(self, client: viser.ClientHandle | None) -> None:
+        if not self._saving.visible:
+            return
+        step = f"step {self._progress.step:,}"
+        self._saved.show({"Saving": step})
         try:
             self._run.save()
         except InputError as error:
-            tell(client, "Not saved", str(error), failed=True)
+            self._saved.tell(client, "Not saved", str(error), failed=True)
         else:
-            tell(client, "Saved", f"Saved step {self._progress.step:,} in {self._run.folder}")
+            self._saved.tell(client, "Saved", f"Saved {step} in {self._run.folder}")
 
     def _export(self, client: viser.ClientHandle | None) -> None:
         if not self._is_field and len(self._run.preview()) < self._progress.gaussians:
-            advice = "The model is too large to copy. Press Save, and use splatkit export."
-            tell(client, "Not exported", advice, failed=True)
+            advice = "The model is too large to copy. Use splatkit export once it is saved."
+            self._exporter.outcome.tell(client, "Not exported", advice, failed=True)
             return
         self._exporter.export(self._run.model, f"step-{self._progress.step}", client)
+
+
+def _gone() -> Any:
+    raise RuntimeError("the run has ended")

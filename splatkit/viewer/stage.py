@@ -42,6 +42,11 @@ class Viewpoint:
         mine, theirs = ((*each.wxyz, *each.position, each.fov) for each in (self, other))
         return math.dist(mine, theirs) < 2e-5
 
+    def looks_like(self, other: Viewpoint) -> bool:
+        """Whether the page, told to go to one, may have gone to the other."""
+        turn, shift = np.abs(self.axes - other.axes).max(), math.dist(self.position, other.position)
+        return max(float(turn), shift, abs(self.fov - other.fov)) < 1e-3
+
 
 class Stage:
     """`unit` is the length in the world of one unit on the stage."""

@@ -18,6 +18,7 @@ from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.scenes import Scene
 from splatkit.viewer.access import Listener
 from splatkit.viewer.exhibits import Exhibit, Mode, models_of
+from splatkit.viewer.photos import held_out_views
 from splatkit.viewer.site import Site
 from splatkit.viewer.text import brief
 from splatkit.viewer.web_server import WebServer
@@ -73,9 +74,8 @@ def show_on_server(
     from splatkit.viewer.server_view import ServerView
 
     with WebServer(listener, bound_host) as web:
-        name = path.resolve().name
-        view = ServerView(lambda: renderer, name=name, folder=path, source=path, scene=scene)
-        with closing(view):
+        held_out = held_out_views(path, scene) if scene else []
+        with ServerView(lambda: renderer, [path], scene, held_out) as view:
             view.show_facts(
                 {"Model": str(path), **facts, "Drawn by": describe_device(renderer.device)}
             )
@@ -111,18 +111,18 @@ def _serve_frames(
     from splatkit.viewer.server_view import ServerView
 
     shown = [exhibit for exhibit in exhibits if exhibit.model is not None]
-    first = shown[0]
-    # The folder of a single file may be anybody's, such as a download folder or a data set.
-    folder = first.path if first.path.is_dir() else Path.cwd()
-    renderer = renderer_for(model)
-    view = ServerView(
-        lambda: renderer, name=first.name, folder=folder, source=first.path, scene=scene
-    )
-    with closing(view), closing(Exporter(view.server.gui, folder)) as exporter:
-        stem = f"{first.name.partition('.')[0]}-export"
+    sources, renderer = [exhibit.path for exhibit in shown], renderer_for(model)
+    # The scene is that of the first run folder, if there is one.
+    owner = next(filter(Path.is_dir, sources), sources[0])
+    held_out = held_out_views(owner, scene) if scene else []
+    with (
+        ServerView(lambda: renderer, sources, scene, held_out) as view,
+        closing(Exporter(view.server.gui, view.folder)) as exporter,
+    ):
+        stem = f"{shown[0].name.partition('.')[0]}-export"
         view.on_click(exporter.button, lambda client: exporter.export(lambda: model, stem, client))
         facts = {
-            "Model": ", ".join(str(exhibit.path) for exhibit in shown),
+            "Model": ", ".join(map(str, sources)),
             "Gaussians": f"{len(model):,}",
             "Drawn by": describe_device(model.device),
         }

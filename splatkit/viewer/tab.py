@@ -16,7 +16,11 @@ import viser
 from PIL import Image
 
 from splatkit.core.camera import Camera
+from splatkit.core.errors import InputError
 from splatkit.methods.drawing import Renderer
+from splatkit.scenes import View
+from splatkit.viewer.frusta import OVERLAY_NEAR
+from splatkit.viewer.photos import Album, PhotoControls, compared
 from splatkit.viewer.stage import HOME_DISTANCE, Stage, Viewpoint
 
 LAYERS = ("Colour", "Depth", "Alpha")
@@ -38,11 +42,15 @@ _DEPTH_MAP_RANGE = 160.0  # What viser's 24 bits hold.
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """Arrays on the host that share nothing with the model. `rgb` and `alpha` are 8-bit."""
+    """Arrays on the host that share nothing with the model. `rgb` and `alpha` are 8-bit.
+
+    `score` says how near a render is to the photo that it is shown with.
+    """
 
     rgb: np.ndarray
     alpha: np.ndarray
     depth: np.ndarray
+    score: str = ""
 
     def pixels(self, layer: str) -> np.ndarray:
         """[H, W, 3] uint8."""
@@ -79,7 +87,8 @@ def draw(renderer: Renderer, camera: Camera, layer: str) -> Picture:
         for plane in (frame.rgb, frame.alpha)
     )
     depth = frame.depth.nan_to_num(0.0, 0.0, 0.0)
-    return Picture(*(plane.contiguous().cpu().numpy() for plane in (rgb, alpha, depth)))
+    planes = [plane.contiguous().cpu().numpy() for plane in (rgb, alpha, depth)]
+    return Picture(planes[0], planes[1], planes[2])
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,33 @@ class Wish:
     height: int
     layer: str = LAYERS[0]
     with_depth: bool = False
+    photo: View | None = None
+    comparison: str = ""
+
+
+def fulfil(wish: Wish, renderer: Renderer, camera: Camera) -> Picture:
+    """`camera` is the wish's viewpoint in the world, at the size to draw."""
+    if wish.photo is None:
+        return draw(renderer, camera, wish.layer)
+    try:
+        rgb, score = compared(renderer, wish.photo, wish.comparison, wish.width, wish.height)
+    except InputError as error:  # A run is often copied without its photos.
+        score = f"None, since {error.subject} {error.cause}."
+        return replace(draw(renderer, camera, wish.layer), score=score)
+    flat = np.zeros(rgb.shape[:2], np.uint8)
+    return Picture(rgb, flat, flat, score)
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """What a tab gets back after a reload or a lost connection."""
+
+    position: np.ndarray
+    target: np.ndarray
+    up: np.ndarray
+    fov: float
+    choices: list[str]
+    photo: str | None
 
 
 class Pacer:
@@ -163,6 +199,7 @@ class Tab:
     Attributes:
         is_sending: a picture is being encoded, so another would only queue up behind it.
         sending_seconds: what the last one took.
+        used_at: when somebody last moved its camera or changed what it shows.
     """
 
     def __init__(
@@ -170,12 +207,15 @@ class Tab:
         client: viser.ClientHandle,
         stage: Stage,
         layers: Sequence[str],
+        album: Album | None,
+        memory: Memory | None,
         shows_overlays: Callable[[], bool],
         wake: Callable[[], None],
     ) -> None:
         self.client, self._stage = client, stage
         self._shows_overlays, self._wake = shows_overlays, wake
         self.is_open, self.is_sending, self.sending_seconds = True, False, 0.0
+        self.used_at = time.perf_counter()
         self._shown: tuple[Picture, Wish] | None = None
         self.pacer = Pacer(Wish(stage.home, 1, 1))
 
@@ -190,6 +230,8 @@ class Tab:
             )
             self._fov = gui.add_slider("Field of view", 5, 140, 1, _degrees(stage.home.fov))
             buttons = gui.add_button_group("Camera", ["Reset", "Screenshot"])
+        self.photos = album and PhotoControls(gui, album, stage, self.go_to, self.update)
+        self._lists = [self._layer, self._side, *([self.photos.comparison] if self.photos else [])]
 
         async def changed(_: object) -> None:
             self.update()
@@ -206,9 +248,16 @@ class Tab:
             lambda _: self._reset() if buttons.value == "Reset" else self._screenshot()
         )
         client.scene.on_click(modifier="shift")(lambda event: self._focus(*event.screen_pos))
-        if 0 < client.camera.image_width < client.camera.image_height:
+        client.camera.near = OVERLAY_NEAR
+        if memory is None:
             self._reset()
-        self.update()
+        else:
+            self._recall(memory)
+
+    def memory(self) -> Memory:
+        camera, choices = self.client.camera, [each.value for each in self._lists]
+        place = camera.position, camera.look_at, camera.up_direction
+        return Memory(*place, camera.fov, choices, self.photos.name if self.photos else None)
 
     def update(self) -> None:
         """Take note of what the page now asks for."""
@@ -220,7 +269,11 @@ class Tab:
         share = min(1.0, _LONGEST_SIDES[self._side.value] / max(width, height))
         width, height = (max(1, round(side * share)) for side in (width, height))
         wish = Wish(viewpoint, width, height, self._layer.value, self._shows_overlays())
-        self.pacer.wish(wish, time.perf_counter())
+        photo = self.photos and self.photos.to_compare_from(viewpoint)
+        if self.photos and photo and wish.layer == LAYERS[0]:
+            wish = replace(wish, photo=photo, comparison=self.photos.comparison.value)
+        self.used_at = time.perf_counter()
+        self.pacer.wish(wish, self.used_at)
         self._wake()
 
     def go_to(self, viewpoint: Viewpoint) -> None:
@@ -229,22 +282,25 @@ class Tab:
         distance = max(-position @ forward, HOME_DISTANCE / 4)
         # Orbiting keeps the up direction, so a level camera should get the true one.
         is_level = abs(viewpoint.axes[2, 0]) < 1e-4 and down[2] < -0.05
-        self._place(position, position + distance * forward, (0, 0, 1) if is_level else -down)
-        self.client.camera.fov = viewpoint.fov
-        self._fov.value = _degrees(viewpoint.fov)  # type: ignore[misc]
+        up = np.array([0.0, 0, 1]) if is_level else -down
+        self._place(position, position + distance * forward, up, viewpoint.fov)
 
     def send(self, picture: Picture, wish: Wish, need: Need) -> None:
         """Colour, encode and send. This is slow, and needs no model."""
         started = time.perf_counter()
         try:
             self._shown, depth = (picture, wish), None
-            if wish.with_depth:
+            if wish.with_depth and wish.photo:  # Frusta would be out of place on it.
+                depth = np.full((1, 1), OVERLAY_NEAR / 2)
+            elif wish.with_depth:
                 step = math.ceil(max(picture.depth.shape) / _DEPTH_MAP_SIDE)
                 depth = np.minimum(picture.solid_depth(step) / self._stage.unit, _DEPTH_MAP_RANGE)
             pixels, quality = picture.pixels(wish.layer), _JPEG_QUALITY[need]
             if self.is_open:
                 scene = self.client.scene
                 scene.set_background_image(pixels, "jpeg", jpeg_quality=quality, depth=depth)
+                if self.photos:
+                    self.photos.show_score(picture.score)
                 self.client.flush()
         finally:
             self.sending_seconds, self.is_sending = time.perf_counter() - started, False
@@ -254,6 +310,13 @@ class Tab:
         home, camera = self._stage.home, self.client.camera
         tallness = max(1.0, camera.image_height / max(camera.image_width, 1))
         self.go_to(replace(home, fov=2 * math.atan(math.tan(home.fov / 2) * tallness)))
+
+    def _recall(self, memory: Memory) -> None:
+        for each, choice in zip(self._lists, memory.choices, strict=True):
+            each.value = choice  # type: ignore[misc]
+        if self.photos:
+            self.photos.name = memory.photo
+        self._place(memory.position, memory.target, memory.up, memory.fov)
 
     def _screenshot(self) -> None:
         if self._shown is not None:
@@ -275,12 +338,15 @@ class Tab:
             ray = np.array([(across - 0.5) * spread * width / height, (down - 0.5) * spread, 1])
             self.client.camera.look_at = wish.viewpoint.position + wish.viewpoint.axes @ ray * depth
 
-    def _place(self, position: np.ndarray, target: np.ndarray, up: np.ndarray | tuple) -> None:
+    def _place(self, position: np.ndarray, target: np.ndarray, up: np.ndarray, fov: float) -> None:
         camera = self.client.camera
         with self.client.atomic():
-            camera.up_direction = np.asarray(up, float)
+            camera.up_direction = up
             camera.position = position
             camera.look_at = target
+            camera.fov = fov
+        self._fov.value = _degrees(fov)  # type: ignore[misc]
+        self.update()
 
 
 def _degrees(fov: float) -> int:

@@ -55,6 +55,10 @@ def test_a_model_alone_gives_an_orbit_of_frames(splatkit, ball_files, tmp_path):
     assert "longer" in splatkit("render", ball_files[0], *flags, "--frames", 2, status=2).err
 
 
+def test_render_needs_a_model(splatkit, tmp_path):
+    assert "MODEL" in splatkit("render", "--out", tmp_path / "a.mp4", status=2).err
+
+
 def test_earlier_frames_stay_until_all_the_new_ones_are_drawn(
     splatkit, ball_files, tmp_path, monkeypatch
 ):

@@ -2,10 +2,11 @@
 
 import http.client
 import io
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from PIL import Image
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.exhibits import open_exhibit
 from splatkit.viewer.still import show
+from splatkit.viewer.web_server import _pump
 
 
 @contextmanager
@@ -33,6 +35,47 @@ def showing(*paths, mode="browser", scene=None):
         finally:
             stop.set()
             task.result()
+
+
+class Tunnel:
+    """Stands for `ssh -L` to the viewer at `url`. While it is not `is_up`, it hangs up on all."""
+
+    def __init__(self, url):
+        self._listener, parts = socket.create_server((LOOPBACK, 0)), urlsplit(url)
+        self._port, self._ends, self.is_up = parts.port, [], True
+        self.url = f"http://{LOOPBACK}:{self._listener.getsockname()[1]}{parts.path}"
+        self.refused = []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.is_up = False
+        for end in self._ends:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def lead_to(self, url):
+        self._port, self.is_up = urlsplit(url).port, True
+
+    def close(self):
+        self.cut()
+        for end in (self._listener, *self._ends):
+            end.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                self._ends.append(near)
+                threading.Thread(target=self._carry, args=(near,), daemon=True).start()
+
+    def _carry(self, near):
+        with suppress(OSError):
+            if not self.is_up:
+                self.refused.append(near.recv(4096))
+                near.shutdown(socket.SHUT_RDWR)
+                return
+            self._ends.append(far := socket.create_connection((LOOPBACK, self._port)))
+            threading.Thread(target=_pump, args=(far, near), daemon=True).start()
+            _pump(near, far)
 
 
 def fetch(url, path="/", method="GET", **headers):
@@ -70,6 +113,19 @@ def choose(page, label, option):
         "box => (box.scrollIntoView({block: 'nearest'}), box.click())"
     )
     page.get_by_role("option", name=option, exact=True).dispatch_event("click")
+
+
+def chosen(page, label):
+    return page.get_by_role("combobox", name=label).input_value()
+
+
+def news(page, words):
+    """What the page says of its server, once that has `words` in it."""
+    return page.locator("#news", has_text=words).inner_text()
+
+
+def fact(page, name):
+    return page.locator(f'[data-fact="{name}"] td').last
 
 
 def unfold(page, folder):

@@ -25,13 +25,13 @@ def test_a_field_is_watched_and_then_viewed(open_page, make_scene, tmp_path, mon
 
     @contextmanager
     def watch(run):
-        with live.watch(listener, LOOPBACK, run) as report:
+        with viewer.watch(run) as report:
             yield report
             watcher = report.__self__
             drawn.append(watcher._probe.measure(run.preview()))
             watcher._export(None)
 
-    with listen(LOOPBACK, 0) as listener:
+    with listen(LOOPBACK, 0) as listener, live.LiveViewer(listener, LOOPBACK) as viewer:
         start_run(settings, out=tmp_path, watchers=[watch])
     assert drawn[0] > 10
     assert isinstance(splatkit.load(tmp_path / "step-60.safetensors"), splatkit.RadianceField)

@@ -15,7 +15,7 @@ from splatkit.training.signals import Interrupted
 from splatkit.viewer import live
 from splatkit.viewer.access import LOOPBACK, address_of, listen
 from tests.scene_fixtures import metrics_of
-from tests.viewer.serving import canvas_pixels, press, psnr, unfold, until
+from tests.viewer.serving import canvas_pixels, fact, press, psnr, unfold, until
 
 
 class HeldRun:
@@ -25,13 +25,17 @@ class HeldRun:
         self.url, self.step, self.limit, self.stop = address_of(listener), 0, 1, threading.Event()
         self._listener = listener
 
+    def run(self, settings, out):
+        with live.LiveViewer(self._listener, LOOPBACK) as self._viewer:
+            return start_run(settings, out=out, watchers=[self.watch])
+
     @contextmanager
     def watch(self, run):
         run = dataclasses.replace(run, should_stop=self.stop.is_set)
-        with live.watch(self._listener, LOOPBACK, run) as report:
+        with self._viewer.watch(run) as report:
 
             def between_steps(progress):
-                self.live, self.view = report.__self__, report.__self__._view
+                self.live, self.view = report.__self__, report.__self__.view
                 self.step = progress.step
                 report(progress)
                 while progress.step >= self.limit and not self.stop.is_set():
@@ -55,7 +59,7 @@ def held(tiny_scene, tmp_path, monkeypatch):
     settings = {"scene": tiny_scene, "eval": True, "steps": 300, "device": "cpu"}
     with listen(LOOPBACK, 0) as listener, ThreadPoolExecutor(1) as pool:
         held = HeldRun(listener)
-        held.task = pool.submit(start_run, settings, out=tmp_path, watchers=[held.watch])
+        held.task = pool.submit(held.run, settings, tmp_path)
         until(lambda: held.step or held.task.done())
         yield held
         held.stop.set()
@@ -77,10 +81,10 @@ def test_watching_pausing_and_five_tabs_leave_the_result_as_it_was(
     page.get_by_role("cell", name="Paused").wait_for()
     step, held.limit = held.step, 160
     press(page, "Save")
-    page.get_by_text(f"Saved step {step}").wait_for()
+    assert f"step {step} " in fact(page, "Saved").inner_text()
     unfold(page, "Export")
     press(page, "Export model")
-    page.get_by_text("Exported").wait_for()
+    fact(page, "Exported").wait_for()
     assert (tmp_path / f"step-{step}.ply").read_bytes() == (tmp_path / "scene.ply").read_bytes()
     assert held.step == step
     press(page, "Resume")

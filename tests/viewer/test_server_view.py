@@ -1,8 +1,10 @@
-"""Each control of the server view, in one page of a browser that has no WebGPU."""
+"""Each control of the server view, in one page."""
 
 import math
+import re
 import shlex
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +12,18 @@ import pytest
 import torch
 
 import splatkit
+from splatkit.core.errors import log
 from splatkit.exporting.paths import read_path_file
 from splatkit.methods.drawing import SplatRenderer, renderer_for
 from splatkit.scenes import load_scene
+from splatkit.viewer import export_button
+from splatkit.viewer.photos import compared
 from splatkit.viewer.tab import _LONGEST_SIDES, Tab
 from tests.viewer.serving import (
     canvas_pixels,
     choose,
+    chosen,
+    fact,
     pause,
     pixels_of,
     press,
@@ -81,9 +88,12 @@ def shared(tiny_run, tiny_scene, tmp_path_factory, open_lasting_page):
         send(tab, picture, wish, need)
         session.drawn.append(tab._stage.camera(wish.viewpoint, *picture.depth.shape[::-1]))
 
-    with pytest.MonkeyPatch.context() as patch, showing(run, scene=session.scene) as url:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        showing(run, scene=session.scene) as url,
+    ):
         patch.setattr(Tab, "send", noting)
-        session.page = page = open_lasting_page(url, webgpu=False, height=300)
+        session.page = page = open_lasting_page(f"{url}server/", webgpu=False, height=300)
         page.get_by_text("Field of view").wait_for()
         page.add_style_tag(content=SEE_THROUGH_NOTICES)
         canvas = page.locator("canvas").first
@@ -101,7 +111,7 @@ def session(shared, open_lasting_page):
     open_lasting_page.check()
 
 
-def test_without_webgpu_the_page_shows_what_render_draws(session):
+def test_the_page_shows_what_render_draws(session):
     expected = renderer_for(session.model).draw(session.home).as_bytes().numpy()
     assert expected.std() > 20
     until(lambda: psnr(canvas_pixels(session.page), expected) > 35)
@@ -165,6 +175,7 @@ def test_resolution_caps_the_picture(session, monkeypatch):
 
 def test_cameras_show_their_photos_and_can_be_looked_through(session):
     page, view = session.page, session.scene.views[5]
+    choose(page, "Compare", "Off")
     box = page.get_by_role("checkbox", name="Show cameras")
     box.dispatch_event("click")
     page.wait_for_function(
@@ -172,6 +183,13 @@ def test_cameras_show_their_photos_and_can_be_looked_through(session):
             .filter(node => node?.message.props?._image_data).length === count""",
         arg=len(session.scene.views),
     )
+    orange = page.evaluate(
+        """Object.values(__viserSceneTree.getState())
+            .filter(node => node?.message.props?.color?.join() === "255,140,60")
+            .map(node => Number(node.message.name.split("/")[2]))"""
+    )
+    splits = [view.split for view in session.scene.views]
+    assert orange and sorted(orange) == [n for n, split in enumerate(splits) if split == "test"]
     camera = session.after(
         lambda: choose(page, "Look through", view.name), lambda camera: is_at(camera, view.camera)
     )
@@ -184,13 +202,36 @@ def test_cameras_show_their_photos_and_can_be_looked_through(session):
     )
     page.mouse.move(camera.width / 2, camera.height / 2)
     session.after(lambda: page.mouse.wheel(0, 200), lambda camera: not is_at(camera, view.camera))
+    until(lambda: chosen(page, "Look through") == "(choose one)")
     session.after(
         lambda: session.click(camera.width / 2 + 3, camera.height / 2 + 9),
         lambda camera: is_at(camera, view.camera),
     )
+    until(lambda: chosen(page, "Look through") == view.name)
     box.dispatch_event("click")
     following = session.scene.views[6].camera
     session.after(lambda: press(page, "Next"), lambda camera: is_at(camera, following))
+
+
+def test_a_photo_is_shown_beside_its_render_and_their_difference(session):
+    page = session.page
+    view = next(view for view in session.scene.views if view.split == "test")
+    photo = 255 * view.image.numpy()
+    render = renderer_for(session.model).draw(view.camera).as_bytes().numpy()
+    choose(page, "Compare", "Side by side")
+    session.after(
+        lambda: choose(page, "Look through", view.name), lambda camera: is_at(camera, view.camera)
+    )
+    score = float(fact(page, "Held-out PSNR").inner_text().split()[0])
+    assert score == pytest.approx(psnr(photo, render), abs=0.02)
+    for comparison in ("Photo", "Render", "Difference", "Side by side"):
+        session.after(lambda comparison=comparison: choose(page, "Compare", comparison))
+        size = session.home.width, session.home.height
+        expected, _ = compared(renderer_for(session.model), view, comparison, *size)
+        until(lambda expected=expected: psnr(canvas_pixels(page), expected) > 30)
+    session.reset()
+    fact(page, "Held-out PSNR").wait_for(state="detached")
+    choose(page, "Compare", "Off")
 
 
 def test_key_frames_become_a_path_that_render_reads(session):
@@ -210,7 +251,7 @@ def test_key_frames_become_a_path_that_render_reads(session):
     press(page, "Last")
     page.get_by_role("button", name="Add key frame 3").wait_for()
     press(page, "Save path")
-    command = shlex.split(page.get_by_text("To film it").inner_text().partition(": ")[2])
+    command = shlex.split(fact(page, "Path saved").inner_text().partition(": ")[2])
     assert command[:4] == ["splatkit", "render", str(session.run), "--path"]
     cameras = read_path_file(Path(command[4]), 0.01).keys
     assert (len(cameras), cameras[0].width) == (30, 1280)
@@ -221,19 +262,33 @@ def test_key_frames_become_a_path_that_render_reads(session):
     page.get_by_role("button", name="Save path", disabled=True).wait_for()
 
 
-def test_export_writes_a_new_file_and_offers_it(session):
+def test_export_shows_its_progress_writes_a_new_file_and_offers_it(session, monkeypatch):
     page = session.page
     taken = session.run / f"{NAME}-export.spz"
     taken.write_text("somebody's work")
     unfold(page, "Export")
     choose(page, "Format", ".spz")
+    may_end, write = threading.Event(), export_button.write_model
+
+    def slowly(*arguments):
+        log.warning("Sorting: 3 of 8")
+        may_end.wait(60)
+        write(*arguments)
+
+    monkeypatch.setattr(export_button, "write_model", slowly)
     press(page, "Export model")
+    until(lambda: re.search(r"export-2.spz, for [1-9]\d* s", fact(page, "Writing").inner_text()))
+    assert fact(page, "Now").inner_text() == "Sorting: 3 of 8"
+    assert page.get_by_role("progressbar").is_visible()
+    may_end.set()
     with page.expect_download() as download:
         page.get_by_role("link", name="export-2.spz").dispatch_event("click")
     written = session.run / f"{NAME}-export-2.spz"
     assert download.value.path().read_bytes() == written.read_bytes()
     assert len(splatkit.load(written)) == len(session.model)
     assert taken.read_text() == "somebody's work"
+    assert str(written) in fact(page, "Exported").inner_text()
+    page.get_by_role("progressbar").wait_for(state="hidden")
 
 
 def test_a_picture_that_fails_is_reported_and_the_next_is_drawn(session, monkeypatch):
