@@ -1,4 +1,4 @@
-"""Set up splatkit in .venv, and run it. Needs only Python and a C++ compiler.
+"""Set up splatkit in .venv, and run it. See docs/install.md.
 
 python scripts/run.py demo [FLAGS]     any splatkit command
 python scripts/run.py test --quick     some tests of every layer, in two minutes on two cores
@@ -22,6 +22,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 VIEWER = ROOT / "viewer"
 CONSTRAINTS = ROOT / "scripts" / "constraints.txt"
 NATIVE_SUFFIXES = (".cpp", ".h", ".cu", ".cuh")
+sys.path.insert(0, str(ROOT))
 
 
 def main(arguments: list[str]) -> int:
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> int:
         return 2
     command, *flags = arguments
     if status := install(developing=command in ("test", "lint")):
-        print("Installing failed; see above. It needs GCC or Clang on the PATH.", file=sys.stderr)
+        print("Installing failed; see above, and docs/install.md.", file=sys.stderr)
         return status
     if command == "test":
         if "--quick" not in flags and install_viewer_tools():
@@ -46,22 +47,40 @@ def main(arguments: list[str]) -> int:
 
 def install(developing: bool) -> int:
     """Install the checkout, unless nothing that the build reads has changed since last time."""
-    inputs = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", CONSTRAINTS]
+    torch, has_card = fitting_torch()
+    inputs = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", CONSTRAINTS, *ROOT.glob("cmake/*")]
     inputs += [path for path in native_files("cpu", "cuda") if path.suffix in (".cpp", ".h")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     stamp = ENVIRONMENT / "splatkit-installed"
-    wanted = f"{digest} {'dev' if developing else ''}"
+    wanted = f"{digest} {torch} {'dev' if developing else ''}"
     if stamp.exists() and stamp.read_text().startswith(wanted):
         return 0
     print(f"Installing splatkit into {ENVIRONMENT}. This takes a few minutes.", file=sys.stderr)
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True)
+    if developing or not has_card:
+        os.environ["SPLATKIT_REQUIRE_CPU_KERNELS"] = "1"
     target = ".[dev]" if developing else "."
     pip = ("python", "-m", "pip", "install", "--quiet", "--constraint", str(CONSTRAINTS))
-    status = run(*pip, "--editable", target, cwd=ROOT)
+    status = run(*pip, *torch, "--editable", target, cwd=ROOT)
     if status == 0:
         stamp.write_text(wanted)
     return status
+
+
+def fitting_torch() -> tuple[list[str], bool]:
+    """pip's arguments for the PyTorch that this machine needs, and whether that is for a card."""
+    from splatkit.core.errors import InputError
+    from splatkit.kernels.cards import BUILDS, TESTED_TORCH, find_card
+
+    from_pypi = [f"torch=={TESTED_TORCH}"]
+    try:
+        build = card.fitting_build() if (card := find_card()) else None
+    except InputError:  # splatkit says why, each time that it takes the CPU.
+        build = None
+    if build is None or (build == BUILDS[0] and sys.platform == "linux"):
+        return from_pypi, build is not None
+    return build.pip_arguments(), True
 
 
 def install_viewer_tools() -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from splatkit.blocks.training import check_supported, run_blocks
-from splatkit.kernels.backend import choose_device
+from splatkit.kernels.backend import backend_for, choose_device
 from splatkit.placements.placement import Team
 from splatkit.placements.sharded.cluster import find_job
 from splatkit.placements.sharded.ranks import Ranks
@@ -66,11 +66,13 @@ def run_here(
 ) -> Result:
     """This process's part of a run."""
     config = request.config
+    if (device := choose_device(config.device)).type == "cpu":
+        backend_for(device)  # If its kernels are missing, that is said before a long solve.
     if config.blocks:
         request.additions.refuse(["callback"], "--blocks", "which is several runs")
         if ranks:
             return _run_blocks_on(ranks, local_rank, request, watchers)
-        return run_blocks(request, Team(), choose_device(config.device), watchers)
+        return run_blocks(request, Team(), device, watchers)
     if config.method == "nerf":
         return FieldRun(request, TilePlacer(ranks, local_rank) if ranks else None).execute(watchers)
     if not ranks:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from splatkit import __version__
 from splatkit.cli.parsing import parse
+from splatkit.core.errors import log
+from splatkit.kernels.errors import NoCpuKernels
 
 if TYPE_CHECKING:
     from splatkit.training.doctor import Check
@@ -27,12 +29,22 @@ def main(arguments: Sequence[str]) -> int:
     flags = parse(Flags, "doctor", arguments)
     import torch
 
-    from splatkit.kernels.backend import choose_device, describe_device
+    from splatkit.kernels.backend import backend_for, choose_device, describe_device
+    from splatkit.kernels.readiness import has_usable_gpu
     from splatkit.training.doctor import checks
     from splatkit.training.paged.checks import paging_checks
 
-    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    devices = [choose_device(name) for name in (names if flags.device == "all" else [flags.device])]
+    names = [flags.device]
+    if flags.device == "all":
+        names = [f"cuda:{i}" for i in range(torch.cuda.device_count())] if has_usable_gpu() else []
+        try:
+            backend_for(torch.device("cpu"))
+            names.insert(0, "cpu")
+        except NoCpuKernels as error:
+            if not names:
+                raise
+            log.warning("%s", error)
+    devices = [choose_device(name) for name in names]
     print(
         f"splatkit {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}"
     )
@@ -42,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
         failures += sum(
             not _passes(check) for check in chain(checks(device), paging_checks(device))
         )
-    if len(names) == 1:
+    if not torch.cuda.device_count():
         print(
             f"No GPU: {'PyTorch finds none' if torch.version.cuda else 'this PyTorch has no CUDA'}."
         )

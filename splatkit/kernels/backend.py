@@ -15,6 +15,7 @@ import torch
 
 from splatkit.core.errors import InputError
 from splatkit.kernels.arguments import Arguments
+from splatkit.kernels.readiness import check_card, has_usable_gpu
 from splatkit.kernels.status import Status
 
 
@@ -102,12 +103,13 @@ def substitute_backend(device_type: str, backend: Backend) -> Iterator[None]:
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """The device that `name` stands for; `auto` is the GPU where there is one."""
     if str(name) == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if has_usable_gpu() else "cpu"
     kind, _, number = str(name).partition(":")
     if kind == "cpu":
         return torch.device("cpu")
     if kind != "cuda" or not (number or "0").isdecimal():
         raise InputError(f"device {name}", "is not supported", "Use auto, cpu, cuda or cuda:N")
+    check_card()
     if int(number or 0) >= torch.cuda.device_count():
         cause = "PyTorch finds no such GPU" if torch.version.cuda else "this PyTorch has no CUDA"
         remedy = "Use the device cpu, or install the NVIDIA driver and a CUDA build of PyTorch"

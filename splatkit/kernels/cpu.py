@@ -13,7 +13,15 @@ from typing import Any
 import torch
 
 from splatkit.kernels.arguments import Arguments
+from splatkit.kernels.errors import NoCpuKernels
 from splatkit.kernels.status import Status
+
+_NOT_BUILT = (
+    "splatkit was installed without its CPU kernels, which could not be built, so it needs a GPU. "
+    "Install one of its wheels, or install a C++ compiler (apt install g++ python3-dev, or "
+    "xcode-select --install) and then splatkit again, with --force-reinstall --no-deps "
+    "--no-cache-dir. With SPLATKIT_REQUIRE_CPU_KERNELS=1, pip shows why a build fails."
+)
 
 
 class _Threads(threading.local):
@@ -37,7 +45,7 @@ def kernel_threads() -> int:
 def describe_processor() -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError):
-        found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text("utf-8"))
         name = found[1] if found else name
     threads = kernel_threads()
     return f"{name} ({threads} thread{'s' * (threads > 1)}, {instruction_sets()[0]})"
@@ -107,7 +115,10 @@ class CpuBackend:
     def __init__(self, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or instruction_sets()[0]
         self.name = f"cpu ({instruction_set})"
-        self._module = importlib.import_module(f"splatkit.kernels._cpu_{instruction_set}")
+        try:
+            self._module = importlib.import_module(f"splatkit.kernels._cpu_{instruction_set}")
+        except ModuleNotFoundError as error:
+            raise NoCpuKernels(_NOT_BUILT) from error
         self.tile_height: int = self._module.tile_height
 
     def blender(self) -> CpuBlender:

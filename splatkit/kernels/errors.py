@@ -9,6 +9,10 @@ class DeviceError(RunFailed):
     """Its text is the whole message, with what to do."""
 
 
+class NoCpuKernels(DeviceError, ImportError):
+    """The install went on without them, since a GPU needs none."""
+
+
 class CudaError(DeviceError):
     """A call of CUDA's driver failed, perhaps for the fault of a kernel queued earlier."""
 

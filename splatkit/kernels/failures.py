@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from splatkit.core.errors import RunFailed
 from splatkit.kernels.errors import REPORT, DeviceError
 
-# Torch raises most of these as a plain RuntimeError.
+# Torch raises most of these as a plain RuntimeError, in the words of each system's C++ library.
 _MEMORY = re.compile(
-    r"can't allocate memory|not enough memory|out of memory|bad_alloc|_STATUS_ALLOC_FAILED"
+    r"(can't|cannot|could not) allocate memory|not enough memory|out of memory|bad.alloc"
+    r"|_STATUS_ALLOC_FAILED",
+    re.IGNORECASE,
 )
+# Windows' ERROR_OUTOFMEMORY, _NO_SYSTEM_RESOURCES and _COMMITMENT_LIMIT. Python calls them EINVAL.
+_WINDOWS_MEMORY = (14, 1450, 1455)
 _CUDA = re.compile(r"(CUDA( driver| runtime)?|cuDNN|cu(solver|FFT)|NCCL) error|No CUDA GPUs")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
+        return error.errno == errno.ENOMEM or getattr(error, "winerror", 0) in _WINDOWS_MEMORY
     if isinstance(error, RuntimeError) and not isinstance(error, RunFailed):
         return type(error).__name__ == "OutOfMemoryError" or bool(_MEMORY.search(str(error)))
     return isinstance(error, MemoryError)

@@ -5,15 +5,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from splatkit.core.errors import InputError
+from splatkit.core.terminal import command_line
+from splatkit.kernels.cards import OLDEST_ARCHITECTURE, compiler_packages
 from splatkit.kernels.cuda import cache
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.kernels.cuda.sources import fingerprint, read_sources
 from splatkit.kernels.errors import REPORT, CompileError
+from splatkit.kernels.readiness import torch_cuda
 
-OLDEST_ARCHITECTURE = 75
 # What ptxas calls a kernel's own stack, and that with the functions that it calls.
 _STACKS = ("stack frame", "cumulative stack size")
 
@@ -106,13 +106,12 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, OSError, RuntimeError) as error:
-        major = (torch.version.cuda or "13").split(".")[0]
-        library = "nvidia-cuda-nvrtc-cu12" if major == "12" else f"nvidia-cuda-nvrtc=={major}.*"
+        packages = compiler_packages(*(torch_cuda() or (13, 0)))
         reason = str(error).partition("\n")[0]
         raise InputError(
             "--device cuda",
             f"the kernels need cuda-bindings and NVRTC, which cannot be loaded ({reason})",
-            f'Run pip install "cuda-bindings=={major}.*" "{library}", or use --device cpu',
+            f"Run `{command_line('pip', 'install', *packages)}`, or use --device cpu",
         ) from error
     return nvrtc
 
