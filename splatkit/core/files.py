@@ -21,6 +21,9 @@ _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}([0-9a-f]{8})?(?=\.|$)")
 _HOST = f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 # Some network file systems keep locks within a host, so another host's files must be idle too.
 _IDLE_SECONDS = 3600
+# Windows' ERROR_ACCESS_DENIED and _SHARING_VIOLATION, which it gives for a file that is open.
+_IN_USE = (5, 32)
+_IN_USE_SECONDS = 10
 
 
 class WriteError(InputError):
@@ -28,7 +31,10 @@ class WriteError(InputError):
 
     def __init__(self, path: Path, error: OSError) -> None:
         cause = f"cannot be written ({error.strerror or error})"
-        super().__init__(path, cause, "Free some disk space or choose a writable location")
+        remedy = (
+            "Close any program that has it open," if _is_in_use(error) else "Free some disk space"
+        )
+        super().__init__(path, cause, f"{remedy} or choose a writable location")
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             yield partial
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())
-            partial.replace(path)
+            move(partial, path)
         sync_folder(path.parent)
     except OSError as error:
         raise WriteError(path, error) from error
@@ -61,6 +67,22 @@ def partial_path(folder: Path, suffix: str = "") -> Iterator[Path]:
             stack.enter_context(lock)
         stack.callback(_remove, partial)
         yield partial
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename, over any file that is there.
+
+    Windows refuses while either is open, as by a viewer or a virus scanner, so this waits a while.
+    """
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except OSError as error:
+            if not _is_in_use(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -117,6 +139,10 @@ def sync_folder(folder: Path) -> None:
 def _tidy(folder: Path, second: int) -> None:
     """Once a second at most, since a video's thousands of frames share a folder."""
     remove_partial_files(folder, _IDLE_SECONDS)
+
+
+def _is_in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
 
 
 def _remove(path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -103,8 +104,8 @@ def describe(path: Path, options: SceneOptions) -> dict[str, Any]:
         raise next(iter(capture.left_out.values()))
     capture.warnings += [f"Left out: {error}" for error in capture.left_out.values()]
     capture.warnings += unread_poses(path, options)
-    if importlib.util.find_spec("pycolmap") is None:
-        capture.warnings.append("Solving the cameras needs pycolmap: pip install pycolmap.")
+    if not (importlib.util.find_spec("pycolmap") or shutil.which("colmap")):
+        capture.warnings.append("Solving the cameras needs pycolmap, or a `colmap` program.")
     return {
         "path": str(path),
         "layout": capture.layout,

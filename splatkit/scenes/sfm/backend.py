@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import importlib
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from splatkit.core.errors import InputError
+from splatkit.core.openmp import import_with_one_openmp
 from splatkit.core.terminal import Progress
 
 Item = TypeVar("Item")
@@ -24,13 +27,25 @@ def colmap() -> Any:
     # pycolmap exports a zlib of its own. If that is loaded first, saving a PNG aborts the process.
     importlib.import_module("zlib")
     try:
-        module = importlib.import_module("pycolmap")
+        module = import_with_one_openmp("pycolmap")
     except (ImportError, RuntimeError) as error:
         cause = f"is needed to find cameras or points, but cannot be loaded ({error})"
         raise InputError("pycolmap", cause, "Run `pip install pycolmap`") from error
     module.logging.minloglevel = int(module.logging.FATAL)
     module.logging.logtostderr = True  # Otherwise it also leaves log files in the temporary folder.
     return module
+
+
+def colmap_program() -> str | None:
+    """The program to solve with, or None where pycolmap does it."""
+    try:
+        colmap()
+    except InputError as error:
+        if program := shutil.which("colmap"):
+            return str(Path(program).absolute())
+        remedy = f"{error.remedy}, or where that has no wheel, put a `colmap` program on the PATH"
+        raise InputError(error.subject, error.cause, f"{remedy} (apt install colmap)") from error
+    return None
 
 
 def thread_count() -> int:

@@ -18,6 +18,7 @@ from scipy.spatial import KDTree
 
 from splatkit.scenes.sfm.backend import colmap
 
+PEAK_THRESHOLD = 0.004
 _RATIO = 0.8
 _MAX_DISTANCE = 0.7
 _BLOCK = 128  # Rows of similarities that stay in the cache.
@@ -32,17 +33,15 @@ def detect(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions [N, 2] (pixel centres at +0.5) and descriptors [N, 128] in an 8-bit image.
 
-    The search runs at `megapixels`, or at twice the image's size if that is less. None is kept
-    in the black of one of `masks`, which may have any size.
+    None is kept in the black of one of `masks`, which may have any size.
     """
     height, width = rgb.shape[:2]
-    zoom = min(2, math.sqrt(1e6 * megapixels / (width * height)))
-    size = max(round(zoom * width), 16), max(round(zoom * height), 16)
+    size = searched_size((width, height), megapixels)
     resized = np.array(Image.fromarray(rgb).convert("L").resize(size, Image.Resampling.BICUBIC))
     library = colmap()
     sift = {
         "first_octave": 0,
-        "peak_threshold": 0.004,
+        "peak_threshold": PEAK_THRESHOLD,
         "max_num_features": 4 * limit if masks else limit,
     }
     options = library.FeatureExtractionOptions(sift=sift, max_image_size=max(size))
@@ -55,6 +54,12 @@ def detect(
     largest = largest[:limit]
     positions = shapes[largest, :2] * (width / size[0], height / size[1])
     return positions, np.array(descriptors.data).reshape(-1, 128)[largest]
+
+
+def searched_size(size: tuple[int, int], megapixels: float) -> tuple[int, int]:
+    """Of `megapixels`, or twice the image's size if that is less."""
+    zoom = min(2, math.sqrt(1e6 * megapixels / math.prod(size)))
+    return max(round(zoom * size[0]), 16), max(round(zoom * size[1]), 16)
 
 
 def sample(image: np.ndarray, positions: np.ndarray) -> np.ndarray:

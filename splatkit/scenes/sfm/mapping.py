@@ -13,6 +13,7 @@ from scipy.sparse import coo_array
 from splatkit.core.errors import InputError, log
 from splatkit.core.terminal import Progress
 from splatkit.scenes.sfm.backend import colmap, database_errors, thread_count
+from splatkit.scenes.sfm.georeference import Placement
 from splatkit.scenes.sfm.matching import MIN_MATCHES, THOROUGH, MatchGraph, Pictures
 from splatkit.scenes.sfm.photos import MIN_PHOTOS, PhotoFacts
 from splatkit.scenes.sfm.rigidity import rigid_photos
@@ -21,24 +22,47 @@ ENOUGH_REGISTERED = 0.8
 _FOLDED = 0.1  # Of the cameras' spread.
 _FIRM_POINTS = 30  # As many as the incremental mapper asks of a photo.
 _INCREMENTAL_PHOTOS = 150  # The incremental mapper is the more robust, but slow on many photos.
+INCREMENTAL_OPTIONS = {
+    "random_seed": 0,
+    "ba_global_frames_ratio": 1.4,
+    "ba_global_points_ratio": 1.4,
+    "ba_global_max_refinements": 2,
+    "ba_global_function_tolerance": 1e-6,
+    "ba_local_function_tolerance": 1e-4,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The placed photos, each with its world-to-camera rotation and its centre, and the points.
+
+    Attributes:
+        write: writes it, placed, as a binary COLMAP model, and gives its reprojection error.
+    """
+
+    names: list[str]
+    rotations: np.ndarray
+    centres: np.ndarray
+    points: np.ndarray
+    write: Callable[[Path, Placement], float]
 
 
 @dataclass(frozen=True, eq=False)
 class Mapping:
-    """The largest `pycolmap.Reconstruction`, if any, and by name what became of each photo."""
+    """The largest model, if any, and by name what became of each photo."""
 
-    model: Any | None
+    model: Model | None
     facts: dict[str, PhotoFacts]
     unreadable: dict[str, InputError]
 
     @property
     def placed(self) -> int:
-        return self.model.num_reg_images() if self.model else 0
+        return len(self.model.names) if self.model else 0
 
 
 @dataclass(frozen=True, eq=False)
 class _Attempt:
-    """A model, and those of its photos that are firmly placed."""
+    """A `pycolmap.Reconstruction`, and those of its photos that are firmly placed."""
 
     model: Any | None = None
     firm: frozenset[int] = frozenset()
@@ -54,7 +78,29 @@ def map_photos(pictures: Pictures, scratch: Path) -> Mapping:
     if len(graph.names) >= MIN_PHOTOS:
         model = _Mapper(graph, scratch / "database.db").solve()
     facts = {name: photo for name, photo in graph.facts.items() if name not in graph.unreadable}
-    return Mapping(model, facts, graph.unreadable)
+    return Mapping(model_of(model) if model else None, facts, graph.unreadable)
+
+
+def model_of(reconstruction: Any) -> Model:
+    def write(folder: Path, placement: Placement) -> float:
+        library = colmap()
+        turn = library.Rotation3d(placement.rotation)
+        reconstruction.transform(library.Sim3d(placement.scale, turn, placement.shift))
+        try:
+            reconstruction.write_binary(folder)
+            library.Reconstruction(folder)  # Writing does not notice a full disk.
+        except (ValueError, IndexError, RuntimeError) as error:
+            raise OSError(f"COLMAP says: {error}") from error
+        return reconstruction.compute_mean_reprojection_error()
+
+    images = [reconstruction.images[number] for number in sorted(reconstruction.reg_image_ids())]
+    return Model(
+        [image.name for image in images],
+        np.array([image.cam_from_world().rotation.matrix() for image in images]),
+        np.array([image.projection_center() for image in images]),
+        np.array([point.xyz for point in reconstruction.points3D.values()]),
+        write,
+    )
 
 
 class _Mapper:
@@ -165,14 +211,9 @@ def _incremental(database: Path, count: int) -> list[Any]:
     library = colmap()
     options = library.IncrementalPipelineOptions(
         num_threads=thread_count(),
-        random_seed=0,
         extract_colors=False,
         min_model_size=min(count // 2, 10),
-        ba_global_frames_ratio=1.4,
-        ba_global_points_ratio=1.4,
-        ba_global_max_refinements=2,
-        ba_global_function_tolerance=1e-6,
-        ba_local_function_tolerance=1e-4,
+        **INCREMENTAL_OPTIONS,
     )
     progress, folder = Progress("Placing cameras", count), database.parent
     found = library.incremental_mapping(

@@ -18,6 +18,7 @@ from splatkit.scenes.sfm.georeference import to_utm
 from splatkit.scenes.sfm.photos import PhotoFacts, read_facts, read_pixels
 from splatkit.scenes.sfm.recognition import (
     WIDEST_RAY,
+    Looks,
     bends_like_a_fisheye,
     fisheye_camera,
     look_at,
@@ -68,6 +69,19 @@ class Pictures:
                 unreadable[name] = error
         return facts, unreadable
 
+    def read(
+        self, name: str, facts: PhotoFacts, looks: Looks
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """A photo as it is solved, and the planes whose black it leaves out."""
+        stored = read_pixels(self.root / name)
+        pixels, masks = facts.as_solved(stored), []
+        source = (self.masks or {}).get(name)
+        if source and (drawn := source.read_mask(stored.shape[1::-1])) is not None:
+            masks.append(facts.as_solved(drawn))
+        if looks.still:
+            masks += [plane for plane in looks.still.planes(pixels) if plane is not None]
+        return pixels, masks
+
 
 class MatchGraph:
     """Photo n is `names[n]`, and has the id n + 1 in COLMAP's database."""
@@ -107,7 +121,7 @@ class MatchGraph:
         def find(photo: int) -> None:
             name = self.names[photo]
             try:
-                pixels, masks = self._read(name)
+                pixels, masks = self._pictures.read(name, self.facts[name], self._looks[name])
             except InputError as error:
                 self.unreadable[name] = error
                 pixels, masks = np.zeros((16, 16, 3), np.uint8), []
@@ -185,18 +199,6 @@ class MatchGraph:
         views = 4 if looks.is_panorama else 2 if looks.circle else 1
         megapixels = min(views * effort.megapixels, 4e-6 * width * height)
         return megapixels, min(views * effort.features, 6144)
-
-    def _read(self, name: str) -> tuple[np.ndarray, list[np.ndarray]]:
-        """A photo, and the planes whose black it leaves out."""
-        facts, still = self.facts[name], self._looks[name].still
-        stored = read_pixels(self._pictures.root / name)
-        pixels, masks = facts.as_solved(stored), []
-        source = (self._pictures.masks or {}).get(name)
-        if source and (drawn := source.read_mask(stored.shape[1::-1])) is not None:
-            masks.append(facts.as_solved(drawn))
-        if still:
-            masks += [plane for plane in still.planes(pixels) if plane is not None]
-        return pixels, masks
 
     def _camera(self, photo: int) -> Any:
         return self._cameras[self.facts[self.names[photo]].lens]

@@ -83,6 +83,13 @@ def bends_like_a_fisheye(camera: Any) -> bool:
     return bool(radial * (np.hypot(camera.width, camera.height) / (2 * focal)) ** 2 < -_BARREL)
 
 
+def fisheye_circle(size: tuple[int, int], circle: still.Circle | None) -> np.ndarray:
+    """Centre and radius in pixels. Where no circle shows, it is taken to touch the corners."""
+    if circle:
+        return size[0] * np.array([circle.x, circle.y, circle.radius])
+    return np.array([*size, np.hypot(*size)]) / 2
+
+
 def fisheye_camera(
     size: tuple[int, int],
     circle: still.Circle | None,
@@ -90,9 +97,7 @@ def fisheye_camera(
 ) -> Any:
     """The `pycolmap.Camera` whose angle of view explains the most of these matched pixels."""
     library = colmap()
-    *centre, radius = np.array([*size, np.hypot(*size)]) / 2
-    if circle:
-        *centre, radius = size[0] * np.array([circle.x, circle.y, circle.radius])
+    *centre, radius = fisheye_circle(size, circle)
     ransac = {
         "max_error": max(0.7, max(size) / 1000),
         "random_seed": 0,

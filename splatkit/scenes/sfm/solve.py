@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ import numpy as np
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.finder import entries, is_photo
 from splatkit.scenes.options import SceneOptions
-from splatkit.scenes.sfm.backend import colmap
+from splatkit.scenes.sfm.backend import colmap_program
 from splatkit.scenes.sfm.georeference import place, upright
 from splatkit.scenes.sfm.mapping import ENOUGH_REGISTERED, Mapping, map_photos
 from splatkit.scenes.sfm.matching import Pictures
 from splatkit.scenes.sfm.photos import MIN_PHOTOS, find_photos
+from splatkit.scenes.sfm.program import map_with_program
 from splatkit.scenes.sfm.recognition import look_at
 from splatkit.scenes.sfm.store import cached, looked_up
 from splatkit.scenes.sfm.video import VIDEO_SUFFIXES, extract_frames
@@ -126,16 +127,17 @@ class _Job:
         return Pictures(frames, names, True, self._options)
 
     def build(self, folder: Path, scratch: Path) -> None:
-        colmap()
+        program = colmap_program()
+        solve = partial(map_with_program, program) if program else map_photos
         log.info("Finding the cameras of %s. This is done once.", self.path)
         for number, video in enumerate(self._sources if self._is_video else ()):
             frames = folder / "images"
             extract_frames(video, frames / f"video{number}" if self._sources[1:] else frames)
         pictures = self.pictures(folder)
-        mapping = map_photos(pictures, scratch)
+        mapping = solve(pictures, scratch)
         if self._masks and mapping.placed < len(mapping.facts):
             log.info("Trying without the masks, which may hide too much")
-            unmasked = map_photos(replace(pictures, masks=None), scratch)
+            unmasked = solve(replace(pictures, masks=None), scratch)
             mapping = max(mapping, unmasked, key=lambda each: each.placed)
         _save(self.path, mapping, folder, self._asked)
 
@@ -168,28 +170,16 @@ def _save(path: Path, mapping: Mapping, folder: Path, asked: dict[str, Any]) -> 
         raise next(iter(mapping.unreadable.values()))
     if model is None:
         raise InputError(path, f"no cameras could be found for its {len(facts)} pictures", _ADVICE)
-    images = [model.images[image_id] for image_id in sorted(model.reg_image_ids())]
-    rotations = np.array([image.cam_from_world().rotation.matrix() for image in images])
-    placement = place(
-        upright(rotations, [facts[image.name].quarter_turns for image in images]),
-        np.array([image.projection_center() for image in images]),
-        np.array([point.xyz for point in model.points3D.values()]),
-        np.array([facts[image.name].fix for image in images]),
-    )
-    library = colmap()
-    turn = library.Rotation3d(placement.rotation)
-    model.transform(library.Sim3d(placement.scale, turn, placement.shift))
+    placed = [facts[name] for name in model.names]
+    up = upright(model.rotations, [photo.quarter_turns for photo in placed])
+    placement = place(up, model.centres, model.points, np.array([photo.fix for photo in placed]))
     (folder / "sparse").mkdir()
-    try:
-        model.write_binary(folder / "sparse")
-        library.Reconstruction(folder / "sparse")  # Writing does not notice a full disk.
-    except (ValueError, IndexError, RuntimeError) as error:
-        raise OSError(f"COLMAP says: {error}") from error
+    error = model.write(folder / "sparse", placement)
     report = {
-        "registered": len(images),
-        "unregistered": sorted(facts.keys() - {image.name for image in images}),
+        "registered": len(placed),
+        "unregistered": sorted(facts.keys() - model.names),
         "unreadable": sorted(mapping.unreadable),
-        "reprojection_error": model.compute_mean_reprojection_error(),
+        "reprojection_error": error,
         "georeference": placement.georeference,
         "asked": asked,
     }

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from splatkit.core.cache import cache_folder
 from splatkit.core.errors import InputError, log
-from splatkit.core.files import WriteError, write_text
+from splatkit.core.files import WriteError, move, write_text
 from splatkit.core.reading import parsing, reading, relative_name
 from splatkit.scenes.finder import fingerprint
 
@@ -135,7 +135,7 @@ def _make(entry: Path, build: Callable[[Path, Path], None]) -> None:
         scratch.mkdir()
         build(folder, scratch)
         write_text(folder / _MANIFEST, json.dumps(_manifest(folder)))
-        folder.rename(entry)
+        move(folder, entry)
     except OSError as error:
         cause = WriteError(entry, error).cause
         raise InputError(entry, cause, "Free some disk space or set SPLATKIT_CACHE") from error
