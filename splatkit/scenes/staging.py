@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, partial_path
+from splatkit.core.files import WriteError, move, partial_path
 from splatkit.scenes.finder import is_photo
 
 _STAGING = ".partial-"
@@ -24,9 +24,9 @@ def staged(out: Path) -> Iterator[Path]:
             yield staging
             if existed:
                 for entry in sorted(staging.iterdir(), key=_holds_photos):
-                    entry.rename(out / entry.name)
+                    move(entry, out / entry.name)
             else:
-                staging.rename(out)
+                move(staging, out)
     except OSError as error:
         raise WriteError(out, error) from error
 

@@ -12,7 +12,7 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, RunFailed
-from splatkit.core.files import WriteError, link_or_copy
+from splatkit.core.files import WriteError, link_or_copy, move
 from splatkit.core.images import Rendering, psnr
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_field
@@ -70,7 +70,7 @@ def undo_if_ruined(folder: RunFolder, model: Renderer, scene: Scene) -> str | No
         return None
     is_whole = kept.checkpoint.is_file()
     for file in sorted(kept.existing_files(), key=kept.model.__eq__):  # It marks the rest as kept.
-        file.replace(folder.path / file.name)
+        move(file, folder.path / file.name)
     forget(folder)
     outcome = "is as it was before this resume" if is_whole else "keeps that model, for --init"
     return (

@@ -19,7 +19,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, remove_partial_files, sync_folder, write_text
+from splatkit.core.files import WriteError, move, remove_partial_files, sync_folder, write_text
 from splatkit.core.seen import Seen
 from splatkit.formats.survey_file import survey_path
 from splatkit.scenes import Scene, View
@@ -119,7 +119,7 @@ class RunFolder:
                 if not (self.path / file.name).exists():
                     file.unlink()
             old._clear_folders()
-            self.path.rename(self.home / _MOVING)
+            move(self.path, self.home / _MOVING)
             self._move_up()
         except OSError as error:
             raise WriteError(self.home, error) from error
@@ -165,7 +165,7 @@ class RunFolder:
         for file in sorted(files, key=(moving / self.metrics.name).__eq__):
             target = self.home / file.relative_to(moving)
             target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+            move(file, target)
         shutil.rmtree(moving)
         sync_folder(self.home)
 

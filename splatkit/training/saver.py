@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import shlex
 import time
 import traceback
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from splatkit.core.errors import RunFailed, log
 from splatkit.core.files import WriteError, write_text
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.memory import STEP_BYTES_PER_PIXEL, peak_bytes
+from splatkit.core.terminal import command_line
 from splatkit.formats import write_model
 from splatkit.formats.native import write_native_parts
 from splatkit.formats.ply import write_ply_parts
@@ -140,7 +140,7 @@ class OutOfMemory(RunFailed):
 def to_go_on(out: Path | None, config: Config, flags: Sequence[str] = ()) -> str:
     """`out` is None for a run that is a part of another, whose command the user knows."""
     method = ["--method", config.method] if ":" in config.method and out else []
-    words = shlex.join([*(["--out", str(out)] if out else []), "--resume", *method, *flags])
+    words = command_line(*(["--out", out] if out else []), "--resume", *method, *flags)
     return f"To go on: splatkit train {words}" if out else f"To go on, add {words}"
 
 

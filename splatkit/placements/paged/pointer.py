@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from splatkit.core.errors import InputError
+from splatkit.core.files import move
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.placements.paged.store import facts_of, holding, run_of
 
@@ -65,7 +66,7 @@ class Pointer:
         pending = path.with_suffix(_PENDING)
         replace(self, commit=commit).write(pending)
         yield
-        pending.replace(path)
+        move(pending, path)
 
     def store_from(self, home: Path) -> Path:
         """The store, for a run folder that is now at `home`. It may have been taken along."""

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, atomic_path, remove_partial_files, sync_folder
+from splatkit.core.files import WriteError, atomic_path, move, remove_partial_files, sync_folder
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.placements.paged.log import BlockLog, Place, segment_files
 
@@ -127,7 +127,7 @@ class Store:
         self.log.prepare(write_index)
 
     def _promote(self) -> None:
-        (self.folder / _PREPARED).replace(self.folder / INDEX)
+        move(self.folder / _PREPARED, self.folder / INDEX)
         sync_folder(self.folder)
 
     def _open(self, writable: bool, commit: str | None = None) -> BlockLog:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from splatkit.core.errors import InputError, log
-from splatkit.core.files import sync_folder
+from splatkit.core.files import move, sync_folder
 from splatkit.placements.paged.direct_io import aligned_bytes
 from splatkit.placements.paged.directory import Directory
 from splatkit.placements.paged.pointer import Pointer
@@ -180,7 +180,7 @@ def deal_again(claim: Claim, ranks: int) -> None:
                 own: dict[str, Any] = {"directory": Directory(blocks), "next_key": len(blocks)}
                 store.commit(replace(first, record=record, working_set={}, **own).snapshot())
     shutil.rmtree(claim.root / REPLACEMENT, ignore_errors=True)
-    dealt.rename(claim.root / REPLACEMENT)
+    move(dealt, claim.root / REPLACEMENT)
     sync_folder(claim.root)
     finish_replacing(claim.root, claim.run)
 

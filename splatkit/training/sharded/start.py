@@ -199,7 +199,9 @@ def _await_start(store: dist.Store, workers: Sequence[Worker], seconds: float) -
             return
         for rank, process in starting.items():
             with suppress(psutil.NoSuchProcess):
-                if (total := sum(process.cpu_times()[:2])) > used[rank]:
+                # On Windows, an environment's python.exe only starts the real one.
+                family = [process, *process.children()]
+                if (total := sum(sum(each.cpu_times()[:2]) for each in family)) > used[rank]:
                     used[rank], last_work[rank] = total, now
             if now - last_work[rank] > seconds or now > max(STUCK_FACTOR * seconds, _LEAST_START):
                 workers[rank - 1].kill()

@@ -13,7 +13,10 @@ from splatkit.core.errors import InputError
 def main(meeting: Path, rank: int, size: int) -> None:
     # Ctrl-C reaches every process of a terminal. Until training begins, it is for rank 0 alone.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_input, daemon=True).start()
+    # On Windows, numpy's DLLs look at standard input as they load, and would wait for our read.
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_end_with, args=[pipe], daemon=True).start()
     with (meeting / "request").open("rb") as file:
         sys.path[:], sys.argv[:] = pickle.load(file)
         work, request = pickle.load(file)
@@ -33,8 +36,8 @@ def main(meeting: Path, rank: int, size: int) -> None:
             raise
 
 
-def _end_with_input() -> None:
-    os.read(0, 1)
+def _end_with(pipe: int) -> None:
+    os.read(pipe, 1)
     os._exit(0)
 
 
