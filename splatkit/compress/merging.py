@@ -22,26 +22,25 @@ _MASS, _IMPORTANCE, _MEAN, _COVARIANCE, _COLOUR = 0, 1, slice(2, 5), slice(5, 11
 _FIRST, _SECOND = [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]
 _NEIGHBOURS = 4
 _SHARE_PER_ROUND = 0.4
-_COLOUR_COST = 10
-_UNSEEN_SHARE = 0.02
+_COLOUR_COST = 60
 # In median sizes. Areas take fourth powers of lengths, which float32 must hold.
 _SHORTEST, _LONGEST = 1e-5, 1e8
 _BLOCK_ROWS = 1 << 13  # Fits the cache.
 
 
-def merge_down(
-    model: Gaussians, groups: Tensor, count: int, importance: Tensor | None = None
-) -> tuple[Gaussians, Tensor]:
-    """`count` Gaussians and their groups, in rising order of group. Those not merged are unchanged.
+def merge_down(model: Gaussians, groups: Tensor, count: int) -> tuple[Gaussians, Tensor]:
+    """At most `count` Gaussians, and their groups. Those that are not merged are unchanged.
 
     Args:
         model: finite plain splats on the CPU.
-        groups: [N] whole numbers. Rows merge only within a group, so each keeps at least one.
-        importance: [N], how much of the pictures each row makes. Otherwise it is guessed.
+        groups: [N] small whole numbers. Rows merge only within a group, so each keeps one at
+            least, whatever `count` is.
     """
+    if count >= len(model):
+        return model, groups
     unit = model.log_scales.amax(1).median().exp().item()
-    table = _moments(model, unit, importance)
     group, source = groups.numpy(), np.arange(len(model))
+    table = _moments(model, group, unit)
     count, random = max(count, len(np.unique(group))), np.random.default_rng(0)
     left = source
     while len(left) > count:
@@ -52,14 +51,13 @@ def merge_down(
         first, second = _cheapest_pairs(_costs(table, group), len(left) - count)
         table[:, first], source[first] = _joined(table.take(first, 1), table.take(second, 1)), -1
         left = np.delete(np.arange(len(left)), second)
-    left = left[group[left].argsort(kind="stable")]
     result, is_new = model[torch.from_numpy(source[left])], source[left] < 0
     for name, column in _gaussians(table.take(left[is_new], 1), unit).columns().items():
         getattr(result, name)[torch.from_numpy(is_new)] = column
     return result, torch.from_numpy(group[left])
 
 
-def _moments(model: Gaussians, unit: float, importance: Tensor | None) -> np.ndarray:
+def _moments(model: Gaussians, group: np.ndarray, unit: float) -> np.ndarray:
     scales = (model.scales / unit).clamp(_SHORTEST, _LONGEST)
     axes = quaternion_to_matrix(model.quaternions) * scales[:, None]
     lines = axes.permute(1, 2, 0).contiguous().numpy()
@@ -67,11 +65,9 @@ def _moments(model: Gaussians, unit: float, importance: Tensor | None) -> np.nda
         [(lines[i] * lines[j]).sum(0) for i, j in zip(_FIRST, _SECOND, strict=True)]
     )
     area, opacity = _area(covariance), model.opacities.numpy() + 1e-6
-    # Large Gaussians tend to be far ones, so width predicts their share better than area does.
-    shares = opacity**2 * np.sqrt(area)
-    shares /= shares.mean()
-    if importance is not None and importance.any():
-        shares = _UNSEEN_SHARE * shares + (importance / importance.mean()).numpy()
+    # Where all Gaussians are large the cameras were far, so there size counts for less.
+    usual = np.exp(np.bincount(group, np.log(area)) / np.bincount(group).clip(1)).astype(area.dtype)
+    shares = opacity**2 * np.sqrt(area) * usual[group] ** -0.3
     means = ((model.means / unit).clamp(-_LONGEST, _LONGEST)).T.numpy()
     colours = torch.cat([model.sh0, model.sh_rest.flatten(1)], 1).T.numpy()
     return np.vstack([opacity * area, shares, means, covariance, colours])
@@ -84,11 +80,6 @@ def _area(covariance: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(squared, 0) + 1e-5 * (xx + yy + zz) ** 2)
 
 
-def _share(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """What `b` counts for in their merger."""
-    return (b[:2] / (a[:2] + b[:2])).mean(0)
-
-
 def _joint_covariance(a: np.ndarray, b: np.ndarray, share: np.ndarray) -> np.ndarray:
     gap = b[_MEAN] - a[_MEAN]
     spread = (gap * (share * (1 - share)))[_FIRST] * gap[_SECOND]
@@ -96,7 +87,7 @@ def _joint_covariance(a: np.ndarray, b: np.ndarray, share: np.ndarray) -> np.nda
 
 
 def _joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    share = _share(a, b)
+    share = b[_MASS] / (a[_MASS] + b[_MASS])
     both = a + share * (b - a)
     both[:2], both[_COVARIANCE] = a[:2] + b[:2], _joint_covariance(a, b, share)
     return both
@@ -111,7 +102,7 @@ def _costs(table: np.ndarray, group: np.ndarray) -> np.ndarray:
             own = slice(start, min(start + _BLOCK_ROWS, len(group) - step))
             other = slice(own.start + step, own.stop + step)
             a, b = table[:, own], table[:, other]
-            share = _share(a, b)
+            share = b[_MASS] / (a[_MASS] + b[_MASS])
             area = _area(_joint_covariance(a, b, share))
             tint = _COLOUR_COST * SH_C0**2 * np.square(a[_COLOUR] - b[_COLOUR]).mean(0)
             cost = a[_IMPORTANCE] * (abs(np.log(area / areas[own])) + tint * share**2)

@@ -2,7 +2,7 @@
 
 The rows are sorted on disk into regions that memory holds. Each region is cut into leaves, and
 merged level by level until all regions together fit in memory. From there on a level is made
-whole, and can be fitted to the photos.
+whole, and can be fitted.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def write_streamed(
     sample = _as_stored(plain, edited)
     if not len(sample):
         raise InputError(request.name, "has no Gaussians that can be drawn", "Pass another model")
-    fitter = LevelFitter(edited, request.budget.steps, is_sample=rows is not None)
+    fitter = LevelFitter(edited, request.budget.steps)
     rows = rows or Rows(lambda: iter([plain]), len(plain))
     shares = _level_shares(rows.count, options.coarsest)
     file_rows = [
@@ -187,11 +187,9 @@ def _write_whole_levels(
 ) -> None:
     """`model` is level `first`."""
     finest = len(model) / shares[first]
-    fitter.begin(model, writer.environment)
     for level in range(first, len(shares)):
-        count = round(shares[level] * finest)
-        if level > first:
-            model, leaves = merge_down(model, leaves, count, fitter.importance(model))
+        finer = model if level > first else None
+        model, leaves = merge_down(model, leaves, round(shares[level] * finest))
         log.info(f"Level {level} of {len(shares) - 1}: {len(model):,} Gaussians.")
-        model = fitter.fit(model) if level else model
+        model = fitter.fit(model, finer, writer.environment) if level else model
         writer.add(level, model, leaves)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -49,8 +49,9 @@ class _TuningMethod(SplatMethod):
     apart from Adam, as AdamW treats weight decay, so that steps stay fused.
     """
 
-    def __init__(self, setup: Setup, model: Gaussians) -> None:
+    def __init__(self, setup: Setup, model: Gaussians, factors: Mapping[str, float]) -> None:
         super().__init__(setup)
+        self._rates = {name: rate * factors.get(name, 1) for name, rate in _RATES.items()}
         self.held: set[str] = set()
         self.color_steps: Tensor | None = None
         # One rate serves all rows, and a part of a much finer scale must not be shaken apart.
@@ -60,7 +61,7 @@ class _TuningMethod(SplatMethod):
 
     def rates(self, clock: Clock) -> dict[str, float]:
         share = _FINAL_SHARE ** (clock.progress**2) * min(1, 0.1 + clock.progress / _WARM_UP)
-        rates = {name: 0 if name in self.held else rate * share for name, rate in _RATES.items()}
+        rates = {name: rate * share * (name not in self.held) for name, rate in self._rates.items()}
         return rates | {"means": rates["means"] * self._size}
 
     def refines_at(self, clock: Clock) -> bool:
@@ -81,7 +82,13 @@ class Tuner:
     """A run that its owner advances in stages, changing the rows between them."""
 
     def __init__(
-        self, model: Gaussians, views: Sequence[View], feed: Feed, steps: int, report: Reporter
+        self,
+        model: Gaussians,
+        views: Sequence[View],
+        feed: Feed,
+        steps: int,
+        report: Reporter,
+        factors: Mapping[str, float],
     ) -> None:
         settings = SplatSettings(
             sh_degree=model.sh_degree,
@@ -99,7 +106,7 @@ class Tuner:
             growth=GrowthSettings(strategy="none"),
         )
         scene = scene_of(views, model.offset)
-        self._method = _TuningMethod(Setup(scene, settings, model.device), model)
+        self._method = _TuningMethod(Setup(scene, settings, model.device), model, factors)
         columns = model.columns().items()
         self._kept = {name: getattr(model, name) for name in ("seen", "up", "crs", "map_comments")}
         self._table = Table({name: column.contiguous().clone() for name, column in columns})
@@ -129,10 +136,13 @@ class Tuner:
 
 
 @contextmanager
-def tuning(model: Gaussians, views: Sequence[View], steps: int) -> Iterator[Tuner]:
-    """`views` have their cameras in world coordinates."""
+def tuning(
+    model: Gaussians, views: Sequence[View], steps: int, factors: Mapping[str, float] | None = None
+) -> Iterator[Tuner]:
+    """`views` have their cameras in world coordinates. `factors` multiply columns' rates."""
     cache_type = RenderCache if isinstance(views[0], RenderedView) else PhotoCache
     with cache_type(views, free_bytes(model.device, 0) // 4, model.device) as cache:
         local = [replace(view, camera=view.camera.with_origin(model.offset)) for view in views]
         with console_reporter() as report:
-            yield Tuner(model, local, Feed(local, cache, ViewOrder(len(views), 0)), steps, report)
+            feed = Feed(local, cache, ViewOrder(len(views), 0))
+            yield Tuner(model, local, feed, steps, report, factors or {})
