@@ -21,7 +21,7 @@ from splatkit.formats.skz.container import MAGIC as SKZ_MAGIC
 from splatkit.formats.skz.reader import read_skz
 from splatkit.formats.skz.writer import write_skz
 from splatkit.formats.sog.bundle import LOD_META, META, ZIP_MAGIC, find_description
-from splatkit.formats.sog.reader import read_sog
+from splatkit.formats.sog.reader import read_sog, read_sog_parts, streamed_levels
 from splatkit.formats.sog.writer import write_sog
 from splatkit.formats.splat import read_splat, write_splat
 from splatkit.formats.spz import looks_like_spz, read_spz, write_spz
@@ -72,7 +72,8 @@ def read_any(path: Path) -> Gaussians | Field:
 def read_model_parts(path: Path) -> Iterator[Gaussians]:
     """`read_model`, in one or more small parts.
 
-    Only model.safetensors and plain PLY are read as they go; other formats are decoded whole first.
+    Only model.safetensors, plain PLY and streamed SOG are read as they go; other formats are
+    decoded whole first.
     """
     survey = read_survey(path)
     return (with_survey(part, survey) for part in _parts(path))
@@ -84,6 +85,8 @@ def _parts(path: Path) -> Iterator[Gaussians]:
         reader = _reader(path)
         if reader is read_native:
             yield from read_native_parts(path, BLOCK_ROWS)
+        elif path.name == LOD_META and reader is read_sog:
+            yield from map(turned_back, read_sog_parts(path))
         elif reader is _read_any_ply and is_plain(ply := open_ply(path)):
             yield from map(turned_back, read_ply_parts(ply))
         else:
@@ -101,7 +104,14 @@ def rows_in_parts(path: Path) -> int:
             return count_native_rows(path)
         if reader is _read_any_ply and is_plain(ply := open_ply(path)):
             return ply.elements["vertex"].count
-        return 0
+        return sum(levels_of(path)[:1])
+
+
+def levels_of(path: Path) -> list[int]:
+    """How many Gaussians each level of a streamed scene has, the finest first. Empty for others."""
+    with reading(path):
+        path = _model_file(path)
+        return streamed_levels(path) if path.name == LOD_META and _reader(path) is read_sog else []
 
 
 def write_model(model: Gaussians | Field, path: Path) -> None:

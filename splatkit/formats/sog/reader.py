@@ -1,8 +1,10 @@
-"""Reading SOG versions 1 to 3, and the finest level of a streamed SOG."""
+"""Reading SOG versions 1 to 3, and streamed SOG."""
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.harmonics import rest_count
+from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
 from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import (
     damaged,
@@ -34,14 +36,40 @@ from splatkit.formats.packing import (
 from splatkit.formats.sog.bundle import Bundle, open_bundle
 
 PALETTE_COLUMNS = 64
-_NEWEST_VERSION = 3
+_NEWEST_VERSION, _NEWEST_STREAMED_VERSION = 3, 1
 
 
 def read_sog(path: Path) -> Gaussians:
-    """`path` is a ZIP archive, a meta.json or a lod-meta.json."""
+    """`path` is a ZIP archive, a meta.json or a lod-meta.json, which gives its finest level."""
+    parts, size = [], 0
+    for part in read_sog_parts(path):
+        parts.append(part)
+        size += model_bytes(len(part), part.sh_rest.shape[1])
+        require_memory(path, size if len(parts) == 1 else 2 * size)  # Merging makes a second copy.
+    return merge(parts)
+
+
+def read_sog_parts(path: Path, level: int = 0) -> Iterator[Gaussians]:
+    """A streamed SOG's level, a file at a time, and then its environment. Others are one part."""
     with parsing(path, "SOG description"), open_bundle(path) as bundle:
         meta = bundle.json()
-        return _read_streamed(bundle, meta) if "tree" in meta else _read_single(bundle, meta)
+        if "tree" in meta:
+            yield from _read_streamed(bundle, meta, level)
+        else:
+            yield _read_single(bundle, meta)
+
+
+def streamed_levels(path: Path) -> list[int]:
+    """Each level's count of Gaussians, by the index alone. Empty for a SOG that is not streamed."""
+    with parsing(path, "SOG description"), open_bundle(path) as bundle:
+        meta, counts = bundle.json(), Counter[int]()
+        if "tree" not in meta:
+            return []
+        for name in meta["filenames"]:
+            bundle.beside(name).size()  # An upload that broke off lacks some.
+        for lods in _leaves(meta):
+            counts.update({int(key): whole_number(own["count"]) for key, own in lods.items()})
+        return [counts[level] for level in sorted(counts)]
 
 
 def _read_single(bundle: Bundle, meta: dict[str, Any]) -> Gaussians:
@@ -84,38 +112,49 @@ def _read_single(bundle: Bundle, meta: dict[str, Any]) -> Gaussians:
     return model
 
 
-def _read_streamed(bundle: Bundle, meta: dict[str, Any]) -> Gaussians:
-    ranges, nodes = defaultdict(set), [meta["tree"]]
+def _leaves(meta: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each leaf's ranges of rows, by level."""
+    nodes = [meta["tree"]]
     while nodes:
         node = nodes.pop()
         nodes += node.get("children", [])
-        if finest := node.get("lods", {}).get("0"):
-            file, start, count = (whole_number(finest[key]) for key in ("file", "offset", "count"))
-            ranges[meta["filenames"][file]].add((start, start + count))
+        yield node.get("lods", {})
+
+
+def _read_streamed(bundle: Bundle, meta: dict[str, Any], level: int) -> Iterator[Gaussians]:
+    if (version := whole_number(meta.get("version", 1))) > _NEWEST_STREAMED_VERSION:
+        raise InputError(bundle.path, f"is streamed SOG version {version}", "Upgrade splatkit")
+    ranges: dict[str, set[tuple[int, int]]] = defaultdict(set)
+    for own in filter(None, (lods.get(str(level)) for lods in _leaves(meta))):
+        file, start, count = (whole_number(own[key]) for key in ("file", "offset", "count"))
+        ranges[meta["filenames"][file]].add((start, start + count))
     if not ranges:
-        raise damaged(bundle.path, "its tree lists no Gaussians at the finest level")
-    parts, size = [], 0
-    for name, spans in sorted(ranges.items()):
-        whole = _read_named(bundle, name)
-        used = torch.zeros(len(whole), dtype=torch.bool)
-        for start, end in spans:
-            if end > len(whole):
+        raise damaged(bundle.path, f"its tree lists no Gaussians at level {level}")
+    names = [*sorted(ranges), *filter(None, [meta.get("environment")])]
+    attributes, first = _attributes(bundle, meta), None
+    # Files may differ in their degree, and the parts of a model must not.
+    degree = max(_degree(bundle, name) for name in names)
+    for name in names:
+        with _opened(bundle, name) as own_bundle:
+            part = _read_single(own_bundle, own_bundle.json())
+        used = torch.full((len(part),), name not in ranges)
+        for start, end in ranges.get(name, ()):
+            if end > len(part):
                 raise damaged(bundle.path, f"its tree lists more Gaussians than {name} holds")
             used[start:end] = True
-        parts.append(whole[used])
-        size += model_bytes(len(parts[-1]), whole.sh_rest.shape[1])
-        require_memory(bundle.path, 2 * size)  # Merging makes a second copy.
-    if meta.get("environment"):
-        parts.append(_read_named(bundle, meta["environment"]))
-    return dataclasses.replace(merge(parts), **_attributes(bundle, meta))
+        first = part[:0].with_sh_degree(degree) if first is None else first
+        yield dataclasses.replace(merge([first, part[used]]), **attributes)
 
 
-def _read_named(bundle: Bundle, name: str) -> Gaussians:
+def _degree(bundle: Bundle, name: str) -> int:
+    with _opened(bundle, name) as own:
+        section = own.json().get("shN", {"bands": 0})
+    return min(whole_number(section.get("bands", MAX_SH_DEGREE)), MAX_SH_DEGREE)
+
+
+def _opened(bundle: Bundle, name: str) -> AbstractContextManager[Bundle]:
     part = bundle.beside(name)
-    if bundle.archive is not None:
-        return _read_single(part, part.json())
-    with open_bundle(bundle.path.parent / part.entry) as loose:
-        return _read_single(loose, loose.json())
+    return nullcontext(part) if bundle.archive else open_bundle(bundle.path.parent / part.entry)
 
 
 def _attributes(bundle: Bundle, meta: dict[str, Any]) -> dict[str, Any]:
