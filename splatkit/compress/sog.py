@@ -12,7 +12,7 @@ from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.transforms import turned, turned_points
 from splatkit.formats import write_sog
-from splatkit.formats.sog.palette import kmeans
+from splatkit.formats.sog.kmeans import kmeans
 
 # Harmonics of degree 3 vary slowly, so more viewpoints add little. Each costs 4 bytes a Gaussian.
 _MOST_VIEWPOINTS = 64
@@ -30,7 +30,7 @@ def write_sog_for_cameras(
     if model.sh_degree == 0:
         return write_sog(turned(model, turn), path)
     positions = torch.stack([c.with_origin(model.offset).position.detach().cpu() for c in cameras])
-    viewpoints, labels = kmeans(positions, _MOST_VIEWPOINTS)
+    viewpoints, labels = kmeans(positions.to(model.device), _MOST_VIEWPOINTS)
     importance = torch.zeros(len(model), len(viewpoints), device=model.device)
     for camera, label in zip(cameras, labels.tolist(), strict=True):
         importance[:, label] += coverage(model, camera)

@@ -10,6 +10,7 @@ import torch
 
 from splatkit.core.camera import LENSES
 from splatkit.fields.checks import field_checks
+from splatkit.formats.sog.checks import grid_sort_errors, kmeans_errors
 from splatkit.methods.splats.growth_checks import growth_errors
 from splatkit.raster.checks import (
     loss_errors,
@@ -93,3 +94,5 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     yield Check("densification", errors, needed_by=gaussians)
     yield Check("dropout", partial(dropout_errors, device), 2e-2, gaussians)
     yield Check("MCMC noise", partial(noise_errors, device), 3e-2, ("mcmc",))
+    yield Check("k-means", partial(kmeans_errors, device))
+    yield Check("grid sort", partial(grid_sort_errors, device))

@@ -105,12 +105,15 @@ def find_description(archive: zipfile.ZipFile) -> PurePosixPath | None:
     return min(found, key=lambda name: len(name.parts), default=None)
 
 
-def encode_image(pixels: np.ndarray) -> bytes:
-    """Bytes [height, width, 3 or 4] as lossless WebP that keeps the colours under alpha 0."""
+def encode_image(pixels: np.ndarray, smooth: bool = False) -> bytes:
+    """Bytes [height, width, 3 or 4] as lossless WebP that keeps the colours under alpha 0.
+
+    The search for the best predictors takes five times as long, and pays only in `smooth` images.
+    """
     from PIL import Image
 
-    content = io.BytesIO()
-    Image.fromarray(pixels).save(content, "WEBP", lossless=True, exact=True, quality=75, method=4)
+    content, effort = io.BytesIO(), {"quality": 75, "method": 4 if smooth else 1}
+    Image.fromarray(pixels).save(content, "WEBP", lossless=True, exact=True, **effort)
     return content.getvalue()
 
 

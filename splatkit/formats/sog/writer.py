@@ -1,9 +1,7 @@
 """Writing SOG 2, the version that the most viewers read, in the order that makes it small."""
 
 import json
-import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +10,21 @@ from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.geometry import morton_order
 from splatkit.formats import packing
 from splatkit.formats.comments import to_comments
 from splatkit.formats.sog.bundle import META, encode_image, write_bundle, write_folder
-from splatkit.formats.sog.grid_sort import grid_sort
-from splatkit.formats.sog.palette import PaletteProblem, kmeans
+from splatkit.formats.sog.kmeans import kmeans
+from splatkit.formats.sog.layout import encode_images, smallest_images
+from splatkit.formats.sog.palette import PaletteProblem, guess_importance
 from splatkit.formats.sog.reader import PALETTE_COLUMNS
 
 # Each of these steps changes the picture about as much as the format's fixed ones do.
 _LOG_SCALE_STEP, _SH0_STEP, _SH_REST_STEP = 1 / 16, 1 / 25, 1 / 64
 # Flatter than this, a Gaussian looks no different and only uses up the codebook.
 _THINNEST_LOG_RATIO = -6.0
-_SH_REST_LIMIT = 1000.0  # Keeps squared distances finite.
+_SH0_LIMIT, _SH_REST_LIMIT = 1e12, 1000.0  # These keep squared distances finite.
 _LEAST_WEIGHT = 1e-3  # Of the mean, so that what no view shows is still roughly right.
-# What a step of each byte counts for in the grid sort, against a step of the position's high byte.
-_KEY_WEIGHTS = {"sh0": 0.1, "scales": 0.03, "quats": 0.01}
+_MOST_COUNTED_STEPS = 1 << 16
 
 
 def write_sog(
@@ -65,25 +62,26 @@ def write_sog_chunk(
         remedy = "Leave them out before the rows are counted"
         raise InputError(folder, "would hold Gaussians with NaN or infinite values", remedy)
     meta, pixels, images = _quantise(model, rows, folder, importance, viewpoints)
-    images |= _encode(pixels, rows, 4 * math.ceil(math.sqrt(len(rows)) / 4))
+    images |= encode_images(pixels, rows)
     return write_folder(folder, _files(meta, images))
 
 
 def _quantise(
     model: Gaussians, rows: Tensor, path: Path, importance: Tensor | None, viewpoints: Tensor | None
 ) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, bytes]]:
-    tidy = packing.tidy_rows(model, rows)
+    """The description; the images' bytes [rows, channels]; and the palette's image, as WebP."""
+    tidy, device = packing.tidy_rows(model, rows), model.device
+    colours, harmonics = _clip(tidy.sh0, _SH0_LIMIT), _clip(tidy.sh_rest, _SH_REST_LIMIT)
+    packing.warn_clipped(path, len(rows), colours=colours, harmonics=harmonics)
     meta: dict[str, Any] = {"version": 2, "asset": {"generator": "splatkit"}, "count": len(rows)}
     pixels, images, sh0 = {}, {}, tidy.sh0
     if model.sh_degree:
-        clipped = packing.count_outside(tidy.sh_rest, -_SH_REST_LIMIT, _SH_REST_LIMIT)
-        packing.warn_clipped(path, len(rows), harmonics=clipped)
-        tidy.sh_rest.clamp_(-_SH_REST_LIMIT, _SH_REST_LIMIT)
         kept = None if importance is None else importance.detach()[rows]
-        problem = _palette_problem(tidy.to(model.device), kept, viewpoints)
-        codes, codebook = _coded(problem.fit().cpu(), _SH_REST_STEP)
-        entries = torch.tensor(codebook)[codes].to(model.device)
-        labels, sh0 = (result.cpu() for result in problem.assign(entries))
+        problem = _palette_problem(tidy.to(device), kept, viewpoints)
+        entries, hints = problem.fit()
+        codes, codebook = _coded(entries.cpu(), _SH_REST_STEP, device)
+        entries = torch.tensor(codebook)[codes].to(device)
+        labels, sh0 = (result.cpu() for result in problem.assign(entries, hints))
         pixels["shN_labels"] = torch.stack([labels & 255, labels >> 8, torch.zeros_like(labels)], 1)
         images["shN_centroids"] = _palette_image(codes)
         meta["shN"] = {"count": len(codes), "bands": model.sh_degree, "codebook": codebook}
@@ -91,11 +89,12 @@ def _quantise(
     positions, meta["means"] = _positions(tidy, path)
     pixels["means_l"], pixels["means_u"] = positions & 255, positions >> 8
     thinnest = tidy.log_scales.median(1, keepdim=True).values + _THINNEST_LOG_RATIO
-    pixels["scales"], scale_codebook = _coded(tidy.log_scales.maximum(thinnest), _LOG_SCALE_STEP)
+    log_scales = tidy.log_scales.maximum(thinnest)
+    pixels["scales"], scale_codebook = _coded(log_scales, _LOG_SCALE_STEP, device)
     largest, others = packing.smallest_three(tidy.quaternions)
     pixels["quats"] = torch.cat([(others + 1) * 127.5, 252 + largest[:, None]], 1)
-    colours, colour_codebook = _coded(sh0, _SH0_STEP)
-    pixels["sh0"] = torch.cat([colours, tidy.opacities[:, None] * 255], 1)
+    codes, colour_codebook = _coded(sh0, _SH0_STEP, device)
+    pixels["sh0"] = torch.cat([codes, tidy.opacities[:, None] * 255], 1)
     meta |= {"scales": {"codebook": scale_codebook}, "sh0": {"codebook": colour_codebook}}
 
     pixels = {name: packing.to_bytes(values.float()) for name, values in pixels.items()}
@@ -126,13 +125,17 @@ def _check_importance(count: int, importance: Tensor | None, viewpoints: Tensor 
         raise InputError("importance", cause, f"Pass a tensor of shape {shape}")
 
 
+def _clip(values: Tensor, limit: float) -> int:
+    """Clips in place, and returns how many rows that changed."""
+    count = packing.count_outside(values, -limit, limit)
+    values.clamp_(-limit, limit)
+    return count
+
+
 def _palette_problem(
     model: Gaussians, importance: Tensor | None, viewpoints: Tensor | None
 ) -> PaletteProblem:
-    if importance is None:
-        # Large Gaussians tend to be far ones, so width predicts coverage better than area does.
-        widths = model.log_scales.topk(2).values.mean(1).exp()
-        importance = model.opacities * widths.clamp_max(100 * widths.median())
+    importance = guess_importance(model) if importance is None else importance
     by_view = importance.to(model.means).nan_to_num(0, 0, 0).clamp_min(0).view(len(model), -1)
     totals = by_view.sum(1)
     weights = (totals / totals.double().mean().clamp_min(1e-30)).float() + _LEAST_WEIGHT
@@ -159,47 +162,28 @@ def _positions(model: Gaussians, path: Path) -> tuple[Tensor, dict[str, Any]]:
     return codes.long(), {"mins": low.tolist(), "maxs": (low + 65535 * step).tolist()}
 
 
-def _coded(values: Tensor, step: float) -> tuple[Tensor, list[float]]:
+def _coded(values: Tensor, step: float, device: torch.device) -> tuple[Tensor, list[float]]:
     """Bytes in the shape of `values`, and the rising codebook of 256 floats that they index.
 
     Under an entropy coder, even steps beat a clustered codebook. Only the steps in use take an
     entry, so no range is clipped; where more than 256 are, the rarest are clustered together.
     """
-    rounded = (values.double() / step).round()
-    steps, codes, uses = rounded.unique(return_inverse=True, return_counts=True)
-    levels, labels = kmeans(steps[:, None] * step, 256, uses)
+    steps, codes, uses = _distinct((values.double() / step).round_())
+    levels = (steps[:, None] * step).to(device)
+    levels, labels = (each.cpu() for each in kmeans(levels, 256, uses.to(device)))
     levels, order = levels[:, 0].sort()
     codebook = [float(f"{level:.6g}") for level in levels.tolist()]
-    return order.argsort()[labels][codes], codebook + codebook[-1:] * (256 - len(codebook))
+    codebook += codebook[-1:] * (256 - len(codebook))
+    return order.argsort()[labels].take(codes), codebook
 
 
-def smallest_images(pixels: Mapping[str, Tensor], device: torch.device) -> dict[str, bytes]:
-    """Each image's pixels, uint8 [N, channels], as WebP, in one order that all images share.
-
-    The grid sort wins where attributes vary smoothly over surfaces. Where they are noisy, only
-    positions can be predicted, and a curve through space serves those better. Both are tried.
-    """
-    count = len(pixels["means_u"])
-    width = 4 * math.ceil(math.sqrt(count) / 4)
-    keys = [pixels["means_u"] + pixels["means_l"] / 256]
-    keys += [pixels[name] * weight for name, weight in _KEY_WEIGHTS.items()]
-    orders = [_curve_order(pixels), grid_sort(torch.cat(keys, 1).to(device), width).cpu()]
-    candidates = [_encode(pixels, order, width) for order in orders]
-    return min(candidates, key=lambda images: sum(map(len, images.values())))
-
-
-def _curve_order(pixels: Mapping[str, Tensor]) -> Tensor:
-    """Z-order by the positions' high bytes, which makes that image nearly free; then by low x."""
-    order = pixels["means_l"][:, 0].argsort(stable=True)
-    # Two corners pin the curve to a cube of side 256, so that its cells are those of the bytes.
-    corners = torch.tensor([[0.0] * 3, [256.0] * 3])
-    along_curve = morton_order(torch.cat([pixels["means_u"][order] + 0.5, corners]))
-    return order[along_curve[along_curve < len(order)]]
-
-
-def _encode(pixels: Mapping[str, Tensor], order: Tensor, width: int) -> dict[str, bytes]:
-    # Spare pixels repeat the last Gaussian. GPUs want sides that are multiples of 4.
-    order = torch.cat([order, order[-1:].expand(-len(order) % (4 * width))]).view(-1, width)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        images = pool.map(lambda values: encode_image(values[order].numpy()), pixels.values())
-        return dict(zip(pixels, images, strict=True))
+def _distinct(numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As `unique` with its inverse and counts, for whole numbers. Counting beats sorting."""
+    low, high = numbers.aminmax()
+    if high - low > _MOST_COUNTED_STEPS:
+        return numbers.unique(return_inverse=True, return_counts=True)
+    bins = (numbers - low).int().flatten()
+    counts = torch.bincount(bins)
+    used = counts.nonzero()[:, 0]
+    inverse = ((counts > 0).cumsum(0) - 1).index_select(0, bins)
+    return used + low, inverse.view(numbers.shape), counts[used]

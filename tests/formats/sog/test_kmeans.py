@@ -2,24 +2,47 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from splatkit.formats.sog.palette import kmeans, nearest
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from splatkit.formats.sog.checks import kmeans_errors
+from splatkit.formats.sog.kmeans import kmeans, nearest
 
 
 def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("count", [1, 31, 700])
+@pytest.mark.parametrize(
+    ("rows", "width", "groups", "probes"),
+    [(1, 1, 1, 1), (7, 45, 3, 5), (1030, 3, 70, 2), (50, 165, 33, 32)],
+)
+def test_the_kernel_chooses_as_its_twin_does(rows, width, groups, probes, device):
+    assert kmeans_errors(device, rows, width, groups, probes) == {"entries": 0, "costs": 0}
+
+
+@pytest.mark.parametrize("count", [1, 31, 500])
 def test_nearest_agrees_with_brute_force_far_from_the_origin(count, device):
-    points, centroids = normal(2000, 5) + 1000, normal(count, 5, seed=1) + 1000
+    points, centroids = normal(500, 5) + 1000, normal(count, 5, seed=1) + 1000
     expected = torch.cdist(points.double(), centroids.double()).argmin(1)
     assert torch.equal(nearest(points.to(device), centroids.to(device)).cpu(), expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+def test_among_many_centroids_a_near_one_is_found_and_a_hint_is_never_lost():
+    points, centroids = normal(3000, 8), normal(2000, 8, seed=1)
+    distances = torch.cdist(points.double(), centroids.double()).square()
+    least, best = distances.min(1)
+    found = distances.gather(1, nearest(points, centroids)[:, None])
+    assert found.mean() < 1.1 * least.mean()
+    assert (nearest(points, centroids, probes=1) != best).any()
+    assert torch.equal(nearest(points, centroids, best, probes=1), best)
+
+
+def test_threads_do_not_change_the_clusters(monkeypatch):
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr("splatkit.kernels.cpu.kernel_threads", lambda count=threads: count)
+        results.append(kmeans(normal(5000, 6), 600, iterations=2))
+    assert all(map(torch.equal, *results))
+
+
 def test_separate_blobs_are_found_and_runs_repeat(device):
     centres = 100 * normal(8, 3)
     points = (centres.repeat(200, 1) + normal(1600, 3, seed=1)).to(device)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from splatkit.core.errors import InputError
 from splatkit.formats import read_model, write_sog
-from splatkit.formats.sog import palette, writer
+from splatkit.formats.sog import layout, palette, writer
 from tests.formats.models import assert_within, errors, matching_rows, random_model
 
 
@@ -51,15 +51,37 @@ def test_extreme_values_are_kept_and_harm_no_others(path):
     assert errors(loaded, model)["sh_rest"].amax((1, 2)).sort().values[-2] < 0.5
 
 
-def test_the_grid_sort_is_used_where_it_beats_the_curve(path, monkeypatch):
+@pytest.mark.parametrize("trial_rows", [2000, 4096])
+def test_the_grid_sort_is_used_where_it_beats_the_curve(path, monkeypatch, trial_rows):
+    monkeypatch.setattr(layout, "_TRIAL_ROWS", trial_rows)
     model = random_model(4096, 0)
     model.means[:, 2], model.quaternions[:], model.opacity_logits[:] = 0, 1, 0
     model.sh0, model.log_scales = (3 * model.means).sin(), (2 * model.means).cos() - 4
     write_sog(model, path)
     with_sort = path.stat().st_size
-    monkeypatch.setattr(writer, "grid_sort", lambda keys, width: torch.arange(len(keys)))
+    monkeypatch.setattr(layout, "grid_sort", lambda keys, width: torch.arange(len(keys)))
     write_sog(model, path)
     assert with_sort < path.stat().st_size
+
+
+def test_a_large_noisy_model_is_sorted_only_on_trial(path, monkeypatch):
+    sorted_rows, grid_sort = [], layout.grid_sort
+    monkeypatch.setattr(
+        layout, "grid_sort", lambda keys, w: sorted_rows.append(len(keys)) or grid_sort(keys, w)
+    )
+    model = random_model(40_000, 0)
+    model.means[0] = 1e4  # As in a capture, many now share the high bytes of their positions.
+    write_sog(model, path)
+    assert sorted_rows == [16_384]
+
+
+def test_a_gaussian_is_guessed_to_matter_by_how_it_stands_out_among_its_neighbours():
+    model = random_model(2000, 1)
+    model.log_scales[:], model.opacity_logits[:] = -4, 0
+    model.means[1000:] += 100
+    model.log_scales[1000:] = model.log_scales[0] = -2
+    guess = palette.guess_importance(model)
+    assert guess[0] > 2 * guess[1000:].median() > 4 * guess[1:1000].median()
 
 
 @pytest.mark.parametrize(
