@@ -437,6 +437,17 @@ def test_step(benchmark, tiny_scene, tiny_run):
     assert 10 < counts[0] <= 47
 
 
+def test_streaming(benchmark, tiny_scene, tiny_run, tmp_path):
+    toy = "--millions", 0.004, "--steps", 0
+    [row] = table(benchmark("benchmarks/streaming.py", "city", tmp_path, *toy))
+    assert row["Gaussians"] == "4,000" and 0 < float(row["First picture, MB"]) < float(row["MB"])
+    toy = tmp_path, tiny_run, tiny_scene, "--steps", 40
+    rows = table(benchmark("benchmarks/streaming.py", "tenth", *toy))
+    scores = {row["Method"]: float(row["PSNR"]) for row in rows}
+    assert len({row["Gaussians"] for row in rows[1:]}) == 1
+    assert scores["Whole"] > scores["Ours, scene"] > scores["Dropped, scene"] + 2
+
+
 def test_solving(benchmark, town, tmp_path, monkeypatch):
     monkeypatch.setenv("SPLATKIT_CACHE", str(tmp_path / "cache"))
     photos = shutil.copytree(town / "images", tmp_path / "photos")

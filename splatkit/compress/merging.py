@@ -23,6 +23,8 @@ _FIRST, _SECOND = [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]
 _NEIGHBOURS = 4
 _SHARE_PER_ROUND = 0.4
 _COLOUR_COST = 60
+# At this many times the spread of their centres, even tiles overlap alike at every level.
+_MOST_STRETCH = 3
 # In median sizes. Areas take fourth powers of lengths, which float32 must hold.
 _SHORTEST, _LONGEST = 1e-5, 1e8
 _BLOCK_ROWS = 1 << 13  # Fits the cache.
@@ -80,16 +82,25 @@ def _area(covariance: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(squared, 0) + 1e-5 * (xx + yy + zz) ** 2)
 
 
-def _joint_covariance(a: np.ndarray, b: np.ndarray, share: np.ndarray) -> np.ndarray:
+def _joint_covariance(
+    a: np.ndarray, b: np.ndarray, share: np.ndarray, stretch: float = 1
+) -> np.ndarray:
     gap = b[_MEAN] - a[_MEAN]
-    spread = (gap * (share * (1 - share)))[_FIRST] * gap[_SECOND]
+    spread = (gap * (stretch * share * (1 - share)))[_FIRST] * gap[_SECOND]
     return a[_COVARIANCE] + share * (b[_COVARIANCE] - a[_COVARIANCE]) + spread
 
 
 def _joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     share = b[_MASS] / (a[_MASS] + b[_MASS])
     both = a + share * (b - a)
-    both[:2], both[_COVARIANCE] = a[:2] + b[:2], _joint_covariance(a, b, share)
+    both[:2] = a[:2] + b[:2]
+    # No opacity exceeds 1, so moments alone would tear a surface open after a few levels. A pair
+    # that lies side by side stretches until its mass fits; the squared area is linear in that.
+    tight, wide = _joint_covariance(a, b, share), _joint_covariance(a, b, share, _MOST_STRETCH)
+    least, most = _area(tight), _area(wide)
+    room = ((most / least) ** 2 - 1).clip(1e-6)
+    needed = np.minimum(both[_MASS] / least, 1e6) ** 2 - 1
+    both[_COVARIANCE] = tight + (needed / room).clip(0, 1) * (wide - tight)
     return both
 
 
