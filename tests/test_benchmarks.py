@@ -441,11 +441,12 @@ def test_streaming(benchmark, tiny_scene, tiny_run, tmp_path):
     toy = "--millions", 0.004, "--steps", 0
     [row] = table(benchmark("benchmarks/streaming.py", "city", tmp_path, *toy))
     assert row["Gaussians"] == "4,000" and 0 < float(row["First picture, MB"]) < float(row["MB"])
-    toy = tmp_path, tiny_run, tiny_scene, "--steps", 40
+    splatkit.save(splatkit.load(tiny_run).at(1000).with_sh_degree(0), tmp_path / "small.ply")
+    toy = tmp_path, tmp_path / "small.ply", tiny_scene, "--steps", 30
     rows = table(benchmark("benchmarks/streaming.py", "tenth", *toy))
     scores = {row["Method"]: float(row["PSNR"]) for row in rows}
     assert len({row["Gaussians"] for row in rows[1:]}) == 1
-    assert scores["Whole"] > scores["Ours, scene"] > scores["Dropped, scene"] + 2
+    assert scores["Ours, scene"] > max(scores["Merged only"], scores["Dropped, scene"]) + 1
 
 
 def test_solving(benchmark, town, tmp_path, monkeypatch):

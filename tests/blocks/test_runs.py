@@ -119,6 +119,9 @@ def test_the_blended_blocks_and_the_merged_model_look_alike(finished, city, tmp_
     )
     assert main(["export", str(finished), str(tmp_path / "all.spz")]) == 0
     assert len(splatkit.load(tmp_path / "all.spz")) == len(whole)
+    in_parts = {"steps": 2, "sh_degree": 0, "lod": {"memory": len(whole) // 2}}
+    assert splatkit.export(finished, tmp_path / "lod-meta.json", **in_parts)["fitted_levels"]
+    assert len(splatkit.load(tmp_path)) == len(whole)
 
 
 def test_threads_share_a_blocked_model(finished, city):

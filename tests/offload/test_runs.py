@@ -93,6 +93,9 @@ def test_the_commands_work_without_model_files(finished, tmp_path, capsys):
     assert relative_error(moved.means - torch.tensor([1, 0, 0]), whole.means) < 1e-6
     assert main(["export", str(run), f"{tmp_path}/all.spz"]) == 2
     assert "--crop" in capsys.readouterr().err
+    streamed = f"{tmp_path}/site/lod-meta.json"
+    assert main(["export", str(run), streamed, "--sh-degree=0", "--steps=0"]) == 0
+    assert splatkit.load(streamed).means.sum(0).tolist() == pytest.approx(whole.means.sum(0), abs=1)
     assert main(["export", str(run), f"{tmp_path}/few.safetensors", "--keep=10%"]) == 0
     few = splatkit.load(tmp_path / "few.safetensors")
     assert len(few) == round(len(whole) / 10) and few.scales.mean() > 1.5 * whole.scales.mean()
@@ -298,3 +301,6 @@ def test_a_store_holds_any_methods_model(tiny_scene, tmp_path, monkeypatch, meth
     exported = [ordered(splatkit.load(tmp_path / f"{name}.ply")) for name in ("paged", "whole")]
     torch.testing.assert_close(*(model.columns() for model in exported))
     assert exported[0].method == exported[1].method
+    flags = [*(flags if method == "dynamic" else []), "--sh-degree=0", "--steps=0"]
+    assert main(["export", str(store), str(tmp_path / "lod-meta.json"), *flags]) == 0
+    assert len(splatkit.load(tmp_path)) == len(exported[0] if method == "dynamic" else written)
