@@ -41,6 +41,7 @@ from splatkit.exporting.options import (
     LodOptions,
     MapOptions,
     MeshOptions,
+    PageOptions,
     from_keywords,
 )
 from splatkit.exporting.paged import can_stream, export_paged, stream_parts
@@ -165,7 +166,7 @@ def _path(out: PathLike) -> Path:
 
 
 @dataclass(frozen=True)
-class _Options(Budget, Edits, FileOptions):
+class _Options(Budget, Edits, FileOptions, PageOptions):
     """Those of `export` that have no prefix."""
 
     time: float | None = None
@@ -180,7 +181,7 @@ def _request(source: Path | None, out: Path, options: dict[str, Any]) -> Request
     def group(kind: type[Any]) -> Any:
         return kind(**{name: given[name] for name in vars(kind())})
 
-    groups = group(Budget), group(Edits), group(FileOptions), chart, lod
+    groups = group(Budget), group(Edits), group(FileOptions), chart, lod, group(PageOptions)
     return Request(source, out, given["time"], given["photo_names"], *groups)
 
 

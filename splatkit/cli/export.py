@@ -10,7 +10,14 @@ import tyro
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import keywords, parse
 from splatkit.core.sizes import format_size
-from splatkit.exporting.options import Budget, Edits, FileOptions, LodOptions, MapOptions
+from splatkit.exporting.options import (
+    Budget,
+    Edits,
+    FileOptions,
+    LodOptions,
+    MapOptions,
+    PageOptions,
+)
 from splatkit.scenes.options import SceneOptions
 
 Facts = dict[str, Any]
@@ -42,6 +49,7 @@ class Flags:
     budget: Annotated[Budget, tyro.conf.arg(name="")] = field(default_factory=Budget)
     edits: Annotated[Edits, tyro.conf.arg(name="")] = field(default_factory=Edits)
     options: Annotated[FileOptions, tyro.conf.arg(name="")] = field(default_factory=FileOptions)
+    page: Annotated[PageOptions, tyro.conf.arg(name="")] = field(default_factory=PageOptions)
     map: MapOptions = field(default_factory=MapOptions)
     lod: LodOptions = field(default_factory=LodOptions)
     capture: SceneOptions = field(default_factory=SceneOptions)

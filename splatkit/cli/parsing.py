@@ -57,7 +57,7 @@ def keywords(flags: Any, arguments: Sequence[str]) -> dict[str, Any]:
     """A command's flags for its Python function. Of a run's own capture, only those given win."""
     found: dict[str, Any] = {}
     for name, value in vars(flags).items():
-        if name in ("options", "budget", "edits"):  # Their flags have no prefix.
+        if name in ("options", "budget", "edits", "page"):  # Their flags have no prefix.
             found |= vars(value)
         elif name != "json":
             found[name] = vars(value) if dataclasses.is_dataclass(value) else value

@@ -13,6 +13,7 @@ import tyro
 
 from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
+from splatkit.exporting.options import PageOptions
 from splatkit.scenes.options import SceneOptions
 from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, announce, is_remote, listen, open_browser
 
@@ -42,6 +43,7 @@ class Flags:
     """What draws the server's pictures."""
     open: bool = True
     """Open the page in this machine's browser, if it has a screen."""
+    page: Annotated[PageOptions, tyro.conf.arg(name="")] = field(default_factory=PageOptions)
     capture: SceneOptions = field(default_factory=SceneOptions)
 
     @property
@@ -67,6 +69,7 @@ def main(arguments: Sequence[str]) -> None:
         streamed = [path for path in flags.paths if _is_streamed_unloaded(path, flags)]
         if (found := _server_only(flags, streamed)) is not None:
             model, facts = found
+            _note_unused(flags.page)
             scene = _scene(flags, arguments)
             with stop_requests() as should_stop:
                 show_on_server(
@@ -85,6 +88,8 @@ def main(arguments: Sequence[str]) -> None:
         asked = None if flags.mode in ("auto", "stream") else flags.mode
         choice = choose_mode(exhibits, asked, is_remote(listener))
         log.info("%s", choice)
+        if choice.mode == "server":
+            _note_unused(flags.page)
         with stop_requests() as should_stop:
             show(
                 listener,
@@ -93,9 +98,15 @@ def main(arguments: Sequence[str]) -> None:
                 scene=scene,
                 mode=choice.mode,
                 device=device,
+                page=flags.page,
                 on_ready=on_ready,
                 should_stop=should_stop,
             )
+
+
+def _note_unused(page: PageOptions) -> None:
+    if page != PageOptions():
+        log.warning("The server view does without --title, --background and --start-view.")
 
 
 def _is_url(name: str) -> bool:

@@ -28,7 +28,7 @@ from splatkit.exporting.edits import EditedModel, apply_edits, is_shown_by
 from splatkit.exporting.geotiff import MapFrame
 from splatkit.exporting.las import LAS_SUFFIXES, on_map, write_las
 from splatkit.exporting.maps import write_map
-from splatkit.exporting.page import model_bytes_within, write_page
+from splatkit.exporting.page import model_bytes_within, page_settings, write_page
 from splatkit.exporting.request import COLMAP_SUFFIX, MAP_SUFFIXES, UNSIZED_SUFFIXES, Request
 from splatkit.exporting.streamed import Rows, write_streamed
 from splatkit.exporting.upright import up_of_model, upright_rotation, with_up
@@ -206,23 +206,19 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
     """The model as a .skz, inside the viewer."""
     edited = replace(edited, model=as_plain_splats(edited.model, request.out))
     scene = edited.scene
-    cameras = (
-        {
-            view.name if request.photo_names else f"Camera {number}": world_camera(scene, view)
-            for number, view in enumerate(scene.views, 1)
-        }
-        if scene
-        else {}
-    )
+    cameras = {view.name: world_camera(scene, view) for view in scene.views} if scene else {}
     # After a crop or a merge, the cameras may look at something other than the model.
     framing = frame_model(edited.model, list(cameras.values()))
     if cameras and not edited.use_photos:
         framing = frame_model(edited.model, up=framing.up.tolist())
+    settings = page_settings(request.page, framing, cameras)
+    if not request.photo_names:
+        cameras = {f"Camera {number}": each for number, each in enumerate(cameras.values(), 1)}
     with tempfile.TemporaryDirectory() as scratch:
         model_file, bare = Path(scratch, "model.skz"), Path(scratch, request.out.name)
         if most := request.budget.most_bytes():
             model_file.touch()
-            write_page(bare, model_file, framing, cameras)
+            write_page(bare, model_file, framing, cameras, settings)
             room = model_bytes_within(most - bare.stat().st_size)
             if room <= 0:
                 cause = f"is too small: the viewer alone takes {format_size(bare.stat().st_size)}"
@@ -230,7 +226,7 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
             given: dict[str, Any] = {request.budget.size_flag.removeprefix("--"): f"{room}B"}
             request = replace(request, budget=replace(request.budget, **given))
         facts = _write_model(edited, request, model_file)
-        write_page(request.out, model_file, framing, cameras)
+        write_page(request.out, model_file, framing, cameras, settings)
     size = request.out.stat().st_size
     return facts | {"bytes": size, "ratio": facts["bytes_before"] / size}
 

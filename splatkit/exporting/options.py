@@ -127,6 +127,22 @@ class LodOptions:
 
 
 @dataclass(frozen=True)
+class PageOptions:
+    """How the browser's page opens."""
+
+    title: str | None = None
+    """By default the name of the page's file, or of the model."""
+    background: Annotated[tuple[float, float, float] | None, tyro.conf.arg(metavar="R G B")] = None
+    """Red, green and blue from 0 to 1. By default the model's own."""
+    start_view: Annotated[str | None, tyro.conf.arg(metavar="LINK|PHOTO")] = None
+    """A link that was copied from the page, in quotes, or the name of one of the scene's photos."""
+
+    def __post_init__(self) -> None:
+        if self.background and not all(0 <= value <= 1 for value in self.background):
+            raise InputError("--background", f"is {self.background}", "Pass numbers from 0 to 1")
+
+
+@dataclass(frozen=True)
 class MapOptions:
     """For a .tif: a true-scale view from above. Lengths and places are in the map's coordinates."""
 

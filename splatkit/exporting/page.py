@@ -8,14 +8,20 @@ from __future__ import annotations
 import base64
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs
+
+import numpy as np
 
 from splatkit.core.camera import Camera
+from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
 from splatkit.core.framing import Framing
 from splatkit.core.resources import resource_folder
+from splatkit.exporting.options import PageOptions
 
 VERSION = 1
 _PIECE = '<script type="text/plain" class="model">{}</script>\n'
@@ -29,6 +35,8 @@ def scene_manifest(
     cameras: Mapping[str, Camera] | None = None,
     background: Sequence[float] | None = None,
     server: str | None = None,
+    held_out: Collection[str] = (),
+    photos: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """The content of `scene.json`.
 
@@ -38,24 +46,68 @@ def scene_manifest(
         cameras: the training cameras, by their photos' names.
         background: replaces the first model's own.
         server: the URL of the server-side view, to which a browser that cannot draw is sent.
+        held_out: the names of the cameras that the model did not train on.
+        photos: the URL of each camera's photo, where it is to be had.
     """
+    photos = photos or {}
     return {
         "version": VERSION,
         "title": title,
         "files": [{"name": name, "url": url} for name, url in files.items()],
         "framing": None if framing is None else _first_view(framing),
-        "cameras": [_camera(name, camera) for name, camera in (cameras or {}).items()],
+        "cameras": [
+            _camera(name, camera) | {"isHeldOut": name in held_out, "photo": photos.get(name)}
+            for name, camera in (cameras or {}).items()
+        ],
         "background": None if background is None else [float(value) for value in background],
         "server": server,
     }
 
 
+def page_settings(
+    options: PageOptions, framing: Framing | None, cameras: Mapping[str, Camera]
+) -> dict[str, Any]:
+    """The entries of a manifest that a user's flags replace."""
+    settings: dict[str, Any] = {"title": options.title, "background": options.background}
+    if (asked := options.start_view) in cameras and framing:
+        settings["framing"] = _view_through(cameras[asked], framing)
+    elif asked is not None:
+        settings["framing"] = _linked_view(asked, cameras)
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _view_through(camera: Camera, framing: Framing) -> dict[str, Any]:
+    """Level, and with its target as far ahead as the subject is."""
+    seen = _camera("", camera)
+    position, forward = np.array(seen["position"]), np.array(seen["forward"])
+    ahead = max((framing.target - position) @ forward, 0.3 * framing.distance)
+    return {
+        "up": framing.up.tolist(),
+        "target": (position + ahead * forward).tolist(),
+        "position": seen["position"],
+        "fieldOfView": math.degrees(2 * math.atan(seen["halfHeight"])),
+    }
+
+
+def _linked_view(link: str, photo_names: Collection[str]) -> dict[str, Any]:
+    """As viewer/src/app/link.js writes it."""
+    text = parse_qs(link.rpartition("#")[2]).get("view", [link])[0]
+    with suppress(ValueError):
+        *numbers, angle, roll = every = [float(word) for word in text.split(",")]
+        position, target, up = np.reshape(numbers, (3, 3)).tolist()
+        if np.isfinite(every).all() and position != target and any(up) and 1 <= angle <= 150:
+            return dict(up=up, target=target, position=position, fieldOfView=angle, roll=roll)
+    remedy = "Pass what Share > Copy link gives in the page, in quotes"
+    remedy += f", or a name such as {next(iter(photo_names))}" if photo_names else ""
+    raise InputError("--start-view", f"{link!r:.60} names no view and no photo", remedy)
+
+
 def _first_view(framing: Framing) -> dict[str, Any]:
     return {
         "up": framing.up.tolist(),
-        "target": framing.centre.tolist(),
+        "target": framing.target.tolist(),
         "position": framing.camera().position.tolist(),
-        "fieldOfView": math.degrees(framing.field_of_view),
+        "fieldOfView": math.degrees(framing.upright_view),
     }
 
 
@@ -69,6 +121,8 @@ def _camera(name: str, camera: Camera) -> dict[str, Any]:
         "forward": pose[:3, 2].tolist(),
         "halfWidth": halves[0],
         "halfHeight": halves[1],
+        "centre": [camera.K[0, 2].item() / camera.width, camera.K[1, 2].item() / camera.height],
+        "time": camera.time,
     }
 
 
@@ -82,8 +136,12 @@ def write_page(
     model_file: Path,
     framing: Framing | None = None,
     cameras: Mapping[str, Camera] | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> None:
-    """`model_file` is embedded as it is, so it must be in a format that the browser reads."""
+    """`model_file` is embedded as it is, so it must be in a format that the browser reads.
+
+    `settings` are further entries of the manifest, such as those of `page_settings`.
+    """
     page = built_page().read_text(encoding="utf-8")
     before, end, after = page.rpartition("</body>")
     manifest = scene_manifest(
@@ -95,7 +153,7 @@ def write_page(
         partial.open("w", encoding="utf-8", newline="\n") as file,
     ):
         file.write(before)
-        file.write(_data("manifest", manifest))
+        file.write(_data("manifest", {**manifest, **(settings or {})}))
         while piece := model.read(_PIECE_BYTES):
             file.write(_PIECE.format(base64.b64encode(piece).decode()))
         file.write(end + after)

@@ -8,7 +8,14 @@ from pathlib import Path
 from splatkit.core.errors import InputError
 from splatkit.core.files import is_same_file
 from splatkit.exporting.las import LAS_SUFFIXES
-from splatkit.exporting.options import Budget, Edits, FileOptions, LodOptions, MapOptions
+from splatkit.exporting.options import (
+    Budget,
+    Edits,
+    FileOptions,
+    LodOptions,
+    MapOptions,
+    PageOptions,
+)
 from splatkit.exporting.upright import up_axis
 from splatkit.formats import SUFFIXES
 from splatkit.formats.sog.bundle import LOD_META
@@ -37,6 +44,8 @@ class Request:
     def is_streamed(self) -> bool:
         return self.out.name == LOD_META
 
+    page: PageOptions = field(default_factory=PageOptions)
+
     @property
     def up(self) -> str:
         """Whoever turns the model has chosen how it is to stand."""
@@ -60,8 +69,10 @@ def check_request(request: Request) -> None:
         raise InputError(out, "is the model that is being exported", "Pass another name")
     if request.map != MapOptions() and out.suffix.lower() not in MAP_SUFFIXES:
         raise InputError(out, "is no map, which the --map flags are for", "End its name in .tif")
-    if request.photo_names and out.suffix.lower() != ".html":
-        raise InputError(out, "is no page, which --photo-names is for", "End its name in .html")
+    for name, value in (vars(request.page) | {"photo_names": request.photo_names}).items():
+        if value and out.suffix.lower() != ".html":
+            cause = f"is no page, which --{name.replace('_', '-')} is for"
+            raise InputError(out, cause, "End its name in .html")
     if request.file.spz_version and out.suffix.lower() != ".spz":
         raise InputError(out, "is no SPZ, which --spz-version is for", "End its name in .spz")
     if request.budget != Budget() and out.suffix.lower() in UNSIZED_SUFFIXES:

@@ -13,6 +13,7 @@ import torch
 from splatkit.core.errors import log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.transforms import merge
+from splatkit.exporting.options import PageOptions
 from splatkit.kernels.backend import describe_device
 from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.scenes import Scene
@@ -36,6 +37,7 @@ def show(
     device: torch.device,
     on_ready: Callable[[], None],
     should_stop: Callable[[], bool],
+    page: PageOptions | None = None,
 ) -> None:
     """Serve until `should_stop`. Behind the browser's page, the server view starts on demand."""
     with ExitStack() as stack:
@@ -46,7 +48,7 @@ def show(
             return
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="splatkit-view-")))
         web = stack.enter_context(
-            WebServer(listener, bound_host, Site(exhibits, scene, scratch).find)
+            WebServer(listener, bound_host, Site(exhibits, scene, scratch, page).find)
         )
         web.other_sites = [exhibit.site for exhibit in exhibits if exhibit.site]
         on_ready()

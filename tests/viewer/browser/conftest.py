@@ -14,7 +14,7 @@ from splatkit.viewer.access import LOOPBACK, address_of, listen
 from splatkit.viewer.onnx_runtime import FILES
 from splatkit.viewer.site import viewer_files
 from splatkit.viewer.web_server import WebServer
-from tests.viewer.browser.pages import Lab, node_modules
+from tests.viewer.browser.pages import Lab, node_modules, settle
 
 LAB = b"""<link rel="icon" href="data:,"><script type="importmap">{"imports": {
 "three/webgpu": "./node_modules/three/build/three.webgpu.js",
@@ -67,6 +67,24 @@ def lasting_lab(site, open_lasting_page):
 @pytest.fixture
 def lab(lasting_lab, open_lasting_page):
     yield lasting_lab
+    open_lasting_page.check()
+
+
+@pytest.fixture(scope="module")
+def lasting_tab(site, open_lasting_page):
+    return open_lasting_page(site.url + "lab.html", webgpu=False, device_scale_factor=0.1)
+
+
+@pytest.fixture
+def visit(lasting_tab, open_lasting_page):
+    """Loads a URL anew in a tab that a module's tests share. WebGL2 starts sooner than WebGPU."""
+
+    def visit(url):
+        lasting_tab.goto("about:blank")
+        lasting_tab.goto(url)
+        return settle(lasting_tab)
+
+    yield visit
     open_lasting_page.check()
 
 

@@ -10,7 +10,7 @@ import torch
 import splatkit
 from splatkit.core.framing import Framing
 from splatkit.core.resources import resource_folder
-from tests.viewer.serving import pixels_of
+from tests.viewer.serving import pixels_of, psnr
 
 FRAMING = Framing(np.array([0.0, 0, 1]), np.zeros(3), 1.0, np.array([0.0, -1, 0]))
 CAMERA = FRAMING.camera(0.1, 96, 64)
@@ -106,3 +106,72 @@ def degrees_between(first, second):
 def open_files(page, *files):
     page.locator("#chooser").set_input_files(list(files))
     page.locator(".job").wait_for(state="detached")
+
+
+def drag(page, *points, button="left", key=None):
+    page.mouse.move(*points[0])
+    if key:
+        page.keyboard.down(key)
+    page.mouse.down(button=button)
+    for point in points[1:]:
+        page.mouse.move(*point)
+    page.mouse.up(button=button)
+    if key:
+        page.keyboard.up(key)
+
+
+def click(page, selector):
+    page.locator(selector).last.dispatch_event("click")
+
+
+def choose(page, selector, value):
+    script = """(field, value) => {
+        field.value = value;
+        for (const type of ["input", "change"]) field.dispatchEvent(new Event(type));
+    }"""
+    page.locator(selector).last.evaluate(script, str(value))
+
+
+def in_view(camera, points):
+    """Pixel x and y, and depth."""
+    pose = camera.world_to_camera.numpy()
+    seen = (np.asarray(points, float) @ pose[:3, :3].T + pose[:3, 3]) @ camera.K.numpy().T
+    return np.concatenate([seen[..., :2] / seen[..., 2:], seen[..., 2:]], -1)
+
+
+def shows(page, model, decibels=45, time=None):
+    picture = picture_of(page)
+    camera = camera_of(page).resized(picture.shape[1], picture.shape[0]).replace(time=time)
+    return psnr(picture, rendered(model, camera)) > decibels
+
+
+def download(page, key, path):
+    """`key` may be a button's selector."""
+    with page.expect_download() as started:
+        click(page, key) if key.startswith("#") else page.keyboard.press(key)
+    started.value.save_as(path)
+    return started.value.suggested_filename
+
+
+def drop(page, *paths):
+    """As from a file manager, folders too. Returns once they are open or refused."""
+    outcomes = "document.querySelectorAll('#items li, .notice').length"
+    before, session = page.evaluate(outcomes), page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 50, "y": 99, "data": data})
+    page.wait_for_function(f"() => {outcomes} > {before} && !document.querySelector('.job')")
+    return settle(page)
+
+
+def touch(page, *moments):
+    """Each moment lists where the fingers are."""
+    session = page.context.new_cdp_session(page)
+    for index, fingers in enumerate([*moments, []]):
+        kind = "touchStart" if index == 0 else "touchMove" if fingers else "touchEnd"
+        points = [{"x": x, "y": y, "id": number} for number, (x, y) in enumerate(fingers)]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+
+def up_of(page):
+    return settle(page).evaluate("app.stage.rig.up")

@@ -38,6 +38,4 @@ def test_the_page_plays_a_clip_and_follows_the_slider(site, open_lasting_page, f
     picture = picture_of(page)
     camera = camera_of(page).resized(picture.shape[1], picture.shape[0]).replace(time=0.7)
     assert psnr(picture, rendered(splatkit.load(file), camera)) > 40
-    page.locator("#save").click()
-    assert "is a clip" in page.locator(".notice").inner_text()
     open_lasting_page.check()

@@ -47,7 +47,7 @@ def test_the_page_shows_what_has_arrived_and_then_follows_the_slider(site, open_
     page = open_lasting_page(site.url + "lab.html", device_scale_factor=0.1)
     page.add_init_script(STALLING.replace("PART", "0.6"))
     page.goto(site.show(file, framing=FRAMING))
-    page.locator("#count", has_text="1,024 Gaussians").wait_for()
+    page.locator("#count", has_text="1,024 Gaussians").wait_for(state="attached")
     page.evaluate("release()")
     assert settle(page).locator("#count").inner_text() == "3,000 Gaussians"
     assert page.locator("#items li").count() == 1

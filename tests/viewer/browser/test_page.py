@@ -10,13 +10,20 @@ from splatkit.core import transforms
 from tests.viewer.browser.pages import (
     FRAMING,
     camera_of,
+    choose,
+    click,
     cloud,
     degrees_between,
+    download,
+    drag,
+    in_view,
     open_files,
     picture_of,
     rendered,
     saved,
     settle,
+    shows,
+    touch,
 )
 from tests.viewer.serving import pixels_of, psnr
 
@@ -49,39 +56,8 @@ def page(lasting_page, open_lasting_page):
         for (const item of app.stage.scene.items.slice(1)) app.stage.remove(item);
         document.activeElement.blur();
         document.getElementById("orbit").click();
-        app.navigation.startAt(app.navigation.home);
+        app.navigation.startAt(app.navigation.unturned);
     }""")
-
-
-def drag(page, *points, button="left", key=None):
-    page.mouse.move(*points[0])
-    if key:
-        page.keyboard.down(key)
-    page.mouse.down(button=button)
-    for point in points[1:]:
-        page.mouse.move(*point)
-    page.mouse.up(button=button)
-    if key:
-        page.keyboard.up(key)
-
-
-def click(page, selector):
-    page.locator(selector).last.dispatch_event("click")
-
-
-def choose(page, selector, value):
-    script = """(field, value) => {
-        field.value = value;
-        for (const type of ["input", "change"]) field.dispatchEvent(new Event(type));
-    }"""
-    page.locator(selector).last.evaluate(script, str(value))
-
-
-def in_view(camera, points):
-    """Pixel x and y, and depth."""
-    pose = camera.world_to_camera.numpy()
-    seen = (np.asarray(points, float) @ pose[:3, :3].T + pose[:3, 3]) @ camera.K.numpy().T
-    return np.concatenate([seen[..., :2] / seen[..., 2:], seen[..., 2:]], -1)
 
 
 def origin_of(page):
@@ -90,17 +66,6 @@ def origin_of(page):
 
 def states_of(page):
     return np.array(page.evaluate("[...app.stage.scene.stored[0].states]"))[: len(MODEL)]
-
-
-def shows(page, model):
-    return psnr(picture_of(page), rendered(model, camera_of(page).resized(128, 96))) > 45
-
-
-def download(page, key, path):
-    with page.expect_download() as started:
-        page.keyboard.press(key)
-    started.value.save_as(path)
-    return started.value.suggested_filename
 
 
 def test_it_opens_at_the_given_view_and_says_what_it_shows(page):
@@ -152,20 +117,12 @@ def test_flying(page):
 
 
 def test_touch(page):
-    session = page.context.new_cdp_session(page)
-
-    def gesture(*moments):
-        for index, fingers in enumerate([*moments, []]):
-            kind = "touchStart" if index == 0 else "touchMove" if fingers else "touchEnd"
-            points = [{"x": x, "y": y, "id": number} for number, (x, y) in enumerate(fingers)]
-            session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-
-    gesture([(200, 200)], [(300, 200)])
+    touch(page, [(200, 200)], [(300, 200)])
     assert camera_of(page).position[0] < -0.5
-    gesture([(280, 240), (360, 240)], [(240, 240), (400, 240)])
+    touch(page, [(280, 240), (360, 240)], [(240, 240), (400, 240)])
     assert origin_of(page)[2] == pytest.approx(FRAMING.distance / 2)
     before = origin_of(page)
-    gesture([(200, 200), (400, 200)], [(200, 240), (400, 240)])
+    touch(page, [(200, 200), (400, 200)], [(200, 240), (400, 240)])
     assert origin_of(page) - before == pytest.approx([0, 40, 0], abs=1)
 
 
@@ -302,7 +259,7 @@ def test_a_dropped_model_is_added_moved_hidden_and_closed(page, tmp_path):
         dispatchEvent(new DragEvent("drop", { dataTransfer }));
     }"""
     page.evaluate(script, [NAME, list(saved(other, tmp_path / "other.ply").read_bytes())])
-    page.get_by_text("400 Gaussians").wait_for()
+    page.get_by_text("400 Gaussians").wait_for(state="attached")
     assert page.locator(".name").all_text_contents() == ["model.ply", NAME]
     choose(page, "[aria-label='Position x']", 0.5)
     choose(page, "[aria-label='Degrees about z']", 90)
@@ -318,6 +275,8 @@ def test_a_mesh_is_stood_upright_at_the_focus(page, tmp_path):
     trimesh.creation.box([1, 6, 1]).apply_translation([9, 9, 9]).export(tmp_path / "post.glb")
     open_files(page, tmp_path / "post.glb")
     assert page.locator(".detail").last.text_content() == "12 triangles"
+    assert in_view(camera_of(page), [9, 9, 9])[:2] == pytest.approx([320, 240])
+    page.keyboard.press("f")
     click(page, ".stand")
     page.wait_for_function("() => app.stage.scene.items[1].size < 1")
     matrix = np.reshape(page.evaluate("app.stage.scene.meshes[0].matrix"), (4, 4)).T

@@ -22,6 +22,19 @@ export class CropTool {
   /** @param {Stage} stage */
   constructor(stage) {
     this.stage = stage;
+    let fitted = "";
+    // A box is made for the models on screen, as they stand. It does not outlast them.
+    stage.addEventListener("change", () => {
+      const items = stage.scene.items.filter(({ content }) => content.visible);
+      const shown = JSON.stringify([
+        stage.rig.up,
+        items.map(({ id, placement }) => [id, placement]),
+      ]);
+      if (shown === fitted) return;
+      fitted = shown;
+      this.halves = [0, 0, 0];
+      if (stage.style.crop) this.preview();
+    });
   }
 
   /** From the box, which spans -1 to 1, to the world. */

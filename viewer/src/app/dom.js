@@ -19,6 +19,11 @@ export const fromHtml = (markup) =>
     document.createRange().createContextualFragment(markup).firstElementChild
   );
 
+/** What each button does, by its id. @param {Record<string, () => unknown>} actions */
+export function onClick(actions) {
+  for (const [id, action] of Object.entries(actions)) element(id).onclick = async () => action();
+}
+
 /** @param {HTMLElement} button @param {boolean} isPressed */
 export function setPressed(button, isPressed) {
   button.setAttribute("aria-pressed", String(isPressed));
@@ -41,3 +46,15 @@ export function saveAs(blob, name) {
 /** @param {number} count @param {string} noun */
 export const counted = (count, noun) =>
   `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+/** @param {string} title */
+export function setTitle(title) {
+  element("title").textContent = control("page-title").value = title;
+  document.title = title || "splatkit";
+}
+
+/** A folder's model goes by the folder's name. @param {string} name */
+export const stemOf = (name) =>
+  name
+    .replace(/\/((lod-)?meta\.json|scene\.ply)$|(\.compressed)?\.[^./]*$/i, "")
+    .replace(/.*\//, "");

@@ -1,115 +1,93 @@
-// Opening files and saving cleaned models.
+// Opening files.
 
 /** @import { FileRef } from "../loading/files.js" */
-/** @import { Edits } from "./edits.js" */
-/** @import { Navigation } from "./navigation.js" */
+/** @import { App } from "./main.js" */
 /** @import { Item } from "./scene.js" */
-/** @import { Stage } from "./stage.js" */
 import { StoredLayer } from "../core/layer.js";
-import { DELETED } from "../core/packed.js";
-import { inWorker } from "../loading/client.js";
-import { control, saveAs } from "./dom.js";
-import { withProgress } from "./notices.js";
-
-const COMPANION = /\.(webp|png|jpe?g|bin)$/i;
+import { control, setTitle, stemOf } from "./dom.js";
+import { detach } from "./dropped.js";
+import { isNear } from "./navigation.js";
+import { showNote, withProgress } from "./notices.js";
 
 export class Library {
   /** Whether the view and the background were given, and need not come from the first item. */
   given = { view: false, background: false };
-  /** How many rows were deleted when each layer was last saved. @type {WeakMap<StoredLayer, number>} */
-  #saved = new WeakMap();
 
-  /** @param {Stage} stage @param {Navigation} navigation @param {Edits} edits */
-  constructor(stage, navigation, edits) {
+  /** @param {Pick<App, "stage" | "navigation" | "link">} app */
+  constructor({ stage, navigation, link }) {
     this.stage = stage;
     this.navigation = navigation;
-    this.edits = edits;
-    addEventListener("beforeunload", (event) => {
-      if (stage.scene.stored.some((layer) => this.isUnsaved(layer))) event.preventDefault();
-    });
+    this.link = link;
   }
 
-  /** @param {FileRef[]} files */
-  async open(files) {
+  /** @param {FileRef[]} files @param {boolean} isDropped Otherwise the page came with them. */
+  async open(files, isDropped = false) {
     for (const file of files) {
       /** @type {Item | undefined} */
       let shown;
       const show = async (/** @type {Item} */ item) => {
         if (shown) this.#replace(shown, item);
-        else await this.#add(item);
+        else await this.#add(item, isDropped);
         shown = item;
         this.stage.changed();
       };
-      await withProgress(file.name, async (progress) =>
-        show(await this.stage.scene.read(file, progress, show)),
-      );
+      await withProgress(file.name, async (progress) => {
+        await detach(file);
+        await show(await this.stage.scene.read(file, progress, show));
+      });
     }
   }
 
-  /** @param {Item} item */
-  async #add(item) {
-    const { stage, navigation, given } = this;
-    if (item.body && !stage.scene.items.some(({ body }) => body)) {
-      if (!given.view) navigation.startAt(await navigation.viewOf(item));
-      if (!given.background && "packed" in item.body)
-        stage.background = item.body.packed.background;
-      this.given = { view: false, background: false };
-    }
+  /** @param {Item} item @param {boolean} isDropped */
+  async #add(item, isDropped) {
+    const { stage } = this;
+    const isFirst = () => !stage.scene.items.some(({ body }) => body);
+    // Waited for here, so that of two files that arrive together only one is the first.
+    if (item.body && (isDropped || (isFirst() && !this.given.view))) await item.framing();
+    const opensScene = item.body && isFirst();
+    stage.scene.items.push(item);
     const seconds = item.content instanceof StoredLayer && item.content.packed.motion?.seconds;
     if (seconds && seconds > 0) {
       stage.clock.loopSeconds = control("loop-seconds").valueAsNumber = Number(
         seconds.toPrecision(3),
       );
     }
-    stage.scene.items.push(item);
+    if (opensScene) await this.#begin(item, isDropped);
+    else if (item.body && isDropped) await this.#bringIntoView(item);
+  }
+
+  /** A dropped file takes nothing over from what was open before. @param {Item} item @param {boolean} isDropped */
+  async #begin(item, isDropped) {
+    const { stage, navigation, link } = this;
+    if (isDropped) {
+      this.given = { view: false, background: false };
+      navigation.cameras = [];
+      setTitle(stemOf(item.file.name));
+    }
+    if (!this.given.view) navigation.startAt(await navigation.viewOf(item));
+    if (!this.given.background && item.body && "packed" in item.body)
+      stage.background = item.body.packed.background;
+    link.isFor(isDropped ? item.file.name : "");
+    link.followView();
+    if (isDropped) link.start();
+  }
+
+  /** @param {Item} item */
+  async #bringIntoView(item) {
+    const { rig } = this.stage;
+    const { up, isUpKnown } = await item.framing();
+    if (isUpKnown && !isNear(up, rig.up)) {
+      await item.standUp(rig.up);
+      showNote(`Turned ${item.file.name} upright. Edit has its placement in the side panel.`);
+    }
+    rig.goTo(await this.navigation.viewOf(item, rig.up));
   }
 
   /** More of a model takes the place of its preview. @param {Item} before @param {Item} item */
   #replace(before, item) {
     const { scene } = this.stage;
-    const { position, angles, orientation, size } = before;
-    Object.assign(item, { position, angles, orientation, size }).place();
+    item.placement = before.placement;
     item.content.visible = before.content.visible;
     scene.items = scene.items.map((other) => (other === before ? item : other));
   }
-
-  /** Images and buffers belong to the meta.json or the .gltf that they come with. @param {File[]} others */
-  openDropped(others) {
-    const main = others.filter(({ name }) => !COMPANION.test(name));
-    return this.open(
-      (main.length ? main : others.slice(0, 1)).map((blob) => ({ name: blob.name, blob, others })),
-    );
-  }
-
-  /** @param {StoredLayer} layer */
-  isUnsaved(layer) {
-    return this.edits.count(layer, DELETED) !== (this.#saved.get(layer) ?? 0);
-  }
-
-  /** Saves each model that has had rows deleted, or else the first. */
-  async save() {
-    const models = this.stage.scene.items.flatMap(({ file, content }) =>
-      content instanceof StoredLayer ? [{ file, layer: content }] : [],
-    );
-    const edited = models.filter(({ layer }) => this.edits.count(layer, DELETED));
-    for (const { file, layer } of edited.length ? edited : models.slice(0, 1)) {
-      const name = `${stemOf(file.name)}-clean.ply`;
-      await withProgress(name, async (progress) => {
-        const keep = layer.states.map((state) => Number(state !== DELETED));
-        const deleted = this.edits.count(layer, DELETED);
-        saveAs(await inWorker("save", { file, keep }, (done) => progress("Writing", done)), name);
-        this.#saved.set(layer, deleted);
-      });
-    }
-  }
-
-  /** @param {Item} item */
-  close(item) {
-    const isUnsaved = item.content instanceof StoredLayer && this.isUnsaved(item.content);
-    if (!isUnsaved || confirm(`Close ${item.file.name} without saving what you deleted?`))
-      this.stage.remove(item);
-  }
 }
-
-/** @param {string} name */
-export const stemOf = (name) => name.replace(/(\.compressed)?\.[^.]*$/i, "");

@@ -8,18 +8,25 @@ import { requestDevice } from "../gpu/device.js";
 import { GpuRenderer } from "../gpu/renderer.js";
 import { refer } from "../loading/files.js";
 import { keepToHostsOf } from "../loading/hosts.js";
+import { connectCameras } from "./cameras.js";
 import { Controls } from "./controls.js";
 import { CropTool } from "./crop-tool.js";
-import { control, element } from "./dom.js";
+import { element, setTitle } from "./dom.js";
+import { acceptFiles } from "./dropped.js";
+import { connectEditor } from "./editor.js";
 import { Edits } from "./edits.js";
 import { Library } from "./library.js";
+import { Link } from "./link.js";
 import { readManifest, referTo } from "./manifest.js";
 import { Navigation } from "./navigation.js";
 import { showError } from "./notices.js";
-import { Overlay, paintCameras } from "./overlay.js";
+import { Overlay } from "./overlay.js";
 import { connectPanel } from "./panel.js";
+import { connectPhotos } from "./photos.js";
+import { Saving } from "./saving.js";
 import { SelectTool } from "./select-tool.js";
 import { Settings } from "./settings.js";
+import { connectSharing } from "./sharing.js";
 import { connectSize } from "./size-control.js";
 import { Stage } from "./stage.js";
 import { connectToolbar } from "./toolbar.js";
@@ -31,6 +38,8 @@ import { connectToolbar } from "./toolbar.js";
  * @property {Controls} controls
  * @property {Edits} edits
  * @property {Library} library
+ * @property {Saving} saving
+ * @property {Link} link
  * @property {SelectTool} select
  * @property {CropTool} crop
  * @property {Settings} settings
@@ -48,7 +57,8 @@ async function start() {
   keepToHostsOf(manifest.files.map(({ url }) => url));
   const device = query.get("renderer") === "webgl" ? null : await requestDevice();
   const renderer = device ? new GpuRenderer(device, canvas) : fallBack(canvas);
-  if (!renderer && manifest.server) return location.replace(`${manifest.server}?why=no-webgl`);
+  if (!renderer && manifest.server)
+    return location.replace(`${manifest.server}?why=no-webgl${location.hash}`);
   if (!renderer) {
     const remedy = "Switch on its hardware acceleration";
     throw new InputError("This browser", "has neither WebGPU nor WebGL2", remedy);
@@ -58,18 +68,17 @@ async function start() {
 
   const gaussians = Number(query.get("budget"));
   if (gaussians > 0) Object.assign(stage.budget, { gaussians, frameRate: 0 });
-  if (manifest.title) document.title = element("title").textContent = manifest.title;
+  if (manifest.title) setTitle(manifest.title);
   if (manifest.server) Object.assign(element("server"), { href: manifest.server, hidden: false });
   if (manifest.framing) navigation.startAt(manifest.framing);
   if (manifest.background) stage.background = manifest.background;
   library.given = { view: Boolean(manifest.framing), background: Boolean(manifest.background) };
   stage.changed();
-  // The URL is read now, since framing the first model rewrites it.
-  const linked = manifest.files.length ? location.hash : "";
-  await library.open(manifest.files.slice(0, 1).map(referTo));
-  navigation.follow(linked);
-  await library.open(manifest.files.slice(1).map(referTo));
-  app.settings.restore(manifest);
+  await library.open(manifest.files.map(referTo));
+  if (manifest.files.length) {
+    app.settings.restore(manifest);
+    app.link.start();
+  }
   return app;
 }
 
@@ -90,17 +99,15 @@ function assemble(canvas, renderer, { cameras }) {
   const navigation = new Navigation(stage, cameras);
   const controls = new Controls(stage, navigation);
   const edits = new Edits(stage);
-  const library = new Library(stage, navigation, edits);
+  const settings = new Settings();
+  const link = new Link(stage, settings);
+  const library = new Library({ stage, navigation, link });
   const overlay = new Overlay(/** @type {HTMLCanvasElement} */ (element("overlay")));
   /** @type {App["painters"]} */
   const lasting = new Set();
   const repaint = () => {
     const painters = [...lasting];
     const { tool } = controls;
-    if (control("frusta").checked)
-      painters.push((context) =>
-        paintCameras(context, stage.view, cameras, 0.04 * stage.rig.sceneSize),
-      );
     if (tool) painters.push((context) => tool.paint(context));
     overlay.repaint(painters);
   };
@@ -113,32 +120,23 @@ function assemble(canvas, renderer, { cameras }) {
     library,
     select: new SelectTool(stage, edits, repaint),
     crop: new CropTool(stage),
-    settings: new Settings(),
+    saving: new Saving(stage, edits),
+    link,
+    settings,
     painters: lasting,
     repaint,
   };
   // First, so that the panel counts the Gaussians that are then drawn.
-  connectSize(stage);
+  connectSize(stage, settings);
   connectToolbar(app);
+  connectEditor(app);
+  connectSharing(app);
+  connectCameras(app);
+  connectPhotos(app);
   connectPanel(app);
-  acceptFiles(library);
+  acceptFiles((files) => library.open(files, true));
   return app;
 }
 
-/** @param {Library} library */
-function acceptFiles(library) {
-  const chooser = control("chooser");
-  chooser.onchange = () => {
-    library.openDropped([...(chooser.files ?? [])]);
-    chooser.value = "";
-  };
-  for (const type of /** @type {const} */ (["dragover", "dragleave", "drop"])) {
-    addEventListener(type, (event) => {
-      event.preventDefault();
-      document.body.classList.toggle("dropping", type === "dragover");
-      if (type === "drop") library.openDropped([...(event.dataTransfer?.files ?? [])]);
-    });
-  }
-}
-
+addEventListener("unhandledrejection", ({ reason }) => showError(reason));
 Object.assign(window, { splatkit: start().catch(showError) });

@@ -1,36 +1,54 @@
-// The views that can be jumped to: home, a point, a training camera, and the one in the URL.
+// The views that can be jumped to: the start, an item, a point and a training camera.
 
 /** @import { Vector } from "../core/algebra.js" */
 /** @import { TrainingCamera } from "./manifest.js" */
 /** @import { Viewpoint } from "./rig.js" */
 /** @import { Item } from "./scene.js" */
 /** @import { Stage } from "./stage.js" */
-import { add, clamp, dot, length, scale, subtract } from "../core/algebra.js";
-import { frontOf } from "../core/vantage.js";
+import { add, dot, length, normalize, scale, subtract } from "../core/algebra.js";
+import { FIELD_OF_VIEW, frontOf } from "../core/vantage.js";
 import { rayThrough } from "../core/view.js";
 import { pick } from "./picking.js";
 import { DEGREE } from "./rig.js";
 
-const [FIELD_OF_VIEW, ELEVATION] = [45, 25 * DEGREE];
+/** The likeliest first. @type {Record<string, Vector>} */
+export const AXES = {
+  "-y": [0, -1, 0],
+  "+y": [0, 1, 0],
+  "+z": [0, 0, 1],
+  "-z": [0, 0, -1],
+  "+x": [1, 0, 0],
+  "-x": [-1, 0, 0],
+};
+
+/** @type {(a: Vector, b: Vector) => boolean} */
+export const isSameWay = (a, b) => dot(normalize(a), normalize(b)) > Math.cos(0.1 * DEGREE);
 
 export class Navigation {
   /** The training camera that was last jumped to. */
   cameraIndex = -1;
+  /** The rig's goal as that jump left it. */
+  #jumpedTo = "";
 
   /** @param {Stage} stage @param {TrainingCamera[]} cameras */
   constructor(stage, cameras) {
     this.stage = stage;
     this.rig = stage.rig;
     this.cameras = cameras;
+    /** The start view before any turn. @type {Viewpoint} */
+    this.unturned = stage.rig.viewpoint;
     /** @type {Viewpoint} */
-    this.home = stage.rig.viewpoint;
-    stage.addEventListener("rest", () => this.#writeUrl());
-    addEventListener("hashchange", () => this.follow(location.hash));
+    this.home = this.unturned;
+  }
+
+  /** @param {Viewpoint} viewpoint */
+  setHome(viewpoint) {
+    this.home = this.unturned = viewpoint;
   }
 
   /** @param {Viewpoint} viewpoint */
   startAt(viewpoint) {
-    this.home = viewpoint;
+    this.setHome(viewpoint);
     this.rig.sceneSize = length(subtract(viewpoint.position, viewpoint.target));
     this.rig.goTo(viewpoint);
     this.rig.arrive();
@@ -39,18 +57,35 @@ export class Navigation {
   /** A good view of an item. @param {Item} item @param {Vector} [up] By default the item's own. */
   async viewOf(item, up) {
     const framing = await item.framing();
-    up ??= framing.up;
-    const back = add(scale(frontOf(up), Math.cos(ELEVATION)), up, Math.sin(ELEVATION));
-    const position = add(
-      framing.centre,
-      back,
-      framing.radius / Math.sin((FIELD_OF_VIEW * DEGREE) / 2),
-    );
-    return { up, position, target: framing.centre, fieldOfView: FIELD_OF_VIEW };
+    const own = {
+      up: framing.up,
+      position: framing.eye,
+      target: framing.centre,
+      fieldOfView: FIELD_OF_VIEW / DEGREE,
+    };
+    return up ? turned(own, up) : own;
   }
 
   goHome() {
     this.rig.goTo({ ...this.home, up: this.rig.up });
+  }
+
+  /** Levelling keeps the view, and a larger turn starts it anew. @param {Vector} direction */
+  setUp(direction) {
+    const up = normalize(direction);
+    const isLevelling = isNear(up, this.rig.up);
+    this.home = turned(this.unturned, up);
+    this.rig.goTo(isLevelling ? { ...this.rig.viewpoint, up, roll: 0 } : this.home);
+    this.stage.changed();
+  }
+
+  /** Upside down first, then each axis, and back to how it was. */
+  turn() {
+    const { up } = this.unturned;
+    const ways = [up, scale(up, -1), ...Object.values(AXES)].filter(
+      (way, index, all) => index === all.findIndex((other) => isSameWay(way, other)),
+    );
+    this.setUp(ways[(ways.findIndex((way) => isSameWay(way, this.rig.up)) + 1) % ways.length]);
   }
 
   /** Turns to what shows at a pixel, which becomes the orbit's centre. @param {number} x @param {number} y */
@@ -66,11 +101,19 @@ export class Navigation {
       });
   }
 
-  /** Shows all that the photo does. @param {number} index Wraps around. */
+  /** The training camera that was jumped to, until the view leaves it. */
+  get lookingThrough() {
+    return JSON.stringify(this.rig.goal) === this.#jumpedTo
+      ? this.cameras[this.cameraIndex]
+      : undefined;
+  }
+
+  /** Shows all that the photo does, at its time. @param {number} index Wraps around. */
   jumpTo(index) {
     if (!this.cameras.length) return;
     this.cameraIndex = (index + this.cameras.length) % this.cameras.length;
-    const { position, right, forward, halfWidth, halfHeight } = this.cameras[this.cameraIndex];
+    const { position, right, forward, halfWidth, halfHeight, time } =
+      this.cameras[this.cameraIndex];
     const { width, height } = this.stage.view;
     const half = Math.min(width, height) * Math.max(halfWidth / width, halfHeight / height);
     const ahead = Math.max(
@@ -82,6 +125,8 @@ export class Navigation {
       { up: this.rig.up, position, target: add(position, forward, ahead), fieldOfView },
       right,
     );
+    this.#jumpedTo = JSON.stringify(this.rig.goal);
+    if (time != null) Object.assign(this.stage.clock, { time, isPlaying: false });
     this.stage.changed();
   }
 
@@ -90,33 +135,41 @@ export class Navigation {
     this.jumpTo(this.cameraIndex < 0 ? Math.min(step, 0) : this.cameraIndex + step);
   }
 
-  /** @param {string} hash A URL's. One that holds no view is ignored. */
-  follow(hash) {
-    const numbers = new URLSearchParams(hash.slice(1)).get("view")?.split(",").map(Number);
-    if (numbers?.length !== 11 || !numbers.every((number) => Math.abs(number) < 1e30)) return;
-    const [position, target, up] = [0, 3, 6].map((start) => numbers.slice(start, start + 3));
-    if (!length(up) || !length(subtract(position, target))) return;
-    this.rig.goTo({
-      position,
-      target,
-      up,
-      fieldOfView: clamp(numbers[9], 1, 150),
-      roll: numbers[10],
-    });
-    this.rig.arrive();
+  /** To the camera whose view is most like the present one. */
+  jumpToNearest() {
+    const { eye, forward } = this.rig.axes(this.rig.goal);
+    const gaps = this.cameras.map(
+      (camera) =>
+        length(subtract(camera.position, eye)) / this.rig.goal.distance -
+        2 * dot(camera.forward, forward),
+    );
+    this.jumpTo(gaps.indexOf(gaps.reduce((a, b) => Math.min(a, b))));
   }
 
-  #writeUrl() {
-    if (!this.stage.scene.items.length) return;
-    const { position, target, up, fieldOfView, roll } = this.rig.viewpoint;
-    const places = clamp(5 - Math.floor(Math.log10(this.rig.goal.distance)), 0, 30);
-    /** @type {(numbers: number[], decimals: number) => number[]} */
-    const rounded = (numbers, decimals) =>
-      numbers.map((number) => Number(number.toFixed(decimals)));
-    const numbers = [
-      ...rounded([...position, ...target], places),
-      ...rounded([...up, fieldOfView, roll], 4),
-    ];
-    history.replaceState(null, "", `#view=${numbers.join().replaceAll("+", "")}`);
+  /** Stays where the camera stood, but no longer as that camera. */
+  leaveCamera() {
+    this.#jumpedTo = "";
+    this.stage.changed();
   }
+}
+
+/** @type {(a: Vector, b: Vector) => boolean} */
+export const isNear = (a, b) => dot(normalize(a), normalize(b)) > Math.cos(40 * DEGREE);
+
+/** As far off and as high above the target, and from the same side where that is still one.
+ * @param {Viewpoint} viewpoint @param {Vector} up @returns {Viewpoint} */
+function turned(viewpoint, up) {
+  if (isNear(viewpoint.up, up)) return { ...viewpoint, up };
+  const { position, target } = viewpoint;
+  const [offset, top] = [subtract(position, target), normalize(viewpoint.up)];
+  const height = dot(offset, top);
+  const level = add(offset, top, -height);
+  const side = add(level, up, -dot(level, up));
+  const front = length(side) > 0.5 * length(level) ? normalize(side) : frontOf(up);
+  return {
+    ...viewpoint,
+    up,
+    roll: 0,
+    position: add(add(target, front, length(level)), up, height),
+  };
 }

@@ -2,6 +2,8 @@
 import { messageOf } from "../core/errors.js";
 import { element, fromTemplate } from "./dom.js";
 
+const NOTE_MILLISECONDS = 6000;
+
 /** Stays until it is dismissed. @param {unknown} error */
 export function showError(error) {
   const { root, part } = fromTemplate("notice");
@@ -14,6 +16,14 @@ export function showError(error) {
   );
   part("dismiss").onclick = () => root.remove();
   element("notices").append(root);
+}
+
+/** Goes by itself. @param {string} text */
+export function showNote(text) {
+  const { root } = fromTemplate("note");
+  root.textContent = text;
+  element("notices").append(root);
+  setTimeout(() => root.remove(), NOTE_MILLISECONDS);
 }
 
 /** Runs a task under a progress bar, and shows what goes wrong.

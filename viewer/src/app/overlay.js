@@ -1,7 +1,6 @@
 /** @import { Vector } from "../core/algebra.js" */
 /** @import { View } from "../core/view.js" */
-/** @import { TrainingCamera } from "./manifest.js" */
-import { add, cross, subtract, transform } from "../core/algebra.js";
+import { add, subtract, transform } from "../core/algebra.js";
 import { toPixel } from "../core/view.js";
 
 export const ACCENT = "#ff8a3d";
@@ -45,26 +44,4 @@ export function addLine(context, view, a, b) {
   );
   context.moveTo(from[0], from[1]);
   context.lineTo(to[0], to[1]);
-}
-
-/** @param {CanvasRenderingContext2D} context @param {View} view @param {TrainingCamera[]} cameras @param {number} size */
-export function paintCameras(context, view, cameras, size) {
-  for (const { position, right, forward, halfWidth, halfHeight } of cameras) {
-    if (Math.hypot(...transform(view.worldToCamera, position)) < 3 * size) continue;
-    const middle = add(position, forward, size);
-    const corners = [
-      [-1, -1],
-      [1, -1],
-      [1, 1],
-      [-1, 1],
-    ].map(([x, y]) =>
-      add(add(middle, right, x * size * halfWidth), cross(forward, right), y * size * halfHeight),
-    );
-    for (const [index, corner] of corners.entries()) {
-      addLine(context, view, position, corner);
-      addLine(context, view, corner, corners[(index + 1) % 4]);
-    }
-  }
-  context.strokeStyle = "#7cc4ffcc";
-  context.stroke();
 }

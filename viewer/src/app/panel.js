@@ -1,11 +1,14 @@
-// The side panel: what is open, the training cameras and the display settings.
+// The side panel: what is open, and the display settings.
 
 /** @import { App } from "./main.js" */
 /** @import { Item } from "./scene.js" */
-import { clamp, scale } from "../core/algebra.js";
+import { clamp } from "../core/algebra.js";
 import { Layer, StoredLayer } from "../core/layer.js";
 import { DELETED } from "../core/packed.js";
+import { StreamedLayer } from "../stream/layer.js";
 import { control, counted, element, fromHtml, fromTemplate, setPressed } from "./dom.js";
+import { AXES, isSameWay } from "./navigation.js";
+import { numbersIn } from "./settings.js";
 
 /** Adds a section, above the display settings. @param {string} heading @param {string} markup */
 export function addSection(heading, markup) {
@@ -22,9 +25,9 @@ export function connectPanel(app) {
     element("panel").hidden = !isOpen;
     setPressed(element("toggle-panel"), isOpen);
   };
-  show(innerWidth >= 900);
+  show(false);
   element("toggle-panel").onclick = () => show(Boolean(element("panel").hidden));
-  connectCameras(app);
+  keepPlacements(app);
   connectDisplay(app);
 
   /** @type {Map<Item, ReturnType<typeof rowOf>>} */
@@ -61,21 +64,19 @@ export function connectPanel(app) {
 }
 
 /** @param {App} app @param {Layer} layer */
-function remaining({ edits }, layer) {
-  if (!(layer instanceof StoredLayer && edits.count(layer, DELETED))) return layer.count;
-  return layer.states.subarray(0, layer.count).filter((state) => state !== DELETED).length;
-}
+const remaining = ({ edits }, layer) =>
+  layer.count - (layer instanceof StoredLayer ? edits.count(layer, DELETED) : 0);
 
 /** @param {App} app @param {Item} item */
 function rowOf(app, item) {
-  const { stage, navigation, library } = app;
+  const { stage, navigation, saving } = app;
   const { rig } = stage;
   const { content, body } = item;
   const { root, part } = fromTemplate("item");
   const fields = [...root.querySelectorAll("input")];
   part("name").textContent = part("name").title = item.file.name;
   part("placement").hidden = !body;
-  part("close").onclick = () => library.close(item);
+  part("close").onclick = () => saving.close(item);
   part("visible").onclick = () => {
     content.visible = !content.visible;
     stage.changed();
@@ -85,15 +86,14 @@ function rowOf(app, item) {
     await item.standOn(rig.goal.target, rig.up, rig.goal.distance / 10);
     stage.changed();
   };
-  const values = () => [...item.position, ...item.angles, item.size];
   for (const [index, field] of fields.entries()) {
     field.oninput = () => {
-      const next = values().with(index, field.valueAsNumber);
+      const next = item.placement.with(index, field.valueAsNumber);
       if (!next.every(Number.isFinite) || next[6] <= 0) return;
-      Object.assign(item, { position: next.slice(0, 3), angles: next.slice(3, 6), size: next[6] });
-      item.place();
+      item.placement = next;
       stage.invalidate();
     };
+    field.onchange = () => stage.changed();
   }
   const refresh = () => {
     const corners =
@@ -103,10 +103,12 @@ function rowOf(app, item) {
     const mesh = body ? counted(corners / 3, "triangle") : "Image pass";
     part("detail").textContent =
       content instanceof Layer ? counted(remaining(app, content), "Gaussian") : mesh;
+    if (content instanceof StreamedLayer)
+      part("detail").append(` of ${content.fullCount.toLocaleString("en")}`);
     if ("graph" in content && !content.graph.device) part("detail").append(", on the CPU");
     setPressed(part("visible"), content.visible);
     const stride = 10 ** Math.floor(Math.log10(rig.sceneSize / 30));
-    for (const [index, value] of values().entries()) {
+    for (const [index, value] of item.placement.entries()) {
       fields[index].step = String(index < 3 ? stride : index < 6 ? 5 : 0.1);
       fields[index].valueAsNumber = Number(
         index < 3 ? value.toFixed(clamp(2 - Math.log10(stride), 0, 20)) : value.toPrecision(4),
@@ -116,57 +118,57 @@ function rowOf(app, item) {
   return { root, refresh };
 }
 
-/** @param {App} app */
-function connectCameras({ stage, navigation }) {
-  const list = control("camera");
-  element("cameras").hidden = !navigation.cameras.length;
-  for (const [index, { name }] of navigation.cameras.entries())
-    list.append(new Option(name, String(index)));
-  list.onchange = () => navigation.jumpTo(Number(list.value));
-  element("previous-camera").onclick = () => navigation.stepCamera(-1);
-  element("next-camera").onclick = () => navigation.stepCamera(1);
-  element("frusta").onchange = () => stage.invalidate();
-  stage.addEventListener("change", () => {
-    list.value = String(navigation.cameraIndex);
+/** Where the items stand and which are hidden, in the order in which they were opened. @param {App} app */
+function keepPlacements({ stage: { scene }, settings }) {
+  settings.add("placements", {
+    get() {
+      const isMoved = scene.items.some((item) => `${item.placement}` !== `${item.firstPlacement}`);
+      return isMoved ? scene.items.map(({ placement }) => placement) : [];
+    },
+    set(placements) {
+      for (const [index, item] of scene.items.entries()) {
+        const placement = numbersIn(placements[index] ?? item.firstPlacement, 7);
+        if (placement[6] > 0) item.placement = placement;
+      }
+    },
+  });
+  settings.add("hidden", {
+    get: () => scene.items.flatMap(({ content }, index) => (content.visible ? [] : [index])),
+    set(hidden) {
+      for (const [index, { content }] of scene.items.entries())
+        content.visible = !hidden.includes(index);
+    },
   });
 }
 
 /** @param {App} app */
-function connectDisplay({ stage, navigation }) {
+function connectDisplay({ stage, navigation, settings }) {
   const { rig } = stage;
   /** @type {Record<string, (value: string) => void>} */
-  const settings = {
+  const fields = {
     "field-of-view": (value) => rig.change({ fieldOfView: Number(value) }),
     "splat-scale": (value) => Object.assign(stage.style, { splatScale: Number(value) }),
-    "sh-degree": (value) => Object.assign(stage.style, { shDegree: Number(value) }),
+    "sh-degree": (value) => Object.assign(stage.style, { shDegree: Number(value || 3) }),
     resolution: (resolution) => Object.assign(stage, { resolution }),
-    background(value) {
-      stage.background = [1, 3, 5].map((at) => Number.parseInt(value.slice(at, at + 2), 16) / 255);
-    },
-    up(value) {
-      const axis = [0, 1, 2].map((index) => Number(value[1] === "xyz"[index]));
-      rig.goTo({
-        ...rig.viewpoint,
-        roll: 0,
-        up: value ? scale(axis, value[0] === "-" ? -1 : 1) : navigation.home.up,
-      });
-    },
+    up: (value) => navigation.setUp(AXES[value] ?? navigation.unturned.up),
     "loop-seconds"(value) {
       if (Number(value) > 0) stage.clock.loopSeconds = Number(value);
     },
   };
-  for (const [id, apply] of Object.entries(settings)) {
+  for (const [id, apply] of Object.entries(fields)) {
     control(id).oninput = () => {
       apply(control(id).value);
       stage.invalidate();
     };
   }
+  for (const id of ["splat-scale", "sh-degree", "loop-seconds"]) {
+    settings.addField(id);
+    control(id).onchange = () => stage.changed();
+  }
   stage.addEventListener("frame", () => {
     control("field-of-view").valueAsNumber = rig.goal.fieldOfView;
   });
   stage.addEventListener("change", () => {
-    const bytes = stage.background.map((value) => Math.round(255 * clamp(value, 0, 1)));
-    control("background").value =
-      `#${bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+    control("up").value = Object.keys(AXES).find((name) => isSameWay(AXES[name], rig.up)) ?? "";
   });
 }

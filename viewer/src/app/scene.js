@@ -1,6 +1,6 @@
 // What is open: models, generators, meshes and image passes, and where each stands.
 
-/** @import { Vector } from "../core/algebra.js" */
+/** @import { Matrix, Vector } from "../core/algebra.js" */
 /** @import { Renderer } from "../core/frame.js" */
 /** @import { FileRef, Progress } from "../loading/files.js" */
 /** @import { Mesh } from "../mesh/gltf.js" */
@@ -9,6 +9,7 @@ import {
   column,
   cross,
   fromAxes,
+  invert,
   length,
   multiply,
   normalize,
@@ -22,7 +23,7 @@ import {
 import { InputError, tooMany } from "../core/errors.js";
 import { sampleOf } from "../core/framing.js";
 import { Layer, StoredLayer } from "../core/layer.js";
-import { frontOf } from "../core/vantage.js";
+import { eyeFor, frontOf } from "../core/vantage.js";
 import { isStreamed } from "../formats/lod-meta.js";
 import { inWorker, loadLayer } from "../loading/client.js";
 import { download } from "../loading/files.js";
@@ -35,11 +36,20 @@ import { servedRuntime } from "./served-runtime.js";
 
 /** @typedef {StoredLayer | StreamedLayer | GeneratedLayer | Mesh | ImagePass} Content */
 
+let itemsMade = 0;
+
 export class Item {
+  id = itemsMade++;
   /** Degrees about x, y and z, before `orientation`. */
   angles = [0, 0, 0];
+  /** The turn that its file came with. */
   orientation = translation([0, 0, 0]);
   size = 1;
+  /** Lines for a saved copy, each in place of the file's with the same words before the colon.
+   * @type {string[]} */
+  comments = [];
+  /** @type {ReturnType<typeof framingOf> | undefined} */
+  #ownFraming;
 
   /** @param {FileRef} file @param {Content} content */
   constructor(file, content) {
@@ -49,10 +59,20 @@ export class Item {
     this.body = content instanceof ImagePass ? null : content;
     this.position = this.body ? column(this.body.matrix, 3) : [0, 0, 0];
     if (this.body instanceof Layer) this.orientation = this.body.matrix.toSpliced(12, 3, 0, 0, 0);
+    this.firstPlacement = this.placement;
   }
 
-  /** Call after changing the position, the angles or the size. */
-  place() {
+  /** The position, the angles and the size. */
+  get placement() {
+    return [...this.position, ...this.angles, this.size];
+  }
+
+  set placement(numbers) {
+    [this.position, this.angles, this.size] = [
+      numbers.slice(0, 3),
+      numbers.slice(3, 6),
+      numbers[6],
+    ];
     const turns = this.angles.map((angle, axis) => {
       const half = (angle * DEGREE) / 2;
       return rotation([Math.cos(half), ...[0, 1, 2].map((k) => (k === axis ? Math.sin(half) : 0))]);
@@ -69,48 +89,68 @@ export class Item {
   /** Stands the item upright on a point.
    * @param {Vector} point @param {Vector} up @param {number} radius How large it becomes. */
   async standOn(point, up, radius) {
-    const own = await this.#ownFraming();
-    /** @type {(top: Vector) => Vector[]} */
-    const axesOf = (top) => [cross(top, frontOf(top)), top, frontOf(top)];
-    const [from, to] = [axesOf(own.up), axesOf(up)];
-    const [x, y, z] = [0, 1, 2].map((axis) =>
-      to.reduce((sum, vector, k) => add(sum, vector, from[k][axis]), [0, 0, 0]),
-    );
-    Object.assign(this, {
-      orientation: fromAxes(x, y, z),
-      angles: [0, 0, 0],
-      size: radius / own.radius,
-    });
-    this.position = add(point, transform(this.orientation, own.foot), -this.size);
-    this.place();
+    const own = await this.#framed();
+    /** @type {(top: Vector) => Matrix} */
+    const axesOf = (top) => fromAxes(cross(top, frontOf(top)), top, frontOf(top));
+    const turn = multiply(axesOf(up), invert(axesOf(own.up)));
+    const size = radius / own.radius;
+    const angles = anglesOf(multiply(invert(this.orientation), turn));
+    this.placement = [...add(point, transform(turn, own.foot), -size), ...angles, size];
   }
 
-  /** The subject's sphere, and its up direction, in the world. */
+  /** Stands it upright where it is. @param {Vector} up */
+  async standUp(up) {
+    const { centre, radius } = await this.framing();
+    await this.standOn(centre, up, radius);
+  }
+
+  /** The subject's sphere, its up direction and a good place to see it from, in the world. */
   async framing() {
-    const { centre, radius, up } = await this.#ownFraming();
+    const { centre, radius, up, isUpKnown, eye } = await this.#framed();
     const matrix = this.body?.matrix ?? this.orientation;
     return {
       centre: transform(matrix, centre),
       radius: radius * this.size,
       up: normalize(transform(matrix, up, 0)),
+      isUpKnown,
+      eye: transform(matrix, eye),
     };
   }
 
-  async #ownFraming() {
-    const { body } = this;
-    if (body instanceof Layer) {
-      const framing = await inWorker("frame", sampleOf(body.packed));
-      return { ...framing, foot: framing.centre };
-    }
-    const [low, high] = body?.bounds ?? [];
-    const centre = scale(add(low, high), 0.5);
-    return {
-      centre,
-      radius: length(subtract(high, low)) / 2 || 1,
-      up: [0, 1, 0],
-      foot: centre.with(1, low[1]),
-    };
+  #framed() {
+    this.#ownFraming ??= framingOf(this.body);
+    return this.#ownFraming;
   }
+}
+
+/** In its own coordinates. @param {Item["body"]} body */
+async function framingOf(body) {
+  if (body instanceof Layer) {
+    const framing = await inWorker("frame", sampleOf(body.packed));
+    return { ...framing, foot: framing.centre };
+  }
+  const [low, high] = body?.bounds ?? [];
+  const sphere = {
+    centre: scale(add(low, high), 0.5),
+    radius: length(subtract(high, low)) / 2 || 1,
+  };
+  // glTF has y up, but a mesh that was made from a model may have kept that model's axes.
+  const up = [0, 1, 0];
+  return {
+    ...sphere,
+    up,
+    isUpKnown: false,
+    eye: eyeFor(sphere, up),
+    foot: sphere.centre.with(1, low[1]),
+  };
+}
+
+/** The degrees about x, then y, then z that make a rotation. @param {Matrix} m */
+function anglesOf(m) {
+  const level = Math.hypot(m[0], m[1]);
+  const [x, z] =
+    level > 1e-6 ? [Math.atan2(m[6], m[10]), Math.atan2(m[1], m[0])] : [Math.atan2(-m[9], m[5]), 0];
+  return scale([x, Math.atan2(-m[2], level), z], 1 / DEGREE);
 }
 
 export class Scene {

@@ -9,6 +9,7 @@ export class SelectTool {
   /** @type {"rectangle" | "lasso" | "brush"} */
   shape = "rectangle";
   brushSize = 40;
+  isRemoving = false;
   /** @type {number[][]} */
   #points = [];
   /** @type {number[] | null} */
@@ -21,6 +22,12 @@ export class SelectTool {
     this.repaint = repaint;
   }
 
+  /** A clip holds still, so that what is drawn around is what gets selected. @param {boolean} isInUse */
+  toggle(isInUse) {
+    if (isInUse) this.stage.clock.isPlaying = false;
+    this.#pointer = null;
+  }
+
   /** @type {Tool["hover"]} */
   hover(x, y) {
     this.#pointer = [x, y];
@@ -29,7 +36,10 @@ export class SelectTool {
   }
 
   /** @type {Tool["grab"]} */
-  grab(x, y, { shiftKey, ctrlKey, metaKey }) {
+  grab(x, y, { shiftKey, ctrlKey, metaKey, pointerType }) {
+    // A finger has no Shift key, so its strokes add up.
+    const isAdding = shiftKey || pointerType !== "mouse";
+    const how = ctrlKey || metaKey || this.isRemoving ? "remove" : isAdding ? "add" : "set";
     this.#points = [[x, y]];
     return {
       move: (x, y) => {
@@ -38,7 +48,7 @@ export class SelectTool {
         this.repaint();
       },
       end: (isCancelled) => {
-        if (!isCancelled) this.#select(shiftKey ? "add" : ctrlKey || metaKey ? "remove" : "set");
+        if (!isCancelled) this.#select(how);
         this.#points = [];
         this.repaint();
       },

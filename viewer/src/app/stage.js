@@ -1,5 +1,6 @@
 /** @import { Renderer } from "../core/frame.js" */
 /** @import { Style } from "../core/layer.js" */
+/** @import { View } from "../core/view.js" */
 import { LOOP_SECONDS } from "../onnx/generator.js";
 import { Budget } from "../stream/budget.js";
 import { Rig } from "./rig.js";
@@ -89,10 +90,12 @@ export class Stage extends EventTarget {
     this.changed();
   }
 
-  /** The present view as a PNG, without the interface. @returns {Promise<Blob>} */
-  screenshot() {
+  /** A view, by default the present one, as a PNG without the interface.
+   * @param {View} [view] @returns {Promise<Blob>} */
+  screenshot(view) {
     return this.#inTurn(async () => {
-      await this.#draw(1, true);
+      await this.#draw(1, true, view);
+      if (view) this.invalidate();
       return new Promise((resolve, reject) => {
         this.canvas.toBlob((blob) =>
           blob ? resolve(blob) : reject(new Error("The picture could not be read.")),
@@ -150,14 +153,14 @@ export class Stage extends EventTarget {
     this.budget.spend(streams, this.view);
   }
 
-  /** @param {number} share Of the display's resolution. @param {boolean} exact */
-  async #draw(share, exact) {
+  /** @param {number} share Of the display's resolution. @param {boolean} exact @param {View} [other] */
+  async #draw(share, exact, other) {
     if (this.#hasFailed) return;
     const { canvas, scene, renderer, background, style } = this;
     const sides = [canvas.clientWidth, canvas.clientHeight];
     const density = Math.min(share * devicePixelRatio, renderer.largestSide / Math.max(...sides));
     const [width, height] = sides.map((side) => Math.max(Math.round(side * density), 1));
-    const view = this.rig.view(width, height);
+    const view = other ?? this.rig.view(width, height);
     for (const layer of scene.generators.filter(({ visible }) => visible)) {
       await layer.update(view, this.clock.time).catch((error) => this.#switchOff(layer, error));
     }

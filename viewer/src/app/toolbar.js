@@ -1,18 +1,15 @@
-// The buttons at the bottom, the bar of options above them, and their keys.
+// The buttons at the bottom, the bars of options above them, and their keys.
 
 /** @import { Tool } from "./controls.js" */
 /** @import { App } from "./main.js" */
-import { invert } from "../core/algebra.js";
-import { SELECTED } from "../core/packed.js";
-import { control, counted, element, fromHtml, isTyping, saveAs, setPressed } from "./dom.js";
-import { stemOf } from "./library.js";
-import { showError } from "./notices.js";
+import { control, element, fromHtml, isTyping, onClick, setPressed } from "./dom.js";
 
 /** Each key presses a button. @type {Record<string, string>} */
 const SHORTCUTS = {
   o: "orbit",
   v: "fly",
   f: "home",
+  t: "turn",
   r: "rectangle",
   l: "lasso",
   b: "brush",
@@ -25,6 +22,7 @@ const SHORTCUTS = {
   " ": "play",
   "[": "previous-camera",
   "]": "next-camera",
+  "\\": "toggle-photo",
   "?": "help",
   m: "toggle-panel",
   "ctrl+z": "undo",
@@ -33,7 +31,6 @@ const SHORTCUTS = {
   "ctrl+s": "save",
   "ctrl+o": "open",
 };
-const SHAPES = /** @type {const} */ (["rectangle", "lasso", "brush"]);
 
 /**
  * Gives a tool a button, which is there for viewers too.
@@ -57,7 +54,7 @@ export function addTool({ stage, controls }, tool, { id, name, icon, key, option
   if (options) {
     options.classList.add("card", "options");
     options.hidden = true;
-    document.querySelector("footer nav")?.before(options);
+    element("bars").before(options);
   }
   stage.addEventListener("change", () => {
     setPressed(button, controls.tool === tool);
@@ -66,39 +63,28 @@ export function addTool({ stage, controls }, tool, { id, name, icon, key, option
 }
 
 /** @param {App} app */
-export function connectToolbar(app) {
-  const { stage, controls, navigation, edits, library, select, crop } = app;
-  const use = controls.use.bind(controls);
+export function connectToolbar({ stage, controls, navigation, edits }) {
   /** @param {boolean} isFlying */
   const travel = (isFlying) => {
     controls.isFlying = isFlying;
-    use(null);
+    controls.use(null);
   };
-  /** @type {Record<string, () => unknown>} */
-  const actions = {
+  /** @param {boolean} isOpen */
+  const share = (isOpen) => {
+    element("sharing").hidden = !isOpen;
+    setPressed(element("share"), isOpen);
+    if (!isOpen) return;
+    navigation.leaveCamera();
+    controls.use(null);
+  };
+  onClick({
     orbit: () => travel(false),
     fly: () => travel(true),
     home: () => navigation.goHome(),
-    crop: () => use(controls.tool === crop ? null : crop),
-    "reset-crop"() {
-      crop.reset();
-      use(crop);
-    },
-    "apply-crop"() {
-      edits.crop(invert(crop.matrix));
-      use(null);
-    },
-    invert: () => edits.invertSelection(),
-    deselect: () => edits.clearSelection(),
-    delete: () => edits.deleteSelection(),
-    undo: () => edits.undo(),
-    redo: () => edits.redo(),
-    save: () => library.save(),
+    turn: () => navigation.turn(),
+    share: () => share(Boolean(element("sharing").hidden)),
     open: () => element("chooser").click(),
     browse: () => element("chooser").click(),
-    async screenshot() {
-      saveAs(await stage.screenshot(), `${stemOf(stage.scene.items[0]?.file.name ?? "view")}.png`);
-    },
     fullscreen: () =>
       document.fullscreenElement
         ? document.exitFullscreen()
@@ -108,25 +94,9 @@ export function connectToolbar(app) {
       stage.clock.isPlaying = !stage.clock.isPlaying;
       stage.changed();
     },
-  };
-  for (const shape of SHAPES) {
-    actions[shape] = () => {
-      const isInUse = controls.tool === select && select.shape === shape;
-      select.shape = shape;
-      use(isInUse ? null : select);
-    };
-  }
-  for (const [id, action] of Object.entries(actions))
-    element(id).onclick = () => Promise.resolve(action()).catch(showError);
+  });
   element("fullscreen").hidden = !document.fullscreenEnabled;
 
-  control("brush-size").oninput = () => {
-    select.brushSize = control("brush-size").valueAsNumber;
-  };
-  control("crop-turn").oninput = () => {
-    crop.turn = control("crop-turn").valueAsNumber;
-    crop.preview();
-  };
   control("time").oninput = () => {
     Object.assign(stage.clock, { time: control("time").valueAsNumber, isPlaying: false });
     stage.changed();
@@ -134,7 +104,19 @@ export function connectToolbar(app) {
   stage.addEventListener("frame", () => {
     control("time").valueAsNumber = stage.clock.time;
   });
-  stage.addEventListener("change", () => refresh(app));
+  stage.addEventListener("change", () => {
+    const { tool, isFlying } = controls;
+    const isEmpty = !stage.scene.items.length;
+    if (tool || isEmpty || navigation.lookingThrough?.photo) share(false);
+    if (tool && isEmpty) controls.use(null);
+    setPressed(element("orbit"), !tool && !isFlying);
+    setPressed(element("fly"), !tool && isFlying);
+    element("bars").hidden = isEmpty;
+    element("timeline").hidden = !stage.isAnimated;
+    element("play")
+      .querySelector("use")
+      ?.setAttribute("href", stage.clock.isPlaying ? "#i-pause" : "#i-play");
+  });
   // A button that kept the focus after a click would swallow Space and Enter.
   addEventListener(
     "click",
@@ -143,7 +125,9 @@ export function connectToolbar(app) {
   addEventListener("keydown", (event) => {
     if (isTyping(event) || element("keys").matches("[open]")) return;
     if (event.key !== "Escape") pressButtonFor(event);
-    else if (controls.tool) use(null);
+    else if (controls.tool) controls.use(null);
+    else if (!element("sharing").hidden) share(false);
+    else if (!element("comparison").hidden) navigation.leaveCamera();
     else edits.clearSelection();
   });
 }
@@ -162,33 +146,4 @@ function pressButtonFor(event) {
   if (!button || button.closest(".options[hidden]")) return;
   event.preventDefault();
   button.click();
-}
-
-/** @param {App} app */
-function refresh({ stage, controls, edits, select, crop }) {
-  const { tool, isFlying } = controls;
-  const { stored } = stage.scene;
-  const selected = stored.reduce(
-    (sum, layer) => sum + (layer.visible ? edits.count(layer, SELECTED) : 0),
-    0,
-  );
-  setPressed(element("orbit"), !tool && !isFlying);
-  setPressed(element("fly"), !tool && isFlying);
-  setPressed(element("crop"), tool === crop);
-  for (const shape of SHAPES) setPressed(element(shape), tool === select && select.shape === shape);
-  for (const id of [...SHAPES, "crop", "save"]) control(id).disabled = !stored.length;
-  for (const id of ["delete", "deselect"]) control(id).disabled = !selected;
-  control("undo").disabled = !edits.done.length;
-  control("redo").disabled = !edits.undone.length;
-  control("crop-turn").valueAsNumber = crop.turn;
-  element("select-options").hidden = tool !== select && !selected;
-  element("brush-option").hidden = tool !== select || select.shape !== "brush";
-  element("selected").textContent = selected
-    ? `${counted(selected, "Gaussian")} selected`
-    : "Drag to select. Shift adds, Ctrl removes.";
-  element("crop-options").hidden = tool !== crop;
-  element("timeline").hidden = !stage.isAnimated;
-  element("play")
-    .querySelector("use")
-    ?.setAttribute("href", stage.clock.isPlaying ? "#i-pause" : "#i-play");
 }

@@ -47,3 +47,12 @@ export function moveCentres(centres, rows, time, moved) {
       moved[k] = centres[k] + since * (floats[b] + since * (floats[b + 3] + since * floats[b + 6]));
   }
 }
+
+/** Whether a row is drawn at a time, as `moveShader` decides for an opaque one.
+ * @param {Motion} motion @param {number} row @param {number} time */
+export function showsAt({ rows, intervals }, row, time) {
+  const [centre, pace] = new Float32Array(rows.buffer, 4 * row * MOTION_WORDS, 2);
+  const interval = Math.min(Math.floor(time * intervals), intervals - 1);
+  const isAlive = Math.exp(-(((time - centre) * pace) ** 2)) >= 1 / 255;
+  return isAlive && Boolean((rows[row * MOTION_WORDS + MASK] >>> interval) & 1);
+}

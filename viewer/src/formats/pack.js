@@ -58,7 +58,7 @@ function packBlock(packed, rows, start, count) {
 
 /** An infinite logit and a log-scale of minus infinity have a meaning; other such values do not.
  * @param {Float32Array} rows @param {number} at @param {number} width */
-function isDrawable(rows, at, width) {
+export function isDrawable(rows, at, width) {
   let sum = 0;
   for (let k = 0; k < SCALE; k++) sum += rows[at + k] + Math.max(rows[at + SCALE + k], 0);
   for (let k = ROTATION; k < width; k++)

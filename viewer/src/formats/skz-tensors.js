@@ -17,7 +17,7 @@ const ARRAYS = {
 export const elementsOf = (shape) => shape.reduce((product, side) => product * side, 1);
 
 /**
- * Takes `width` sets of byte planes of `count` numbers each.
+ * Takes `width` sets of byte planes of `count` numbers each, and returns them.
  * @param {Entry} entry @param {number} count @param {number} width @param {Take} take
  * @param {Float32Array} [rows] Gets them, in `count` rows of `width`.
  */
@@ -25,7 +25,7 @@ export function readNumbers({ dtype, step }, count, width, take, rows) {
   const size = step ? 4 : Number(dtype.match(/\d+/)?.[0] ?? 8) / 8;
   const planes = take(count * width * size);
   const kind = step ? Int32Array : ARRAYS[/** @type {keyof typeof ARRAYS} */ (dtype)];
-  if (!rows || !kind) return;
+  if (!rows || !kind) return planes;
   const numbers = new kind(count);
   const bytes = new Uint8Array(numbers.buffer);
   for (let column = 0, at = 0; column < width; column++) {
@@ -36,4 +36,5 @@ export function readNumbers({ dtype, step }, count, width, take, rows) {
       rows[row * width + column] = step ? ((code >>> 1) ^ -(code & 1)) * step : code;
     }
   }
+  return planes;
 }

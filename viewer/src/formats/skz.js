@@ -53,8 +53,10 @@ export async function readSkz(source) {
   };
   for (const { name, shape } of [...shared, ...leading]) reserve(name, shape);
   for (const { name, shape } of extras) reserve(name, [count, ...shape]);
-  if (sharedRecord) {
-    consume(await sharedRecord(), (take) => {
+  /** @type {NonNullable<Table["skz"]>} */
+  const skz = { header, shared: await sharedRecord?.(), planes: [] };
+  if (skz.shared) {
+    consume(skz.shared, (take) => {
       for (const entry of shared)
         readNumbers(entry, elementsOf(entry.shape), 1, take, tensors[entry.name]?.values);
     });
@@ -64,11 +66,12 @@ export async function readSkz(source) {
   const decode = (start, rows, bytes) =>
     consume(bytes, (take) => {
       const decoded = decodeChunk(header, rows, take);
-      for (const entry of [...extras, ...leading]) {
+      skz.planes[next - 1] = [...extras, ...leading].map((entry) => {
         const [length, ...shape] = extras.includes(entry) ? [count, ...entry.shape] : entry.shape;
         const [own, each] = [clamp(length - start, 0, rows), elementsOf(shape)];
-        readNumbers(entry, own, each, take, tensors[entry.name]?.values.subarray(start * each));
-      }
+        const values = tensors[entry.name]?.values.subarray(start * each);
+        return { bytes: readNumbers(entry, own, each, take, values).slice(), rows: own };
+      });
       return decoded;
     });
 
@@ -82,6 +85,7 @@ export async function readSkz(source) {
     offset,
     background,
     tensors,
+    skz,
     fullCount: header.chunks.reduce((sum, rows) => sum + rows, 0),
     async fill(rows, start, length) {
       if (!start) [next, pending] = [0, new Float32Array(0)];

@@ -1,6 +1,7 @@
 // What every reader returns: a model whose rows are decoded as float32, block after block.
 
 /** @import { Attributes } from "../core/packed.js" */
+/** @import { Header } from "./skz-chunk.js" */
 import { damaged, InputError } from "../core/errors.js";
 import { SH_C0 } from "../core/packed.js";
 
@@ -11,8 +12,10 @@ import { SH_C0 } from "../core/packed.js";
  *   fill: (rows: Float32Array, start: number, count: number) => void | Promise<void>,
  *   tensors?: Record<string, { shape: number[], values: Float32Array<ArrayBuffer> }>,
  *   fullCount?: number,
+ *   skz?: { header: Header, shared?: Uint8Array<ArrayBuffer>, planes: { bytes: Uint8Array, rows: number }[][] },
  * }} Table A method's `tensors` are whole once every row has been filled. `fullCount` includes
- *   the rows that are yet to be downloaded.
+ *   the rows that are yet to be downloaded. `skz` has a method's tensors as they were stored, for
+ *   each chunk that has been filled.
  */
 
 /**

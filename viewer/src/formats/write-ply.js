@@ -5,9 +5,9 @@ import { blocksOf, restCount } from "./table.js";
 /**
  * The kept rows, exactly as they were decoded, in the original 3DGS layout.
  * @param {Table} table @param {Uint8Array} keep Non-zero for each row to write.
- * @param {(fraction: number) => void} report
+ * @param {string[]} comments @param {(fraction: number) => void} report
  */
-export async function writePly(table, keep, report) {
+export async function writePly(table, keep, comments, report) {
   const rest = restCount(table.degree);
   const [xyz, dc] = [["x", "y", "z"], numbered("f_dc", 3)];
   const shape = [...numbered("scale", 3), ...numbered("rot", 4)];
@@ -45,8 +45,7 @@ export async function writePly(table, keep, report) {
     ...(table.background.some(Boolean)
       ? [`comment Background: ${table.background.join(" ")}`]
       : []),
-    ...(table.turn ? [`comment Turn: ${table.turn.join(" ")}`] : []),
-    ...table.place.map((comment) => `comment ${comment}`),
+    ...comments.map((comment) => `comment ${comment}`),
     `element vertex ${total}`,
     ...names.map((name) => `property float ${name}`),
     "end_header\n",

@@ -2,11 +2,11 @@
 
 /** @import { Range } from "../formats/lod-meta.js" */
 /** @import { FileRef } from "./files.js" */
-import { blame, InputError } from "../core/errors.js";
+import { blame } from "../core/errors.js";
 import { frameSample } from "../core/framing.js";
 import { pack } from "../formats/pack.js";
 import { readTable } from "../formats/read.js";
-import { writePly } from "../formats/write-ply.js";
+import { writeModel } from "../formats/write.js";
 import { DepthSorter } from "../gl/depth-sorter.js";
 import { readMesh } from "../mesh/gltf.js";
 import { packRanges } from "../stream/chunks.js";
@@ -50,18 +50,11 @@ export const TASKS = {
   async frame(sample) {
     return { result: frameSample(sample), transfer: [] };
   },
-  /** Decodes the file again, so that the PLY loses nothing to the renderer's 16-bit values.
-   * @param {{ file: FileRef, keep: Uint8Array }} input */
-  async save({ file, keep }) {
+  /** Decodes the file again, so that the copy loses nothing to the renderer's 16-bit values.
+   * @param {{ file: FileRef, changes: Parameters<typeof writeModel>[1] }} input */
+  async save({ file, changes }) {
     const table = await readTable(await sourceOf(file));
-    if (table.tensors?.["clip.time"]) {
-      const remedy = "Clean one instant, from `splatkit export --time`, or crop it with `--crop`";
-      throw new InputError(file.name, "is a clip, which a PLY cannot hold", remedy);
-    }
-    return {
-      result: await writePly(table, keep, report),
-      transfer: [],
-    };
+    return { result: await writeModel(table, changes, report), transfer: [] };
   },
   /** @param {Parameters<DepthSorter["sort"]>[0]} input */
   async sort(input) {

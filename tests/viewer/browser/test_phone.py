@@ -1,0 +1,55 @@
+"""The page on a small touch screen."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from splatkit.raster.spacetime_checks import in_motion
+from tests.viewer.browser.pages import FRAMING, cloud, saved, settle, touch
+
+BOXES = """(selector) => [...document.querySelectorAll(selector)]
+    .filter((each) => each.checkVisibility())
+    .map((each) => each.getBoundingClientRect().toJSON())"""
+
+
+@pytest.fixture(scope="module")
+def page(site, open_lasting_page, tmp_path_factory):
+    file = saved(in_motion(cloud(600, 0)), tmp_path_factory.mktemp("phone") / "clip.skz")
+    url = site.show(file, title="A long title " * 9, framing=FRAMING)
+    phone = {"has_touch": True, "is_mobile": True, "device_scale_factor": 0.1}
+    page = open_lasting_page(url, webgpu=False, width=375, height=553, **phone)
+    page.locator("#play").tap()
+    page.locator("#edit").tap()
+    return settle(page)
+
+
+def test_strokes_add_up_and_can_be_taken_back(page):
+    def stroke(x):
+        touch(page, [(x, 200)], [(x, 240)], [(x, 300)])
+        return set(np.flatnonzero(page.evaluate("[...app.stage.scene.stored[0].states]")))
+
+    page.locator("#brush").tap()
+    first, both = stroke(150), stroke(230)
+    assert first and first < both
+    page.locator("#select-less").tap()
+    assert stroke(150) == both - first
+
+
+def test_every_button_of_the_bars_shows_its_name(page):
+    for button in page.locator("nav button:visible, #corner button:visible").all():
+        name, whole = button.locator("span").bounding_box(), button.bounding_box()
+        assert 10 < name["width"] <= whole["width"] and whole["width"] >= 40
+
+
+@pytest.mark.parametrize("button", ["#crop", "#share"])
+def test_nothing_covers_the_panel_or_leaves_the_screen(page, button):
+    page.evaluate("document.getElementById('panel').hidden = false")
+    page.locator(button).tap()
+    boxes = page.evaluate(BOXES, "header, #corner, #panel, footer .card")
+    assert page.locator("#timeline").is_visible() and len(boxes) == 7
+    for box in boxes:
+        assert min(box["x"], box["y"]) >= 0 and box["right"] <= 375 and box["bottom"] <= 553
+    for a, b in itertools.combinations(boxes, 2):
+        sides = (("right", "left"), ("bottom", "top"))
+        assert any(a[end] <= b[start] or b[end] <= a[start] for end, start in sides)
