@@ -45,7 +45,8 @@ _REFRESH_SECONDS = {"cpu": 8.0, "cuda": 2.0}
 _SHORTEST_TURN, _LONGEST_TURN = 0.05, 1.0
 # How long the result is shown: until Ctrl-C, while a tab is open, or while one is being used.
 Stay = Literal["always", "open", "used"]
-GRACE_SECONDS = 30.0
+# What follows then. It lets a page reload, or a tunnel come back.
+GRACE_SECONDS = {"always": math.inf, "open": 120.0, "used": 30.0}
 
 
 class History:
@@ -139,6 +140,7 @@ class LiveViewer(ExitStack):
         super().__init__()
         self._listener, self._bound_host = listener, bound_host
         self._live: LiveView | None = None
+        self._opened = threading.Event()
 
     @contextmanager
     def watch(self, run: LiveRun) -> Iterator[Callable[[Progress], None]]:
@@ -150,6 +152,7 @@ class LiveViewer(ExitStack):
         self.enter_context(view).farewell = f"Training has finished. {view.again}"
         self._live = live = self.enter_context(closing(LiveView(view, run)))
         self.enter_context(overhearing(live.note))
+        self._opened = web.frames_wanted
         web.offer(view.server.frame_source)
         announce(self._listener)
         yield live.between_steps
@@ -157,7 +160,11 @@ class LiveViewer(ExitStack):
 
     def is_wanted(self, stay: Stay) -> bool:
         """Whether to show the result. Only rank 0 has a page."""
-        return self._live is not None and (stay == "always" or bool(self._live.view.tabs))
+        if self._live is None:
+            return False
+        # A page that is still loading, or connecting again, is no tab yet.
+        is_watched = self._opened.is_set() if stay == "open" else bool(self._live.view.tabs)
+        return stay == "always" or is_watched
 
     def show_result(
         self,
@@ -170,18 +177,18 @@ class LiveViewer(ExitStack):
         """Serve the saved model, in the same tabs and with the same key frames."""
         assert self._live is not None
         view, wanted_at = self._live.view, time.perf_counter()
+        grace = GRACE_SECONDS[stay]
         until = {
             "always": "",
-            "open": ", or until its last tab is closed",
-            "used": f", or until nobody has used it for {GRACE_SECONDS:.0f} s",
+            "open": f", or until no tab has been open for {grace:.0f} s",
+            "used": f", or until nobody has used it for {grace:.0f} s",
         }[stay]
         ending = f"The viewer shows the result until Ctrl-C{until}."
         self._live.show_result(model, scene, scores, ending)
         log.info(ending)
-        # The grace lets a page reload.
-        while not should_stop() and time.perf_counter() < wanted_at + GRACE_SECONDS:
+        while not should_stop() and time.perf_counter() < wanted_at + grace:
             view.serve()
-            if stay == "always" or (stay == "open" and view.tabs):
+            if stay == "open" and view.tabs:
                 wanted_at = time.perf_counter()
             wanted_at = max([wanted_at, *(tab.used_at for tab in view.tabs)])
 

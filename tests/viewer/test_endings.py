@@ -166,7 +166,7 @@ def training(open_page, views, tiny_scene, tmp_path, monkeypatch):
 def test_the_page_goes_on_to_show_the_result_with_its_key_frames(training, monkeypatch):
     page, view = training.page, training.view
     monkeypatch.setattr(train, "_was_typed", lambda: True)
-    monkeypatch.setattr(live, "GRACE_SECONDS", 1.0)
+    monkeypatch.setitem(live.GRACE_SECONDS, "open", 1.0)
     unfold(page, "Camera path")
     press(page, "Add key frame")
     page.get_by_role("button", name="Add key frame 2").wait_for()
@@ -194,7 +194,7 @@ def test_the_page_goes_on_to_show_the_result_with_its_key_frames(training, monke
 
 
 def test_a_tab_that_was_left_open_does_not_hold_up_a_script(training, monkeypatch):
-    monkeypatch.setattr(live, "GRACE_SECONDS", 0.3)
+    monkeypatch.setitem(live.GRACE_SECONDS, "used", 0.3)
     training.go.set()
     assert training.task.result(60) == 0
     assert news(training.page, "Training has finished").endswith(f"splatkit view {training.out}")

@@ -1,6 +1,7 @@
 """A run that is watched from a browser."""
 
 import dataclasses
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -70,10 +71,17 @@ def test_watching_pausing_and_five_tabs_leave_the_result_as_it_was(
 ):
     page = open_page(held.url, height=300)
     page.get_by_text("Field of view").wait_for()
-    until(lambda: canvas_pixels(page).std() > 10)
-    early = canvas_pixels(page)
+
+    def picture_of_this_step():
+        (tab,) = until(lambda: held.view.tabs)
+        until(lambda: tab.pacer.need(held.step, math.inf) is None and not tab.is_sending)
+        until(lambda: psnr(canvas_pixels(page), tab._shown[0].rgb) > 35)
+        return tab._shown[0].rgb.astype(float)
+
+    early = picture_of_this_step()
     held.advance_to(100)
-    until(lambda: (now := canvas_pixels(page)).std() > 10 and psnr(now, early) < 30)
+    later = picture_of_this_step()
+    assert later.std() > 10 and psnr(later, early) < 30
     for title in ("Loss", "PSNR on 3 held-out photos"):
         page.locator(".uplot", has_text=title).wait_for()
 
@@ -91,9 +99,10 @@ def test_watching_pausing_and_five_tabs_leave_the_result_as_it_was(
     until(lambda: held.step >= 160)
 
     page.set_viewport_size({"width": 120, "height": 90})
-    with_others = "url => { for (let n = 0; n < 4; n++) open(url, '', 'width=120,height=90') }"
-    page.evaluate(with_others, held.url)
-    until(lambda: len(held.view.tabs) == 5 or page.wait_for_timeout(50))
+    # A page takes seconds of a core to start, so on a busy machine four would outlast one wait.
+    for count in range(2, 6):
+        page.evaluate("url => { open(url, '', 'width=120,height=90') }", held.url)
+        until(lambda count=count: len(held.view.tabs) == count or page.wait_for_timeout(50))
     held.advance_to(220)
     until(
         lambda: all(
