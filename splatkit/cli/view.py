@@ -205,7 +205,9 @@ def _scene(flags: Flags, arguments: Sequence[str]) -> Scene | None:
     """A run is often copied without its photos, and can be looked at all the same."""
     from splatkit.api.inputs import scene_for
 
-    run = next((path for path in flags.paths if (path / "config.toml").is_file()), None)
+    own = ("scene.ply", "model.safetensors")
+    folders = (path.parent if path.name in own else path for path in flags.paths)
+    run = next((path for path in folders if (path / "config.toml").is_file()), None)
     if flags.scene is None and run is None:
         return None
     try:

@@ -44,6 +44,7 @@ def test_a_run_opens_in_the_browser_with_its_cameras(look, tiny_run):
     assert "Open http://127.0.0.1:" in printed.out
     assert "Drawing in the browser, since it can hold" in printed.err
     assert len(json.loads(response.body)["cameras"]) == 17
+    assert len(json.loads(look(tiny_run / "scene.ply")[0].body)["cameras"]) == 17
 
 
 def test_with_no_model_the_page_waits_for_a_drop(look):

@@ -84,7 +84,10 @@ def settle(page):
 
 def camera_of(page):
     """Where the page's camera is, once it has come to rest."""
-    view = settle(page).evaluate("app.stage.view")
+    return camera_from(settle(page).evaluate("app.stage.view"))
+
+
+def camera_from(view):
     K = [[view["fx"], 0, view["cx"]], [0, view["fy"], view["cy"]], [0, 0, 1]]
     pose = np.reshape(view["worldToCamera"], (4, 4)).T
     return splatkit.Camera(pose, K, view["width"], view["height"], near=view["near"])

@@ -20,7 +20,16 @@ import pytest
 
 import splatkit
 from splatkit.exporting.page import built_page
-from tests.viewer.browser.pages import camera_of, cloud, picture_of, rendered, saved, settle
+from tests.viewer.browser.pages import (
+    camera_of,
+    cloud,
+    from_data_url,
+    node_modules,
+    picture_of,
+    rendered,
+    saved,
+    settle,
+)
 from tests.viewer.browser.streams import exported, landscape, level_of, over
 from tests.viewer.serving import psnr
 
@@ -71,6 +80,45 @@ def test_detail_follows_the_camera_within_the_budget(site, open_page, index, cou
     page.evaluate("app.stage.budget.gaussians = 1e6")
     assert go_to(page, WHOLE).evaluate(DRAWN) == counts[0] and likeness(page, finest) > 45
     assert page.locator("#count").text_content() == "12,000 Gaussians"
+
+
+COUNT_GPU_BYTES = """() => {
+    const [device, live] = [app.stage.renderer.device, new Set()];
+    const create = device.createBuffer.bind(device);
+    device.createBuffer = (wanted) => {
+        const buffer = create(wanted);
+        buffer.destroy = () => live.delete(buffer) && GPUBuffer.prototype.destroy.call(buffer);
+        return live.add(buffer) && buffer;
+    };
+    window.gpuBytes = () => [...live].reduce((sum, { size }) => sum + size, 0);
+}"""
+
+
+def test_a_flight_holds_no_more_than_its_first_stop(site, open_page, index):
+    url = site.show(index, framing=over(0, 0, 500))
+    page = settle(open_page(f"{url}?budget=2000", width=128, height=96))
+    page.evaluate(COUNT_GPU_BYTES)
+    held = [go_to(page, over(x, x, 0.3)).evaluate("gpuBytes()") for x in (-3, -1, 1, 3, 0, -3)]
+    assert held[0] > 2000 * 64 and max(held) < 1.3 * held[0]
+
+
+def test_workers_keep_only_the_files_last_used(lab, index):
+    names = json.loads(index.read_text())["filenames"]
+    first, second, third = [name for name in names if "/0_" in name][:3]
+    downloads = lab.page.evaluate(
+        """async ([folder, names]) => {
+        const { packRanges } = await import("./src/stream/chunks.js");
+        const downloads = [];
+        for (const name of names) {
+            const file = { name, url: folder + name };
+            await packRanges(file, [{ offset: 0, count: 1 }], 2000);
+            downloads.push(Boolean(file.blob));
+        }
+        return downloads;
+    }""",
+        [lab.site.url + lab.site.add(index.parent), [first, second, first, third, first, second]],
+    )
+    assert downloads == [True, True, False, True, False, True]
 
 
 def test_a_distant_scene_needs_only_its_coarsest_level(site, open_page, index, counts):
@@ -186,6 +234,21 @@ def test_a_dropped_folder(site, open_page, theirs):
         files,
     )
     assert likeness(page, level_of(theirs, 0)) > 45
+
+
+def test_the_playcanvas_engine_opens_our_export(site, open_page, index, counts):
+    site.files["/playcanvas.mjs"] = node_modules("playcanvas") / "build/playcanvas.mjs"
+    site.files["/playcanvas.js"] = Path(__file__).parents[3] / "benchmarks/browser/playcanvas.js"
+    camera = WHOLE.camera(0, 256, 192)
+    pose = np.linalg.inv(camera.world_to_camera.numpy()) @ np.diag([1, -1, -1, 1])
+    job = {"url": site.add(index), "pose": pose.T.ravel().tolist(), "near": camera.near}
+    job |= {"fieldOfView": np.degrees(WHOLE.field_of_view), "background": [0, 0, 0], **SIZE}
+    page = open_page(site.url + "lab.html", **SIZE)
+    script = "async (job) => (await import('./playcanvas.js')).draw(job)"
+    for budget, level in [(1e6, 0), (counts[-1], len(counts) - 1)]:
+        result = page.evaluate(script, job | {"budget": budget})
+        assert result["drawn"] == counts[level]
+        assert psnr(from_data_url(result["picture"]), rendered(level_of(index, level), camera)) > 28
 
 
 def test_the_budget_follows_the_frame_rate(lab):

@@ -1,9 +1,20 @@
 import { Decompress } from "fzstd";
+import { askThePage, IS_WORKER } from "./favours.js";
 
-/** @param {Blob} blob @param {number} start @param {number} size */
+const SLICE_BYTES = 1 << 18;
+
+/** @param {Blob} blob @param {number} start @param {number} size
+ * @returns {Promise<Uint8Array<ArrayBuffer>>} */
 export async function bytesOf(blob, start = 0, size = blob.size - start) {
   if (size < 0 || start + size > blob.size) throw new Error("it ends early");
-  return new Uint8Array(await blob.slice(start, start + size).arrayBuffer());
+  try {
+    return new Uint8Array(await blob.slice(start, start + size).arrayBuffer());
+  } catch (error) {
+    if (!IS_WORKER) throw error;
+    return /** @type {Promise<Uint8Array<ArrayBuffer>>} */ (
+      askThePage("bytesOf", blob, start, size)
+    );
+  }
 }
 
 /** @param {Uint8Array} bytes */
@@ -29,7 +40,16 @@ export class Inflater {
 
   /** @param {Blob} blob @param {CompressionFormat} format */
   constructor(blob, format) {
-    this.reader = blob.stream().pipeThrough(new DecompressionStream(format)).getReader();
+    let start = 0;
+    const slices = new ReadableStream({
+      async pull(controller) {
+        const slice = await bytesOf(blob, start, Math.min(SLICE_BYTES, blob.size - start));
+        start += slice.length;
+        if (slice.length) controller.enqueue(slice);
+        else controller.close();
+      },
+    });
+    this.reader = slices.pipeThrough(new DecompressionStream(format)).getReader();
   }
 
   /** The next `size` bytes, or fewer at the end. @param {number} size */

@@ -2,6 +2,8 @@
 /** @import { TASKS } from "./worker.js" */
 import { InputError } from "../core/errors.js";
 import { StoredLayer } from "../core/layer.js";
+import { bytesOf } from "../formats/bytes.js";
+import { decodePixels } from "../formats/pixels.js";
 import { download } from "./files.js";
 import { spawnWorker } from "./spawn.js";
 
@@ -15,13 +17,25 @@ import { spawnWorker } from "./spawn.js";
 export function ask(worker, task, input, report) {
   return new Promise((resolve, reject) => {
     worker.onerror = (event) => reject(new Error(event.message ?? "A worker could not start."));
-    worker.onmessage = ({ data }) => {
-      if ("fraction" in data) report?.(data.fraction);
+    worker.onmessage = ({ data, ports }) => {
+      if ("favour" in data) grant(data, ports[0]);
+      else if ("fraction" in data) report?.(data.fraction);
       else if (data.error) reject(new InputError(data.error[0], data.error[1], data.error[2]));
       else resolve(data.result);
     };
     worker.postMessage({ task, input });
   });
+}
+
+/** @param {{ favour: "bytesOf" | "decodePixels", input: unknown[] }} wish @param {MessagePort} port */
+async function grant({ favour, input }, port) {
+  try {
+    port.postMessage({
+      result: await Reflect.apply({ bytesOf, decodePixels }[favour], null, input),
+    });
+  } catch (error) {
+    port.postMessage({ error });
+  }
 }
 
 /** Runs a task in a worker of its own, whose memory goes with it.
