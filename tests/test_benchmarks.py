@@ -231,6 +231,20 @@ def test_recipe(benchmark, tiny_scene, tmp_path):
     assert json.loads(results.read_text().splitlines()[-1])["psnr"] > idle
 
 
+def test_beside_release(benchmark, tiny_scene, tmp_path, monkeypatch):
+    def in_process(command, run=subprocess.run, **options):
+        if "train" not in command:
+            return run(command, **options)
+        return main(command[3:] + ["--steps", "60"] * ("--steps" not in command))
+
+    monkeypatch.setattr(subprocess, "run", in_process)
+    flags = "--beside", "python", "--runs", tmp_path, "--seeds", 1, "--steps", 200
+    [row] = table(benchmark("benchmarks/beside_release.py", f"{tiny_scene}:2", *flags))
+    assert float(row["Other"]) == pytest.approx(float(row["This"]), abs=0.2)
+    assert float(row["Other, long"]) > float(row["This"]) + 0.5
+    assert len(list((tmp_path / "this").glob("*steps*"))) > 2, "shorter runs fell short"
+
+
 def test_the_search_for_a_recipe_climbs_a_noisy_hill():
     knobs = {name: Knob(1.0, 2, 0.01, 100) for name in "abcdef"}
     random, trials, best = np.random.default_rng(0), [], np.array([2, -2, 1, 0, 0, 3])
