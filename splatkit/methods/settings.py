@@ -166,7 +166,7 @@ class SplatSettings:
     penalize_unseen: bool = False
     """Apply both penalties to Gaussians out of view too. In a large scene, they then fade before
     their first photo. --offload turns this off."""
-    safe_visits: float = 3.0
+    safe_visits: float = 6.0
     """A run may visit each photo this many times the number of photos. A longer one would overfit
     them, so it gets fewer Gaussians, a higher opacity penalty and a lower sh_rest. 0: no limit."""
     dropout: float = 0.22

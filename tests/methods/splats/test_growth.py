@@ -120,7 +120,7 @@ def test_the_kernels_of_a_round_match_their_twins(device, count):
 
 def test_a_run_too_long_for_its_photos_is_held_back(tiny_scene):
     scene = load_scene(tiny_scene)
-    safe = 3 * len(scene.views) ** 2
+    safe = 6 * len(scene.views) ** 2
 
     def recipe(steps):
         method = SplatMethod(Setup(scene, SplatSettings(), torch.device("cpu")))
