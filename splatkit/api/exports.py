@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -149,6 +149,10 @@ def export_frames(
     with opened(model, device) as (model, source):
         found = find_scene(source, scene, downscale, capture)
         part = renderer_for(kept(model, keep, found))
+        is_of_a_run = source is not None and source.name in ("scene.ply", "model.safetensors")
+        if source and is_of_a_run and found is None and chosen.path in (None, "orbit"):
+            # Only the run's cameras can keep the orbit out of walls.
+            found, chosen = optional_scene_for(source.parent, None), replace(chosen, path="orbit")
         return write_frames(renderer_for(model), found, out, chosen, part)
 
 

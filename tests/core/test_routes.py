@@ -221,3 +221,17 @@ def test_a_camera_that_never_moved_still_gives_some_parallax():
     framing = frame_model(ball(300), ring()[:1] * 5)
     places = positions_of(framing.camera(phase) for phase in PHASES)
     assert 0.1 < cdist(places, places).max() < 0.5
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_few_cameras_give_an_orbit(seed):
+    random = np.random.default_rng(seed)
+    count, spread, turning = random.integers(1, 9), *random.choice([0, 1e-3, 1, 50], 2)
+    places = (3, 0, 2) + spread * random.normal(size=(count, 3))
+    heading = [(0, 0, -1), (0, 0, 1), (-1, 0, 0)][seed % 3]
+    sights = heading + turning * random.normal(size=(count, 3))
+    cameras = [looking(a, a + b, up=(0, 1, 1)) for a, b in zip(places, sights, strict=True)]
+    framing = frame_model(ball(300)[: random.choice([0, 3, 300])], cameras, up=(0, 0, 1))
+    orbit = positions_of(framing.camera(phase) for phase in PHASES[::10])
+    assert cdist(orbit, places).min(1).max() < 2 * framing.distance
+    assert np.linalg.norm(framing.front) == pytest.approx(1) and framing.camera().near > 0

@@ -119,6 +119,14 @@ def test_a_run_whose_photos_are_gone_can_still_be_orbited(splatkit, run_folder, 
     assert "not exist" in splatkit("render", run_folder, *flags, "--path", "cameras", status=2).err
 
 
+def test_a_runs_ply_has_the_orbit_of_its_run(splatkit, tiny_run, tmp_path):
+    for name, model in (("run", tiny_run), ("ply", tiny_run / "scene.ply")):
+        path = ["--path", "orbit"] * (name == "run")
+        splatkit("render", model, "--out", tmp_path / name, *path, "--frames", 2, "--width", 48)
+    run, ply = (pixels(tmp_path / name / "00001.png").astype(int) for name in ("run", "ply"))
+    assert run.std() > 10 and np.abs(run - ply).max() <= 1
+
+
 def test_photos_are_never_drawn_over(splatkit, run_folder, tmp_path):
     printed = splatkit("render", run_folder, "--out", tmp_path / "capture", status=2)
     assert "own photos" in printed.err
