@@ -148,6 +148,14 @@ def test_compression(benchmark, tiny_run, tiny_scene, tmp_path):
     assert row["psnr"] == pytest.approx(row["psnr_before"], abs=1)
 
 
+def test_sog(benchmark, tiny_run, tiny_scene):
+    name = "benchmarks/sog.py"
+    [row] = records(in_a_process(name, "file", tiny_run / "scene.ply", "--scene", tiny_scene))
+    assert 0 < row["write_sog_seconds"] < row["command_seconds"] and row["psnr_on_renders"] > 35
+    [row] = records(benchmark(name, "chunks", "--rows", 2000, "--sh-degree", 1, "--repeats", 1))
+    assert row["rows"] == 2000 and 8 * 2000 < row["bytes"] < 30 * 2000
+
+
 def test_clips(benchmark, tmp_path):
     generate_clip(scene := tmp_path / "clip", views=6, width=32, frames=3)
     name, flags = "benchmarks/dynamic.py", ["--steps", 80, "--out", tmp_path]

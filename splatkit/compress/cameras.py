@@ -18,7 +18,7 @@ from torch import Tensor
 from splatkit.compress.contribution import coverage
 from splatkit.compress.parts import placed_rows, tree_of
 from splatkit.core.camera import Camera
-from splatkit.core.framing import frame_model
+from splatkit.core.framing import frame_model, guess_up
 from splatkit.core.gaussians import Gaussians
 from splatkit.raster.render import render_view
 
@@ -124,7 +124,7 @@ class _Visitor:
     def __init__(self, model: Gaussians, seed: int) -> None:
         plain = model.map_columns(Tensor.detach).with_sh_degree(0)
         plain = plain[placed_rows(model)]
-        self._up, self.random = frame_model(plain).up, np.random.default_rng(seed)
+        self._up, self.random = guess_up(plain), np.random.default_rng(seed)
 
         tree = tree_of(plain)
         means = tree.data

@@ -123,7 +123,8 @@ def shared_out(model: Gaussians, camera: Camera, image: Tensor) -> Tensor:
     # That sum is the gradient by the Gaussian's features.
     splats.features = features = image.new_zeros(len(model), image.shape[2], requires_grad=True)
     with torch.enable_grad():
-        return torch.autograd.grad(blend(splats).image, features, image)[0]
+        # Given `image` as the output's gradient, torch would import sympy, in half a second.
+        return torch.autograd.grad((blend(splats).image * image).sum(), features)[0]
 
 
 class _Signs:

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from splatkit.core import routes
 from splatkit.core.camera import Camera
-from splatkit.core.gaussians import Gaussians
+from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.geometry import nearest_to_lines
 from splatkit.core.sights import Sights
 from splatkit.core.up import camera_axes, depths_ahead, unit, up_by_cameras, up_by_shape
@@ -103,7 +103,7 @@ def frame_model(
 ) -> Framing:
     """Frame a model as its `cameras` saw it, or else by its shape. `up` overrides the model's."""
     sights = Sights(model)
-    points, sizes = sights.points, sights.sizes
+    points = sights.points
     up = model.up if up is None else up
     given = None if up is None else unit(np.asarray(up, float))
     if len(cameras):
@@ -112,11 +112,23 @@ def frame_model(
     if not len(points):
         given = _Z if given is None else given
         return Framing(given, np.array(model.offset, float), 1.0, _any_level(given))
-    centre, radius = _subject(points, sizes)
-    radius = max(radius, 3 * float(np.median(sizes)), 1e-20)
-    if given is None:
-        given = up_by_shape((points - centre) / radius, model.usual_up)
-    return _by_shape(sights, Framing(given, centre, radius, _any_level(given)))
+    return _by_shape(sights, _around_subject(sights, given, model.usual_up))
+
+
+def guess_up(model: Gaussians) -> np.ndarray:
+    """The up of `frame_model(model)`, without its search for a good view."""
+    if model.up is not None:
+        return unit(np.asarray(model.up, float))
+    sights = Sights(model)
+    return _around_subject(sights, None, model.usual_up).up if len(sights.points) else _Z
+
+
+def _around_subject(sights: Sights, up: np.ndarray | None, usual_up: Vector | None) -> Framing:
+    centre, radius = _subject(sights.points, sights.sizes)
+    radius = max(radius, 3 * float(np.median(sights.sizes)), 1e-20)
+    if up is None:
+        up = up_by_shape((sights.points - centre) / radius, usual_up)
+    return Framing(up, centre, radius, _any_level(up))
 
 
 def _by_cameras(sights: Sights, cameras: Sequence[Camera], up: np.ndarray) -> Framing:

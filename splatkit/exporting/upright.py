@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from splatkit.core.errors import InputError, log
-from splatkit.core.framing import frame_model
+from splatkit.core.framing import guess_up
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.transforms import turned
 from splatkit.formats.dispatch import OWN_SUFFIXES
@@ -36,7 +36,7 @@ def up_of_model(model: Gaussians) -> Vector:
     """Where nothing says which way is up, the model's shape has to."""
     if model.up is not None:
         return model.up
-    x, y, z = frame_model(model).up.tolist()
+    x, y, z = guess_up(model).tolist()
     log.info(
         f"By its shape and format, the model's up is {x:.2f} {y:.2f} {z:.2f}. If it stands wrong, "
         "pass --scene, --rotate or --up keep."

@@ -22,8 +22,8 @@ _FEWEST_ENTRIES, _MOST_ENTRIES = 1 << 10, 1 << 16
 _MOST_ENTRIES_ON_CPU = 1 << 14  # Time grows with the entries, and quality barely does.
 _SAMPLES_PER_ENTRY = 16
 _ITERATIONS, _ITERATIONS_WITH_VIEWPOINTS = 4, 3
-# Groups of entries that a Gaussian searches: in the end, and wherever viewpoints skew distances.
-_PROBES = 8
+# Groups of entries that a Gaussian searches in the end; more where viewpoints skew distances.
+_PROBES, _PROBES_WITH_VIEWPOINTS = 8, 14
 # The share of a Gaussian's weight that is spread over all directions, for the sake of new views.
 _ANY_DIRECTION = 0.1
 _BLOCK_ROWS = 1 << 15
@@ -71,7 +71,7 @@ class PaletteProblem:
         if self.viewpoints is not None and len(rows) > count:
             features = self._features(rows)[0]
             for _ in range(_ITERATIONS_WITH_VIEWPOINTS):
-                labels = _by_colour(entries).cheapest(features, labels, _PROBES)[0]
+                labels = _by_colour(entries).cheapest(features, labels, _PROBES_WITH_VIEWPOINTS)[0]
                 used, labels = labels.unique(return_inverse=True)
                 sums = cluster_sums(features, labels, len(used), weights)
                 entries = _best_entries(sums, entries.shape[1])
@@ -91,7 +91,7 @@ class PaletteProblem:
         labels, shifts, prices = [], [], _by_colour(entries)
         for rows in torch.arange(len(model), device=model.device).split(_BLOCK_ROWS):
             features, mean_basis = self._features(rows)
-            labels.append(prices.cheapest(features, hints[rows], _PROBES)[0])
+            labels.append(prices.cheapest(features, hints[rows], _PROBES_WITH_VIEWPOINTS)[0])
             shifts.append((mean_basis * (model.sh_rest[rows] - entries[labels[-1]])).sum(1))
         return torch.cat(labels), model.sh0 + torch.cat(shifts)
 
