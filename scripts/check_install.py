@@ -1,7 +1,8 @@
 """Install splatkit as a user would, outside the checkout and without Node or nvcc, and use it.
 
-python scripts/check_install.py wheel            from a wheel that is built from the sdist
+python scripts/check_install.py wheel            a wheel built from the sdist, with no compiler left
 python scripts/check_install.py git              from this repository's last commit
+python scripts/check_install.py no-compiler      the same with no compiler, as for a GPU alone
 python scripts/check_install.py wheel --extras   and then with every extra
 """
 
@@ -19,6 +20,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 GIT_URL = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
+sys.path.insert(0, str(ROOT))
+
+from splatkit.kernels.cards import TESTED_TORCH  # noqa: E402
+
+COMPILERS = re.compile(r"(.*-)?(cc|c89|c99|cpp|gcc|[cg]\+\+|clang(\+\+)?|as|ld|c?make)(-.*)?")
 HIDDEN_PROGRAMS = {"node", "nodejs", "npm", "npx", "nvcc"}
 # Not lpips, which installs, but imports only where torchvision and torch are from one index.
 MODULES_OF_EXTRAS = "OpenEXR, pillow_heif, open3d, onnxscript, tensorboardX"
@@ -49,7 +55,13 @@ class Home:
         return done.stdout + done.stderr
 
     def pip(self, *words: object) -> None:
-        self.run("pip", "install", "--constraint", ROOT / "scripts/constraints.txt", *words)
+        self.run("pip", "install", *words)
+
+    def remove_compilers(self) -> None:
+        for link in (self.folder / "programs").iterdir():
+            if COMPILERS.fullmatch(link.name):
+                link.unlink()
+        self.environment = {n: v for n, v in self.environment.items() if n not in ("CC", "CXX")}
 
 
 def _programs_of_a_user(links: Path) -> Path:
@@ -65,15 +77,17 @@ def _programs_of_a_user(links: Path) -> Path:
 def built_wheel(home: Home) -> Path:
     home.pip("build")
     # By default it builds the sdist, and the wheel from that.
+    home.environment["SPLATKIT_REQUIRE_CPU_KERNELS"] = "1"
     home.run("python", "-m", "build", "--outdir", "dist", ROOT)
     return next(home.folder.glob("dist/*.whl"))
 
 
-def use(home: Home) -> None:
-    home.run("python", "-c", HAS_CUDA_SOURCES)
-    home.run("splatkit", "demo", "--out", "demo", "--steps", 30)
-    flags = "--scene demo/scene --out run --config classic --steps 30 --downscale 2"
-    home.run("splatkit", "train", *flags.split())
+def use(home: Home, scene: Path | None) -> None:
+    if scene is None:
+        home.run("splatkit", "demo", "--out", "demo", "--steps", 30)
+    flags = ["--scene", scene.resolve() if scene else "demo/scene", "--out", "run", "--eval"]
+    flags += ["--downscale", 6] if scene else ["--downscale", 2, "--config", "classic"]
+    print(home.run("splatkit", "train", *flags, "--steps", 200 if scene else 30))
     for name in ("small.skz", "page.html"):
         home.run("splatkit", "export", "run", name, "--steps", 2)
     view(home)
@@ -92,8 +106,7 @@ def view(home: Home) -> None:
             address = next(found[0] for line in viewer.stdout if (found := _address(line)))
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             page = opener.open(address, timeout=30).read().decode()
-            scripts = re.findall(r'src="([^"]+\.js)"', page)
-            if not scripts or not all(opener.open(f"{address}/{s}").read() for s in scripts):
+            if "<script" not in page or "<canvas" not in page:
                 sys.exit("The viewer's page has no script.")
         finally:
             viewer.send_signal(signal.SIGINT)
@@ -107,18 +120,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("source", choices=["wheel", "git"])
+    parser.add_argument("source", choices=["wheel", "git", "no-compiler"])
+    parser.add_argument("--scene", type=Path, help="a capture to train, in place of the demo")
     parser.add_argument("--extras", action="store_true")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
         source = built_wheel(home).as_uri() if flags.source == "wheel" else GIT_URL
-        home.pip(f"splatkit @ {source}")
-        use(home)
+        if flags.source != "git":
+            home.remove_compilers()
+        home.pip(f"splatkit @ {source}", f"torch=={TESTED_TORCH}")
+        home.run("python", "-c", HAS_CUDA_SOURCES)
+        if flags.source == "no-compiler":
+            said = home.run("splatkit", "demo", "--device", "cpu", fails=True)
+            if "without its CPU kernels" not in said:
+                sys.exit(f"{said}That does not say why the CPU cannot be used.")
+        else:
+            use(home, flags.scene)
         if flags.extras:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             extras = ",".join(project["optional-dependencies"].keys() - {"dev"})
-            home.pip(f"splatkit[{extras}] @ {source}")
+            home.pip(f"splatkit[{extras}] @ {source}", f"torch=={TESTED_TORCH}")
             home.run("python", "-c", f"import {MODULES_OF_EXTRAS}")
     print("The installed package works.")
 

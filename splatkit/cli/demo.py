@@ -24,14 +24,14 @@ class Flags:
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "demo", arguments)
     from splatkit.api.launch import start_run
-    from splatkit.kernels.backend import choose_device
+    from splatkit.kernels.backend import backend_for, choose_device
     from splatkit.scenes.synth import generate_scene
     from splatkit.training.run_folder import RunFolder, default_folder
 
     folder = RunFolder(flags.out or default_folder("demo"))
     if folder.existing_files():
         raise InputError(folder.path, "already holds a run", "Pass another --out")
-    choose_device(flags.device)
+    backend_for(choose_device(flags.device))
     scene = folder.path / "scene"
     log.info(f"Ray tracing a still life into {scene}")
     generate_scene("object", scene)
