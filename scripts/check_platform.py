@@ -4,7 +4,7 @@ python scripts/check_platform.py arm        under qemu: needs qemu-user, g++-aar
 python scripts/check_platform.py windows    under Wine: needs wine 10 or newer
 python scripts/check_platform.py libc++     as macOS compiles: needs clang, libc++{,abi}-dev
 
-They also need CMake and micromamba. Further words go to pytest, in place of its tests.
+They also need CMake and micromamba. Further words go to pytest.
 What is downloaded and built stays in --work, so a second run is short.
 """
 
@@ -26,15 +26,12 @@ from splatkit.kernels.cards import TESTED_TORCH  # noqa: E402
 PYTHON = "3.11"
 # The last that PyPI has for Arm without gigabytes of CUDA.
 ARM_TORCH = "2.10.0"
-# Each kernel against its twin. Emulated CUDA kernels say nothing of a platform.
-KERNEL_TESTS = ["tests/platforms/test_kernels.py", "tests/raster/test_twin.py"]
-SYSTEM_TESTS = [
-    "tests/core",
-    "tests/platforms",
-    "tests/offload",
-    "tests/training/test_overwrite.py",
+KERNEL_TESTS = [
+    "tests/platforms/test_kernels.py",
+    "tests/formats/sog/test_kmeans.py",
+    "tests/raster/test_twin.py",
 ]
-NOT_EMULATED = ["-k", "not emulated", "-q", "-p", "no:cacheprovider"]
+SYSTEM_TESTS = ["tests/core", "tests/platforms", "tests/offload", "tests/training"]
 # A thread's whole stack is 512 kB on macOS.
 LIBCXX = "-stdlib=libc++ -Wframe-larger-than=131072 -Werror=frame-larger-than"
 
@@ -42,7 +39,8 @@ LIBCXX = "-stdlib=libc++ -Wframe-larger-than=131072 -Werror=frame-larger-than"
 class Bench:
     """A folder with a copy of the checkout, so that no build of another platform gets into that."""
 
-    def __init__(self, work: Path) -> None:
+    def __init__(self, work: Path, pytest_words: list[str]) -> None:
+        self._pytest_words = pytest_words
         self.work, self.source = work, work / "source"
         self.environment = {n: v for n, v in os.environ.items() if not n.startswith("PYTHON")}
         listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
@@ -67,6 +65,12 @@ class Bench:
                 print(line.decode(errors="replace").rstrip(), flush=True)
         if process.returncode:
             sys.exit(f"It ended with status {process.returncode}.")
+
+    def test(self, tests: list[str], *python: object) -> None:
+        if any(word.startswith("tests") for word in self._pytest_words):
+            tests = []
+        # Emulated CUDA kernels say nothing of a platform.
+        self.run(*python, "-m", "pytest", "-q", "-k", "not emulated", *tests, *self._pytest_words)
 
     def python(self, platform: str, *packages: str) -> Path:
         if not (home := self.work / "python").exists():
@@ -94,7 +98,7 @@ class Bench:
             shutil.copy(module, self.source / "splatkit/kernels")
 
 
-def arm(bench: Bench, tests: list[str]) -> None:
+def arm(bench: Bench) -> None:
     home = bench.python("linux-aarch64", "libstdcxx")
     # As a user there gets them: no pycolmap, and none built from source.
     wanted = [line for line in DEPENDENCIES if not line.startswith(("torch", "pycolmap"))]
@@ -116,10 +120,10 @@ def arm(bench: Bench, tests: list[str]) -> None:
         CMAKE_CROSSCOMPILING_EMULATOR="env",
     )
     bench.environment["PYTHONPATH"] = f"{bench.work}/packages:{bench.work}/torch"
-    bench.run(python, "-m", "pytest", *NOT_EMULATED, *(tests or KERNEL_TESTS))
+    bench.test(KERNEL_TESTS, python)
 
 
-def windows(bench: Bench, tests: list[str]) -> None:
+def windows(bench: Bench) -> None:
     home, environment = bench.python("win-64"), bench.work / "environment"
     for twin in ("bin", "lib"):  # micromamba's own, and to Windows the same name as Lib.
         shutil.rmtree(home / twin, ignore_errors=True)
@@ -154,13 +158,13 @@ def windows(bench: Bench, tests: list[str]) -> None:
         bench.run("wine", home / "python.exe", "-m", "venv", f"Z:{environment}")
     packages = *DEPENDENCIES, f"torch=={TESTED_TORCH}", "pytest"
     bench.run(*python, "-m", "pip", "install", "--quiet", "--no-compile", *packages)
-    bench.run(*python, "-m", "pytest", *NOT_EMULATED, *(tests or KERNEL_TESTS + SYSTEM_TESTS))
+    bench.test(KERNEL_TESTS + SYSTEM_TESTS, *python)
 
 
-def libcxx(bench: Bench, tests: list[str]) -> None:
+def libcxx(bench: Bench) -> None:
     bench.build(Path(sys.executable), CMAKE_CXX_COMPILER="clang++", CMAKE_CXX_FLAGS=LIBCXX)
     bench.environment["ATEN_CPU_CAPABILITY"] = "default"  # So the baseline is the widest build.
-    bench.run(sys.executable, "-m", "pytest", *NOT_EMULATED, *(tests or KERNEL_TESTS))
+    bench.test(KERNEL_TESTS, sys.executable)
 
 
 def main() -> None:
@@ -170,8 +174,8 @@ def main() -> None:
     )
     parser.add_argument("platform", choices=platforms)
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "platforms")
-    flags, tests = parser.parse_known_args()
-    platforms[flags.platform](Bench(flags.work.resolve() / flags.platform), tests)
+    flags, words = parser.parse_known_args()
+    platforms[flags.platform](Bench(flags.work.resolve() / flags.platform, words))
 
 
 if __name__ == "__main__":
