@@ -172,6 +172,23 @@ def test_a_streamed_run_keeps_its_cameras_and_a_clip_is_not_streamed(
     assert main(["view", str(clip), "--mode", "stream", "--port", "0"]) == 2
 
 
+@pytest.mark.parametrize("placement", ["--offload", "--blocks"])
+def test_large_paged_and_block_runs_are_streamed(
+    look, copies, tiny_scene, placement, tmp_path, monkeypatch
+):
+    run, value = tmp_path / "run", tmp_path / "store" if placement == "--offload" else 2
+    flags = ["--scene", tiny_scene, "--out", run, "--steps", 2, placement, value]
+    assert main(["train", *map(str, flags)]) == 0
+    count = len(splatkit.load(run))
+    if placement == "--offload":
+        (run / "model.safetensors").unlink()
+    assert "Drawing on the server" in look(run)[1].err
+    monkeypatch.setattr(exhibits, "MOST_IN_BROWSER", count - 1)
+    assert names_in(look(run)[0]) == ["run/lod-meta.json"]
+    assert "Making levels" not in look(run)[1].err
+    assert json.loads(copies()[0].read_text())["counts"][0] == pytest.approx(count, rel=0.05)
+
+
 def test_a_streamed_scene_opens_by_its_index_its_folder_or_its_url(look, tmp_path):
     splatkit.export(cloud(300, 0), index := tmp_path / "town" / "lod-meta.json", steps=0)
     url = "http://127.0.0.1:9/town/lod-meta.json"

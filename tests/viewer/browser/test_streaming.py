@@ -7,7 +7,6 @@ files/splat-transform.zip is `landscape(2400)` with a sky of 20 Gaussians, from 
         sky.ply -l -1 lod-meta.json
 """
 
-import base64
 import functools
 import json
 import shutil
@@ -23,6 +22,7 @@ from splatkit.exporting.page import built_page
 from tests.viewer.browser.pages import (
     camera_of,
     cloud,
+    drop,
     from_data_url,
     node_modules,
     picture_of,
@@ -220,19 +220,7 @@ def test_splat_transforms_scene_from_another_host(open_page, static_host, theirs
 
 def test_a_dropped_folder(site, open_page, theirs):
     page = settle(open_page(site.show(), **SIZE))
-    files = {
-        path.relative_to(theirs.parent).as_posix(): base64.b64encode(path.read_bytes()).decode()
-        for path in theirs.parent.rglob("*.*")
-    }
-    page.evaluate(
-        """(files) => {
-        const others = Object.entries(files).map(
-            ([name, text]) => new File([Uint8Array.fromBase64(text)], name));
-        const blob = others.find(({ name }) => name === "lod-meta.json");
-        return app.library.open([{ name: blob.name, blob, others }]);
-    }""",
-        files,
-    )
+    drop(page, theirs.parent)
     assert likeness(page, level_of(theirs, 0)) > 45
 
 
