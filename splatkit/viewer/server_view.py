@@ -74,7 +74,9 @@ class ServerView:
         server.gui.main_panel.dock_right()
         self._facts = server.gui.add_html("", order=-1)
         self._key_frames = KeyFrames(server, stage, self.folder, sources, self._go_to, self._redraw)
-        self._frusta = album and Frusta(server, stage, album, self._look_through, self._redraw)
+        self._frusta = (
+            Frusta(server, stage, album, self._look_through, self._redraw) if album else None
+        )
         server.gui.add_html(fact_table({"Controls": _HELP}), order=9)
 
         @server.on_client_disconnect

@@ -230,7 +230,7 @@ class Tab:
             )
             self._fov = gui.add_slider("Field of view", 5, 140, 1, _degrees(stage.home.fov))
             buttons = gui.add_button_group("Camera", ["Reset", "Screenshot"])
-        self.photos = album and PhotoControls(gui, album, stage, self.go_to, self.update)
+        self.photos = PhotoControls(gui, album, stage, self.go_to, self.update) if album else None
         self._lists = [self._layer, self._side, *([self.photos.comparison] if self.photos else [])]
 
         async def changed(_: object) -> None:
@@ -269,7 +269,7 @@ class Tab:
         share = min(1.0, _LONGEST_SIDES[self._side.value] / max(width, height))
         width, height = (max(1, round(side * share)) for side in (width, height))
         wish = Wish(viewpoint, width, height, self._layer.value, self._shows_overlays())
-        photo = self.photos and self.photos.to_compare_from(viewpoint)
+        photo = self.photos.to_compare_from(viewpoint) if self.photos else None
         if self.photos and photo and wish.layer == LAYERS[0]:
             wish = replace(wish, photo=photo, comparison=self.photos.comparison.value)
         self.used_at = time.perf_counter()
