@@ -48,6 +48,7 @@ def test_the_page_shows_what_has_arrived_and_then_follows_the_slider(site, open_
     page.add_init_script(STALLING.replace("PART", "0.6"))
     page.goto(site.show(file, framing=FRAMING))
     page.locator("#count", has_text="1,024 Gaussians").wait_for(state="attached")
+    assert page.locator("#brush").is_disabled()
     page.evaluate("release()")
     assert settle(page).locator("#count").inner_text() == "3,000 Gaussians"
     assert page.locator("#items li").count() == 1

@@ -108,11 +108,8 @@ async function filesUnder(folder, prefix) {
 /** Copies what was dropped, so that renaming or deleting it on disk loses no work. @param {FileRef} file */
 export async function detach(file) {
   if (!(file.blob instanceof File) || isStreamed(file.name)) return;
-  const copy = (/** @type {Blob} */ blob) =>
-    new Response(blob.stream()).blob().catch(() => {
-      const remedy = "Drop it again, or open it with `splatkit view`";
-      throw new InputError(file.name, "could not be read, or is too large for the browser", remedy);
-    });
+  // One that is too large to copy is still read from the disk.
+  const copy = (/** @type {Blob} */ blob) => new Response(blob.stream()).blob().catch(() => blob);
   const companions = /\.(json|gltf)$/i.test(file.name) ? (file.others ?? []) : [];
   file.blob = await copy(file.blob);
   file.others = await Promise.all(

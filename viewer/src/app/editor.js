@@ -78,7 +78,10 @@ function refresh({ stage, controls, edits, select, crop }) {
   setPressed(element("crop"), tool === crop);
   setPressed(element("select-less"), select.isRemoving);
   for (const shape of SHAPES) setPressed(element(shape), tool === select && select.shape === shape);
-  for (const id of [...SHAPES, "crop", "save"]) control(id).disabled = !visible.length;
+  // What was done to a preview would go with it.
+  const isArriving = stage.scene.items.some(({ isPreview }) => isPreview);
+  for (const id of [...SHAPES, "crop", "save"])
+    control(id).disabled = !visible.length || isArriving;
   for (const id of ["delete", "deselect"]) control(id).disabled = !selected;
   control("undo").disabled = !edits.done.length;
   control("redo").disabled = !edits.undone.length;

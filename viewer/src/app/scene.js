@@ -45,6 +45,8 @@ export class Item {
   /** The turn that its file came with. */
   orientation = translation([0, 0, 0]);
   size = 1;
+  /** More of its file is arriving, and will take its place. */
+  isPreview = false;
   /** Lines for a saved copy, each in place of the file's with the same words before the colon.
    * @type {string[]} */
   comments = [];
@@ -200,7 +202,8 @@ export class Scene {
   /** Reads a file into an item that can be added. @param {FileRef} file @param {Progress} progress
    * @param {(item: Item) => Promise<void>} preview Gets what can be shown before all has arrived. */
   async read(file, progress, preview) {
-    const early = (/** @type {StoredLayer} */ layer) => preview(this.#itemOf(file, layer));
+    const early = (/** @type {StoredLayer} */ layer) =>
+      preview(Object.assign(this.#itemOf(file, layer), { isPreview: true }));
     return this.#itemOf(file, await this.#contentOf(file, progress, early));
   }
 

@@ -88,7 +88,7 @@ async function savePage(app, name, progress) {
   const page = await pageWith(manifest, files, progress);
   saveAs(page, name);
   for (const { markSaved } of files) markSaved?.();
-  const isOnAMap = stage.scene.stored.some(({ packed }) => Math.hypot(...packed.offset) > 1e4);
+  const isOnAMap = Math.hypot(...navigation.home.target) > 1e4;
   const place = isOnAMap ? " Its map coordinates show where it was taken." : "";
   showNote(`Saved ${name} (${(page.size / 1e6).toFixed(1)} MB).${place}`);
 }

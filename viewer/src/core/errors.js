@@ -25,6 +25,10 @@ export function messageOf(error) {
  * @param {string} name @param {unknown} error */
 export function blame(name, error) {
   if (error instanceof InputError) return error;
+  if (error instanceof DOMException && /^Not(Found|Readable)Error$/.test(error.name)) {
+    const cause = "has been moved or changed since it was dropped";
+    return new InputError(name, cause, "Put it back as it was, and try again");
+  }
   if (/allocation failed|out of memory/i.test(messageOf(error))) {
     return new InputError(name, "does not fit in the browser's memory", SMALLER);
   }
