@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import trimesh
 from PIL import Image
 
 import splatkit
@@ -12,10 +13,12 @@ from splatkit.viewer import site as site_module
 from splatkit.viewer.exhibits import open_exhibit
 from tests.viewer.browser.pages import (
     FRAMING,
+    camera_of,
     click,
     cloud,
     drag,
     from_data_url,
+    in_view,
     rendered,
     saved,
     settle,
@@ -35,7 +38,9 @@ def scene(tmp_path_factory):
         pose = FRAMING.camera(number / 3).world_to_camera.inverse().numpy() * [1, -1, -1, 1]
         frames.append({"file_path": f"{number}.png", "transform_matrix": pose.tolist()})
     lens = {"fl_x": 80, "fl_y": 70, "cx": 40, "cy": 36, "w": 96, "h": 64}
-    (folder / "transforms.json").write_text(json.dumps({**lens, "frames": frames}))
+    trimesh.PointCloud(MODEL.means.numpy()).export(folder / "points.ply")
+    description = {**lens, "frames": frames, "ply_file_path": "points.ply"}
+    (folder / "transforms.json").write_text(json.dumps(description))
     return splatkit.load_scene(folder)
 
 
@@ -75,10 +80,13 @@ def test_a_photo_shows_beside_its_render_and_their_difference(page, scene):
     assert page.locator("#photo-name").inner_text() == "1.png"
 
 
-def test_held_out_cameras_are_orange(page):
+def test_held_out_cameras_are_orange(page, scene):
     page.evaluate("app.stage.rig.zoom(3); app.stage.rig.arrive()")
     click(page, "#frusta")
     script = "(c) => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
-    red, _, blue, alpha = np.reshape(settle(page).locator("#overlay").evaluate(script), (-1, 4)).T
-    assert 0 < (alpha * (red > blue)).sum() < (alpha * (blue > red)).sum()
+    pixels = np.reshape(settle(page).locator("#overlay").evaluate(script), (48, 64, 4))
+    places = in_view(camera_of(page), [view.camera.position.tolist() for view in scene.views])
+    orange = np.argwhere(pixels[..., 0] > pixels[..., 2])[:, ::-1] * 10
+    nearest = np.linalg.norm(orange[:, None] - places[:, :2], axis=2).argmin(1)
+    assert set(nearest) == {1} and (pixels[..., 2] > pixels[..., 0]).any()
     assert page.locator("#camera option").nth(2).text_content() == "1.png (held out)"

@@ -86,7 +86,7 @@ function refresh({ stage, controls, edits, select, crop }) {
   control("undo").disabled = !edits.done.length;
   control("redo").disabled = !edits.undone.length;
   control("crop-turn").valueAsNumber = crop.turn;
-  element("select-options").hidden = tool !== select && !selected;
+  element("select-options").hidden = tool ? tool !== select : !selected;
   element("select-less").hidden = tool !== select;
   element("brush-option").hidden = tool !== select || select.shape !== "brush";
   const keys = matchMedia("(pointer: coarse)").matches ? "" : " Shift adds, Ctrl removes.";

@@ -75,7 +75,9 @@ export class Navigation {
     const up = normalize(direction);
     const isLevelling = isNear(up, this.rig.up);
     this.home = turned(this.unturned, up);
-    this.rig.goTo(isLevelling ? { ...this.rig.viewpoint, up, roll: 0 } : this.home);
+    const { viewpoint } = this.rig;
+    const { position, target } = isLevelling ? viewpoint : this.home;
+    this.rig.goTo({ ...viewpoint, position, target, up, roll: 0 });
     this.stage.changed();
   }
 
