@@ -45,3 +45,9 @@ export function addLine(context, view, a, b) {
   context.moveTo(from[0], from[1]);
   context.lineTo(to[0], to[1]);
 }
+
+/** Where a world point shows, or null if it is behind the camera. @param {View} view @param {Vector} point */
+export function pixelOf(view, point) {
+  const local = transform(view.worldToCamera, point);
+  return local[2] > view.near ? toPixel(view, local) : null;
+}
