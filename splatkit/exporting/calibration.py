@@ -85,11 +85,13 @@ class CalibratedRenderer(Renderer):
 
 
 def place_of(
-    model: Gaussians, scene: Scene | None, source: Path | None
+    model: Gaussians | None, scene: Scene | None, source: Path | None
 ) -> tuple[Georeference | None, Vector]:
     """The scene's geo-reference, the run's, or the model's own, and the offset it goes with."""
     if scene and scene.georeference:
         return scene.georeference, scene.offset
+    if model is None:
+        return None, (0.0, 0.0, 0.0)
     own = {"crs": model.crs, "origin": [0.0, 0.0, 0.0]} if model.crs else None
     return recorded_georeference(source) or own, model.offset
 
@@ -127,6 +129,11 @@ def page_map(record: Georeference | None, offset: Vector) -> dict[str, Any] | No
         "metres": _metres_in_unit(frame.crs),
         "place": {"crs": frame.crs_name or str(record["crs"]), "origin": origin},
     }
+
+
+def without_place(reference: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A `page_map` that still measures in metres and knows what is level, but not where it is."""
+    return reference and {name: reference[name] for name in ("start", "metres")}
 
 
 def _metres_in_unit(crs: int | LocalProjection | None) -> float | None:
