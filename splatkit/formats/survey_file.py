@@ -13,7 +13,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.reading import parse_json, parsing, reading
 from splatkit.core.survey import Survey
 
-NAME = "survey.json"
+SURVEY_NAME = "survey.json"
 _RESULTS = ("model.safetensors", "scene.ply")
 _INDEXES = ("lod-meta.json", "meta.json")
 _SAMPLED_BYTES = 1 << 20
@@ -22,10 +22,10 @@ _SAMPLED_BYTES = 1 << 20
 def survey_path(model: Path) -> Path:
     """A run's files share one, and so does a folder with its index."""
     if model.is_dir():
-        return model / NAME
+        return model / SURVEY_NAME
     if _is_of_a_run(model) or model.name in _INDEXES:
-        return model.with_name(NAME)
-    return model.with_name(f"{model.name}.{NAME}")
+        return model.with_name(SURVEY_NAME)
+    return model.with_name(f"{model.name}.{SURVEY_NAME}")
 
 
 def read_survey(model: Path) -> Survey | None:
@@ -59,7 +59,9 @@ def with_survey(model: Gaussians, beside: Survey | None) -> Gaussians:
 def fingerprint(model: Path) -> str | None:
     """Tells a file from a later one of its name. A run keeps its coordinates as it trains on."""
     folder = model if model.is_dir() else model.parent
-    files = [folder / name for name in _INDEXES] if survey_path(model).name == NAME else [model]
+    files = (
+        [folder / name for name in _INDEXES] if survey_path(model).name == SURVEY_NAME else [model]
+    )
     for file in filter(Path.is_file, files):
         with reading(file), file.open("rb") as content:
             digest = hashlib.sha256(content.read(_SAMPLED_BYTES)).hexdigest()

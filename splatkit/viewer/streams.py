@@ -18,6 +18,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path
 from splatkit.core.reading import parse_json, parsing, reading, relative_name
 from splatkit.formats.sog.bundle import LOD_META
+from splatkit.formats.survey_file import SURVEY_NAME, survey_path
 
 _SOURCE = "source.json"
 
@@ -49,11 +50,14 @@ def streamed_copy(model: Path, export: Callable[[Path, Path], object]) -> Path:
     source = model.resolve()
     folder = cache_folder() / "streamed" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
     index, record = folder / LOD_META, folder / _SOURCE
-    state = json.dumps({"path": str(source), "files": _state_of(source)})
+    # The page takes a saved survey in place of the copy's, so only its removal outdates the copy.
+    bare = {"path": str(source), "files": _state_of(source), "has_survey": False}
+    state = json.dumps(bare | {"has_survey": survey_path(source).is_file()})
     with reading(folder):
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with FileLock(folder.with_suffix(".lock")):
-        if not (index.is_file() and record.is_file() and record.read_text() == state):
+        is_whole = index.is_file() and record.is_file()
+        if not (is_whole and record.read_text() in (state, json.dumps(bare))):
             _forget_deleted_models(folder.parent)
             log.info(
                 f"Making levels of detail of {model}, once, in {folder}. "
@@ -69,7 +73,8 @@ def _state_of(model: Path) -> dict[str, tuple[int, int]]:
     """Of a folder's files, or of a file and those named after it."""
     namesakes = model.parent.glob(glob.escape(model.stem) + ".*")
     files = model.rglob("*") if model.is_dir() else namesakes
-    facts = {str(path): path.stat() for path in sorted({model, *files}) if path.is_file()}
+    paths = sorted(path for path in {model, *files} if not path.name.endswith(SURVEY_NAME))
+    facts = {str(path): path.stat() for path in paths if path.is_file()}
     return {name: (each.st_size, each.st_mtime_ns) for name, each in facts.items() if each.st_size}
 
 

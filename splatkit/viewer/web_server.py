@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 from urllib.parse import unquote
 
+from splatkit.core.errors import InputError
 from splatkit.viewer.access import LOOPBACK, NO_SECRET, Listener, is_borrowed, path_behind, refusal
 
 SERVER_VIEW_PATH = "/server/"
 USERS_FILES = "/files/"
+_LARGEST_BODY = 1 << 19  # A survey must also fit in the header of a PLY.
 Finder = Callable[[str], Path | bytes | None]
 # The system's own table is not asked: on Windows it can call JavaScript plain text.
 _MEDIA_TYPES = {
@@ -58,6 +61,13 @@ class FrameSource:
     secret: str = field(repr=False)
 
 
+class Store(Protocol):
+    """Both answer with JSON, or raise an InputError."""
+
+    def read(self) -> bytes: ...
+    def write(self, body: bytes) -> bytes: ...
+
+
 class WebServer(ThreadingHTTPServer):
     """Answers on `listener`, from other threads, until closed. `bound_host` is the user's --host.
 
@@ -65,6 +75,7 @@ class WebServer(ThreadingHTTPServer):
         find: the content under a URL path, less the listener's secret. Nothing else is ever
             read. Where it has no page, `/` leads to the server view.
         other_sites: those that the page may fetch from too, as `https://HOST`.
+        stores: by URL path, what a page may also write to.
         frames_wanted: set once somebody asks for the server view, who then waits for `offer`.
     """
 
@@ -73,6 +84,7 @@ class WebServer(ThreadingHTTPServer):
         self.socket.close()
         self.socket, self.bound_host, self.find = listener, bound_host, find
         self.secret, self.other_sites = listener.secret, list[str]()
+        self.stores: Mapping[str, Store] = {}
         self.frames_wanted, self._offered = threading.Event(), threading.Event()
         self._frames: FrameSource | str = ""
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
@@ -113,6 +125,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._say(HTTPStatus.FORBIDDEN, reason)
         elif not path:  # The page's own links are relative, so they need the slash.
             self._say(HTTPStatus.FOUND, "", Location=f"{self.server.secret}/")
+        elif store := self.server.stores.get(path):
+            self._send_answer(store.read)
         elif (content := self.server.find(path)) is not None:
             self._send_file(path, content)
         elif path == SERVER_VIEW_PATH or f"{path}/" == SERVER_VIEW_PATH:
@@ -123,6 +137,23 @@ class _Handler(BaseHTTPRequestHandler):
             self._say(HTTPStatus.NOT_FOUND, "There is no such page.")
 
     do_HEAD = do_GET
+
+    def do_PUT(self) -> None:
+        behind, size = path_behind(self.server.secret, self.path), self.headers["Content-Length"]
+        if reason := NO_SECRET if behind is None else self._refusal():
+            self._say(HTTPStatus.FORBIDDEN, reason)
+        elif (store := self.server.stores.get(behind or "")) is None:
+            self._say(HTTPStatus.METHOD_NOT_ALLOWED, "That cannot be written.", Allow="GET, HEAD")
+        elif not (re.fullmatch("[0-9]{1,9}", size or "") and int(size) <= _LARGEST_BODY):
+            self._say(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "That is too much to keep.")
+        else:
+            self._send_answer(lambda: store.write(self.rfile.read(int(size))))
+
+    def _send_answer(self, answer: Callable[[], bytes]) -> None:
+        try:
+            self._send(HTTPStatus.OK, ".json", io.BytesIO(answer()))
+        except InputError as error:
+            self._say(HTTPStatus.CONFLICT, str(error))
 
     def _refusal(self) -> str | None:
         host, origin, site, mode = (

@@ -1,8 +1,9 @@
 /** @import { Matrix, Vector } from "./algebra.js" */
 /** @import { Packed } from "./packed.js" */
 /** @import { View } from "./view.js" */
-import { clamp, column, invert, multiply, rotation, scaling, translation } from "./algebra.js";
+import { clamp, column, invert, multiply, scaling, translation } from "./algebra.js";
 import { Resizer } from "./elastic.js";
+import { toCapture } from "./survey.js";
 
 /**
  * @typedef {object} Style
@@ -47,9 +48,7 @@ export class StoredLayer extends Layer {
     super(name, packed.count);
     this.packed = packed;
     this.antialiased = packed.antialiased;
-    const [w, ...axis] = packed.turn ?? [1, 0, 0, 0];
-    /** Back to the original coordinates, which the cameras and other files have. */
-    this.matrix = rotation([-w, ...axis], packed.offset);
+    this.matrix = toCapture(packed);
     /** A byte a row, padded to whole words. */
     this.states = new Uint8Array(4 * Math.ceil(packed.count / 4));
     this.resizer = packed.levels && new Resizer(packed, packed.levels);

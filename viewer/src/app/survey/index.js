@@ -114,7 +114,7 @@ export class Surveyor extends EventTarget {
     if (`${level}` !== before && item === stage.scene.items.find(({ body }) => body?.visible)) {
       const own = level ?? frame.up;
       const up = own ? normalize(notebook.toWorld(own, 0)) : navigation.unturned.up;
-      if (length(subtract(up, stage.rig.up)) > 1e-6) navigation.setUp(up, { keepView: true });
+      if (length(subtract(up, stage.rig.up)) > 1e-6) navigation.setUp(up);
     }
     this.changed();
   }

@@ -43,7 +43,7 @@ export class Notebook extends EventTarget {
       if (!url) return;
       const state = await this.#ask(url);
       this.map = state.map ?? this.map;
-      this.survey = this.kept = state.survey;
+      this.survey = this.kept = state.survey ?? this.survey;
     });
   }
 
