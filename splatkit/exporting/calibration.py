@@ -19,6 +19,7 @@ from splatkit.core.geometry import matrix_to_quaternion
 from splatkit.core.images import Rendering
 from splatkit.core.survey import Calibration, Similarity, Survey
 from splatkit.exporting.geotiff import LocalProjection, georeferenced_frame
+from splatkit.exporting.whereabouts import map_position
 from splatkit.methods.drawing import Depth, Renderer
 from splatkit.scenes import Scene
 from splatkit.scenes.georeference import LOCAL
@@ -131,9 +132,18 @@ def page_map(record: Georeference | None, offset: Vector) -> dict[str, Any] | No
     }
 
 
-def without_place(reference: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A `page_map` that still measures in metres and knows what is level, but not where it is."""
-    return reference and {name: reference[name] for name in ("start", "metres")}
+def shared_map(
+    model: Gaussians | None, scene: Scene | None, source: Path | None, with_place: bool
+) -> dict[str, Any] | None:
+    """The `page_map` of a page that may be handed on. Without its place, it still tells the scale
+    and the level. A model that is in map coordinates has no place to hide."""
+    record, offset = place_of(model, scene, source)
+    reference = page_map(record, offset)
+    if reference and not (
+        with_place or (model and model.crs) or map_position([offset]) is not None
+    ):
+        del reference["place"]
+    return reference
 
 
 def _metres_in_unit(crs: int | LocalProjection | None) -> float | None:

@@ -22,7 +22,12 @@ from splatkit.core.harmonics import sh0_to_rgb
 from splatkit.core.sizes import format_size
 from splatkit.core.transforms import turned, turned_back
 from splatkit.exporting.accuracy import solved_points
-from splatkit.exporting.calibration import calibrated_georeference, calibrated_with, place_of
+from splatkit.exporting.calibration import (
+    calibrated_georeference,
+    calibrated_with,
+    place_of,
+    shared_map,
+)
 from splatkit.exporting.colmap import write_colmap
 from splatkit.exporting.edits import EditedModel, apply_edits, is_shown_by
 from splatkit.exporting.geotiff import MapFrame
@@ -32,7 +37,7 @@ from splatkit.exporting.page import model_bytes_within, page_settings, write_pag
 from splatkit.exporting.request import COLMAP_SUFFIX, MAP_SUFFIXES, UNSIZED_SUFFIXES, Request
 from splatkit.exporting.streamed import Rows, write_streamed
 from splatkit.exporting.upright import up_of_model, upright_rotation, with_up
-from splatkit.exporting.whereabouts import check_model
+from splatkit.exporting.whereabouts import check_model, say_place
 from splatkit.exporting.writing import write_within
 from splatkit.formats import read_model
 from splatkit.methods.drawing import SplatRenderer, as_plain_splats
@@ -212,6 +217,9 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
     if cameras and not edited.use_photos:
         framing = frame_model(edited.model, up=framing.up.tolist())
     settings = page_settings(request.page, framing, cameras)
+    with_place = request.page.map_coordinates
+    if not request.edits.moves:
+        settings["map"] = shared_map(edited.model, scene, request.source, with_place)
     if not request.photo_names:
         cameras = {f"Camera {number}": each for number, each in enumerate(cameras.values(), 1)}
     with tempfile.TemporaryDirectory() as scratch:
@@ -227,6 +235,9 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
             request = replace(request, budget=replace(request.budget, **given))
         facts = _write_model(edited, request, model_file)
         write_page(request.out, model_file, framing, cameras, settings)
+    if with_place and settings.get("map"):
+        say_place(request.out, f"it shows coordinates in {settings['map']['place']['crs']}")
+        facts["shows_place"] = True
     size = request.out.stat().st_size
     return facts | {"bytes": size, "ratio": facts["bytes_before"] / size}
 

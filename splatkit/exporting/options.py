@@ -136,6 +136,8 @@ class PageOptions:
     """Red, green and blue from 0 to 1. By default the model's own."""
     start_view: Annotated[str | None, tyro.conf.arg(metavar="LINK|PHOTO")] = None
     """A link that was copied from the page, in quotes, or the name of one of the scene's photos."""
+    map_coordinates: Switch = False
+    """Let a page that is handed on show eastings and northings, which give its place away."""
 
     def __post_init__(self) -> None:
         if self.background and not all(0 <= value <= 1 for value in self.background):

@@ -14,6 +14,7 @@ from PIL import Image
 from splatkit.core.errors import InputError, log
 from splatkit.core.framing import frame_model
 from splatkit.core.images import to_bytes
+from splatkit.exporting.calibration import shared_map
 from splatkit.exporting.options import PageOptions
 from splatkit.exporting.page import built_page, page_settings, scene_manifest
 from splatkit.formats import write_model
@@ -24,6 +25,7 @@ from splatkit.scenes.scene import world_camera
 from splatkit.viewer.exhibits import Exhibit, models_of, page_suffix
 from splatkit.viewer.onnx_runtime import runtime_files
 from splatkit.viewer.photos import held_out_views, photo_within
+from splatkit.viewer.surveys import SurveyStore
 from splatkit.viewer.text import plain
 from splatkit.viewer.web_server import SERVER_VIEW_PATH, USERS_FILES
 
@@ -47,10 +49,18 @@ class Site:
         options: PageOptions | None = None,
     ) -> None:
         self._files: dict[str, Path | bytes] = {}
+        self.stores: dict[str, SurveyStore] = {}
+        options = options or PageOptions()
         urls: dict[str, str] = {}
+        surveys: dict[str, str] = {}
         for number, exhibit in enumerate(exhibits, 1):
             name, url = self._add(exhibit, number, scratch)
-            urls[f"{number}/{name}" if name in urls else name] = url
+            name = f"{number}/{name}" if name in urls else name
+            urls[name] = url
+            if not exhibit.url:
+                surveys[name] = f"surveys/{number}"
+                store = SurveyStore(exhibit.path, exhibit.model, scene if number == 1 else None)
+                self.stores[f"/{surveys[name]}"] = store
 
         models = models_of(exhibits)
         views = {plain(view.name): view for view in scene.views} if scene else {}
@@ -71,7 +81,9 @@ class Site:
             held_out={plain(view.name) for view in held_out},
             photos=photos,
         )
-        manifest |= page_settings(options or PageOptions(), framing, cameras)
+        manifest |= page_settings(options, framing, cameras) | {"surveys": surveys}
+        for lead in exhibits[:1]:
+            manifest["map"] = shared_map(lead.model, scene, lead.path, options.map_coordinates)
         self._background = torch.tensor(manifest["background"] or (0.0, 0.0, 0.0))
         self._files["/scene.json"] = json.dumps(manifest).encode()
 

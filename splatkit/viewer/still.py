@@ -47,9 +47,9 @@ def show(
             _serve_frames(web, model, exhibits, scene, on_ready, should_stop)
             return
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="splatkit-view-")))
-        web = stack.enter_context(
-            WebServer(listener, bound_host, Site(exhibits, scene, scratch, page).find)
-        )
+        site = Site(exhibits, scene, scratch, page)
+        web = stack.enter_context(WebServer(listener, bound_host, site.find))
+        web.stores = site.stores
         web.other_sites = [exhibit.site for exhibit in exhibits if exhibit.site]
         on_ready()
         while not (web.frames_wanted.wait(_POLL_SECONDS) or should_stop()):

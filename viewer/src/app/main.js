@@ -29,6 +29,7 @@ import { Settings } from "./settings.js";
 import { connectSharing } from "./sharing.js";
 import { connectSize } from "./size-control.js";
 import { Stage } from "./stage.js";
+import { Surveyor } from "./survey/index.js";
 import { connectToolbar } from "./toolbar.js";
 
 /**
@@ -94,9 +95,9 @@ function fallBack(canvas) {
 }
 
 /** @param {HTMLCanvasElement} canvas @param {Renderer} renderer @param {Manifest} manifest @returns {App} */
-function assemble(canvas, renderer, { cameras }) {
+function assemble(canvas, renderer, manifest) {
   const stage = new Stage(canvas, renderer, showError);
-  const navigation = new Navigation(stage, cameras);
+  const navigation = new Navigation(stage, manifest.cameras);
   const controls = new Controls(stage, navigation);
   const edits = new Edits(stage);
   const settings = new Settings();
@@ -135,7 +136,7 @@ function assemble(canvas, renderer, { cameras }) {
   connectPhotos(app);
   connectPanel(app);
   acceptFiles((files) => library.open(files, true));
-  return app;
+  return Object.assign(app, { surveyor: new Surveyor(app, manifest) });
 }
 
 addEventListener("unhandledrejection", ({ reason }) => showError(reason));

@@ -3,6 +3,7 @@
 /** @import { Vector } from "../core/algebra.js" */
 /** @import { FileRef, Progress } from "../loading/files.js" */
 /** @import { Viewpoint } from "./rig.js" */
+/** @import { MapReference } from "./survey/frame.js" */
 import { InputError } from "../core/errors.js";
 
 /**
@@ -28,6 +29,8 @@ import { InputError } from "../core/errors.js";
  * @property {TrainingCamera[]} cameras
  * @property {Vector | null} background
  * @property {string | null} server
+ * @property {MapReference | null} map The first file's geo-reference, as a saved page may have it.
+ * @property {Record<string, string>} surveys Where the server keeps each file's, by its name.
  */
 
 /** @type {Manifest} */
@@ -39,6 +42,8 @@ const EMPTY = {
   cameras: [],
   background: null,
   server: null,
+  map: null,
+  surveys: {},
 };
 
 /** Browsers limit the length of one string. */

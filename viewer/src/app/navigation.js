@@ -7,7 +7,6 @@
 /** @import { Stage } from "./stage.js" */
 import { add, dot, length, normalize, scale, subtract } from "../core/algebra.js";
 import { FIELD_OF_VIEW, frontOf } from "../core/vantage.js";
-import { rayThrough } from "../core/view.js";
 import { pick } from "./picking.js";
 import { DEGREE } from "./rig.js";
 
@@ -93,7 +92,7 @@ export class Navigation {
   /** Turns to what shows at a pixel, which becomes the orbit's centre. @param {number} x @param {number} y */
   focusAt(x, y) {
     const { view, scene } = this.stage;
-    const target = pick(scene, rayThrough(view, x, y), 1 / view.fx);
+    const target = pick(scene, view, x, y);
     if (target)
       this.rig.goTo({
         ...this.rig.viewpoint,

@@ -26,6 +26,14 @@ export function showNote(text) {
   setTimeout(() => root.remove(), NOTE_MILLISECONDS);
 }
 
+/** @param {string} text @param {string} what Such as "the link". */
+export async function copy(text, what) {
+  // Only a secure page may write to the clipboard.
+  if (!navigator.clipboard) return void prompt(`Copy ${what}`, text);
+  await navigator.clipboard.writeText(text);
+  showNote(`Copied ${what}.`);
+}
+
 /** Runs a task under a progress bar, and shows what goes wrong.
  * @param {string} name @param {(progress: Progress) => Promise<void>} task */
 export async function withProgress(name, task) {

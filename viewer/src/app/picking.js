@@ -73,7 +73,10 @@ function surfaceAmong(hits) {
 function hitsIn(layer, ray, spread) {
   const { packed, states, matrix, count } = layer;
   const toModel = invert(matrix);
-  const [origin, direction] = [transform(toModel, ray.origin), transform(toModel, ray.direction, 0)];
+  const [origin, direction] = [
+    transform(toModel, ray.origin),
+    transform(toModel, ray.direction, 0),
+  ];
   const speed = Math.hypot(...direction);
   const [{ centres, stride }, codes] = [centresNow(layer), new Uint16Array(packed.geometry.buffer)];
   const reaches = new Float32Array(256).map((_, high) => 3 * scaleFromCode(256 * (high + 1)));

@@ -41,6 +41,11 @@ export class Saving {
     return this.#workOn(model).some(Boolean);
   }
 
+  /** Its comments are safe elsewhere. @param {Item} item */
+  markCommentsKept(item) {
+    if (isModel(item)) this.#saved.set(item, [this.#saved.get(item)?.[0], this.#workOn(item)[1]]);
+  }
+
   /** @param {Item} item */
   isUnsaved(item) {
     if (!isModel(item) || !this.isEdited(item)) return false;

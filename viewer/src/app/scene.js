@@ -112,7 +112,7 @@ export class Item {
     const matrix = this.body?.matrix ?? this.orientation;
     return {
       centre: transform(matrix, centre),
-      radius: radius * this.size,
+      radius: radius * length(column(matrix, 0)),
       up: normalize(transform(matrix, up, 0)),
       isUpKnown,
       eye: transform(matrix, eye),

@@ -11,7 +11,7 @@ import { download } from "../loading/files.js";
 import { control, onClick, saveAs, setTitle, stemOf } from "./dom.js";
 import { formatView, parseView } from "./link.js";
 import { pageWith } from "./manifest.js";
-import { showNote, withProgress } from "./notices.js";
+import { copy, showNote, withProgress } from "./notices.js";
 import { isModel } from "./saving.js";
 import { numbersIn } from "./settings.js";
 
@@ -50,12 +50,9 @@ export function connectSharing(app) {
     link.write();
   };
   onClick({
-    async "copy-link"() {
+    "copy-link"() {
       settle();
-      // Only a secure page may write to the clipboard.
-      if (!navigator.clipboard) return prompt("Copy this link", location.href);
-      await navigator.clipboard.writeText(location.href);
-      showNote("Copied the link.");
+      return copy(location.href, "the link");
     },
     "save-page"() {
       settle();

@@ -70,7 +70,10 @@ const isVector = (numbers, count = 3) => numbers.length === count && numbers.eve
 
 /** @param {Similarity} similarity */
 const isSimilarity = ({ scale, rotation: quaternion, shift }) =>
-  scale > 0 && isVector([scale, ...shift], 4) && isVector(quaternion, 4) && quaternion.some(Boolean);
+  scale > 0 &&
+  isVector([scale, ...shift], 4) &&
+  isVector(quaternion, 4) &&
+  quaternion.some(Boolean);
 
 /** @param {Mark} mark */
 const isMark = ({ kind, name, points }) =>

@@ -3,8 +3,8 @@
 /** @import { App } from "../main.js" */
 /** @import { Surveyor } from "./index.js" */
 /** @import { Mode } from "./tool.js" */
-import { control, copy, element, fromHtml, isTyping, setPressed } from "../dom.js";
-import { showError } from "../notices.js";
+import { control, element, fromHtml, isTyping, setPressed } from "../dom.js";
+import { copy, showError } from "../notices.js";
 import { addTool } from "../toolbar.js";
 import { UNITS } from "./results.js";
 
@@ -57,7 +57,7 @@ export function connectBar(app, surveyor) {
       showError(error);
     }
   };
-  element("survey-copy").onclick = () => copy(element("survey-result").textContent);
+  element("survey-copy").onclick = () => copy(element("survey-result").textContent, "the result");
   element("survey-undo").onclick = () => tool.undo();
   element("survey-redo").onclick = () => tool.notebook?.redo();
   surveyor.addEventListener("change", () => refresh(surveyor));
@@ -94,7 +94,8 @@ function refresh(surveyor) {
   const { mode, isAsking } = tool;
   control("measure").disabled = !notebook;
   for (const each of Object.keys(MODES)) setPressed(element(`measure-${each}`), each === mode);
-  const mark = tool.dragged?.[1] ?? (mode === "area" && draft.points.length > 2 ? draft : marks[tool.chosen]);
+  const mark =
+    tool.dragged?.[1] ?? (mode === "area" && draft.points.length > 2 ? draft : marks[tool.chosen]);
   const result = (mark && ruler?.text(mark)) ?? "";
   const shown = tool.hasMissed ? "There is no surface there." : result || hintOf(surveyor);
   if (element("survey-result").textContent !== shown) element("survey-result").textContent = shown;

@@ -61,7 +61,8 @@ export class Surveyor extends EventTarget {
   /** The points so far, as the mark that they look most like. @returns {Mark} */
   get draft() {
     const { mode, draft: points } = this.tool;
-    const kind = mode === "level" ? "area" : mode === "scale" || mode === "view" ? "distance" : mode;
+    const kind =
+      mode === "level" ? "area" : mode === "scale" || mode === "view" ? "distance" : mode;
     return { kind, name: "", points };
   }
 
@@ -96,7 +97,9 @@ export class Surveyor extends EventTarget {
     const isFirst = !others && name === files[0]?.name;
     const isServed = url && Object.hasOwn(surveys, name);
     const notebook = new Notebook(item, isFirst ? map : null, isServed ? surveys[name] : undefined);
-    notebook.addEventListener("error", (event) => showError(/** @type {CustomEvent} */ (event).detail));
+    notebook.addEventListener("error", (event) =>
+      showError(/** @type {CustomEvent} */ (event).detail),
+    );
     notebook.addEventListener("change", () => this.#follow(notebook));
     this.#notebooks.set(item.file, notebook);
     return notebook;

@@ -5,8 +5,8 @@
 /** @import { Surveyor } from "./index.js" */
 /** @import { Notebook } from "./notebook.js" */
 import { add, scale } from "../../core/algebra.js";
-import { copy, element, fromHtml, saveAs } from "../dom.js";
-import { stemOf } from "../library.js";
+import { element, fromHtml, saveAs, stemOf } from "../dom.js";
+import { copy } from "../notices.js";
 import { addSection } from "../panel.js";
 
 const SECTION = `<p id="survey-frame"></p>
@@ -28,12 +28,18 @@ const ENTRY = `<li>
 
 /** @param {App} app @param {Surveyor} surveyor */
 export function connectLists(app, surveyor) {
-  const section = Object.assign(addSection("Measurements and labels", SECTION), { id: "survey", hidden: true });
-  const views = fromHtml('<div id="viewpoints" class="card" role="group" aria-label="Viewpoints" hidden></div>');
+  const section = Object.assign(addSection("Measurements and labels", SECTION), {
+    id: "survey",
+    hidden: true,
+  });
+  const views = fromHtml(
+    '<div id="viewpoints" class="card" role="group" aria-label="Viewpoints" hidden></div>',
+  );
   document.querySelector("footer")?.prepend(views);
 
-  const table = (/** @type {string} */ separator) => surveyor.ruler?.table(surveyor.marks, separator) ?? "";
-  element("survey-copy-all").onclick = () => copy(table("\t"));
+  const table = (/** @type {string} */ separator) =>
+    surveyor.ruler?.table(surveyor.marks, separator) ?? "";
+  element("survey-copy-all").onclick = () => copy(table("\t"), "the table");
   element("survey-save").onclick = () => {
     // Without the byte order mark, Excel misreads all but ASCII.
     const file = new Blob(["\ufeff", table(",")], { type: "text/csv" });
@@ -59,8 +65,12 @@ export function connectLists(app, surveyor) {
     if (content === listed) return;
     listed = content;
     element("survey-list").replaceChildren(
-      ...marks.map((mark, at) => entry(surveyor, "marks", at, texts[at], () => lookAt(surveyor, mark))),
-      ...viewpoints.map((view, at) => entry(surveyor, "viewpoints", at, "", () => goTo(surveyor, view))),
+      ...marks.map((mark, at) =>
+        entry(surveyor, "marks", at, texts[at], () => lookAt(surveyor, mark)),
+      ),
+      ...viewpoints.map((view, at) =>
+        entry(surveyor, "viewpoints", at, "", () => goTo(surveyor, view)),
+      ),
     );
     views.replaceChildren(
       ...viewpoints.map((view) =>
@@ -77,11 +87,14 @@ export function connectLists(app, surveyor) {
  * @param {string} text @param {() => void} look */
 function entry(surveyor, list, index, text, look) {
   const root = fromHtml(ENTRY);
-  const part = (/** @type {string} */ selector) => /** @type {HTMLInputElement} */ (root.querySelector(selector));
+  const part = (/** @type {string} */ selector) =>
+    /** @type {HTMLInputElement} */ (root.querySelector(selector));
   const entries = () => /** @type {{ name: string }[]} */ (surveyor.notebook?.survey[list] ?? []);
   const name = Object.assign(part("input"), { value: entries()[index].name });
   name.onchange = () =>
-    surveyor.notebook?.change({ [list]: entries().with(index, { ...entries()[index], name: name.value }) });
+    surveyor.notebook?.change({
+      [list]: entries().with(index, { ...entries()[index], name: name.value }),
+    });
   part("output").textContent = text;
   part(".look").onclick = look;
   part(".remove").onclick = () => {
@@ -116,8 +129,14 @@ function goTo({ app: { stage }, notebook }, { position, target, field_of_view, r
 function describeFrame({ frame: { calibration, place } }) {
   const { scaled, levelled, on_map, metres } = calibration;
   const byMap = on_map && "is the geo-reference's";
-  const size = scaled ? "is set from a known length" : byMap || (metres ? "is known" : "is not set");
-  const level = levelled ? "from three points" : on_map ? "the geo-reference's" : "as the view shows it";
+  const size = scaled
+    ? "is set from a known length"
+    : byMap || (metres ? "is known" : "is not set");
+  const level = levelled
+    ? "from three points"
+    : on_map
+      ? "the geo-reference's"
+      : "as the view shows it";
   return `${place?.crs ? `${place.crs}. ` : ""}The scale ${size}. Level is ${level}.`;
 }
 

@@ -42,7 +42,9 @@ function plumbLine(ends, up) {
 /** @param {CanvasRenderingContext2D} context @param {View} view @param {Figure} figure @param {Vector} up */
 function paintLines(context, view, { kind, points, isChosen }, up) {
   const color = isChosen ? ACCENT : "#fff";
-  const pixels = points.flatMap((point) => [pixelOf(view, point)].filter((pixel) => pixel !== null));
+  const pixels = points.flatMap((point) =>
+    [pixelOf(view, point)].filter((pixel) => pixel !== null),
+  );
   if (kind === "area" && pixels.length === points.length) {
     context.beginPath();
     for (const [x, y] of pixels) context.lineTo(x, y);

@@ -92,7 +92,9 @@ export class Ruler {
     const names = /** @type {"area"[]} */ (Object.keys(POWERS));
     const rows = marks.flatMap((mark) => {
       const results = this.results(mark);
-      const values = names.map((name) => (name in results ? fixed(results[name] ?? 0, this.decimals) : ""));
+      const values = names.map((name) =>
+        name in results ? fixed(results[name] ?? 0, this.decimals) : "",
+      );
       return mark.points.map((point, index) => [
         asText(mark.name),
         mark.kind,
@@ -120,7 +122,8 @@ function areaOf(corners, up) {
     const [p, q] = ends.map((end) => dot(cross(subtract(b, a), subtract(end, a)), normal));
     return p * q < 0;
   };
-  if (sides.some((a) => sides.some((b) => straddles(a, b) && straddles(b, a)))) return { perimeter };
+  if (sides.some((a) => sides.some((b) => straddles(a, b) && straddles(b, a))))
+    return { perimeter };
   const twice = fans.reduce((sum, fan) => add(sum, fan));
   return { area: length(twice) / 2, "plan area": Math.abs(dot(twice, up)) / 2, perimeter };
 }

@@ -12,8 +12,9 @@ import { pick } from "../picking.js";
 
 /** @typedef {Mark["kind"] | "scale" | "level" | "view"} Mode */
 
-/** How many points each mode takes before it is done, or asks for more to be typed. */
-const MOST_POINTS = { ...Object.fromEntries(Object.entries(POINTS).map(([kind, [, most]]) => [kind, most])), scale: 2, level: 3, view: 0 };
+/** How many points each mode takes before it is done, or asks for more to be typed.
+ * @type {(mode: Mode) => number} */
+const mostPoints = (mode) => ({ ...POINTS, scale: [2, 2], level: [3, 3], view: [0, 0] })[mode][1];
 const REACH_PIXELS = { mouse: 8, finger: 20 };
 const DRAG_PIXELS = 5;
 
@@ -42,7 +43,9 @@ export class SurveyTool {
 
   /** Whether the draft waits for a name or a length. */
   get isAsking() {
-    return ["label", "scale", "view"].includes(this.mode) && this.draft.length === MOST_POINTS[this.mode];
+    return (
+      ["label", "scale", "view"].includes(this.mode) && this.draft.length === mostPoints(this.mode)
+    );
   }
 
   /** @param {Mode} mode */
@@ -131,7 +134,7 @@ export class SurveyTool {
     const points = [...(this.isAsking ? [] : this.draft), point];
     this.draft = points;
     this.chosen = -1;
-    if (points.length < MOST_POINTS[mode] || this.isAsking) return;
+    if (points.length < mostPoints(mode) || this.isAsking) return;
     this.draft = [];
     if (mode === "level") {
       const eye = notebook.fromWorld(this.stage.rig.viewpoint.position);
