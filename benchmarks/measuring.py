@@ -12,6 +12,7 @@ Needs chromium and playwright. Exits with 1 where the first median is over the l
 """
 
 import argparse
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -21,9 +22,12 @@ from playwright.sync_api import Page, sync_playwright
 from scipy.ndimage import maximum_filter, uniform_filter
 
 from splatkit.api.inputs import scene_for
-from splatkit.exporting.page import built_page
+from splatkit.exporting.page import scene_manifest
 from splatkit.exporting.region import back_project
 from splatkit.scenes import Scene, View
+from splatkit.viewer.access import LOOPBACK, address_of, listen
+from splatkit.viewer.site import viewer_files
+from splatkit.viewer.web_server import WebServer
 
 LIMIT = 0.01
 LOOK = """async (view) => {
@@ -67,8 +71,12 @@ def errors_in(page: Page, view: View, points: np.ndarray, pairs: int) -> list[fl
     ahead = np.median((points - eye) @ forward)
     angle = 2 * np.degrees(np.arctan(view.camera.height / 2 / view.camera.K[1, 1].item()))
     vectors = {"position": eye, "target": eye + ahead * forward, "up": -down, "right": right}
-    shown = page.evaluate(LOOK, {k: v.tolist() for k, v in vectors.items()} | {"fieldOfView": angle})
-    local = np.column_stack([points, np.ones(len(points))]) @ np.reshape(shown["worldToCamera"], (4, 4))
+    shown = page.evaluate(
+        LOOK, {k: v.tolist() for k, v in vectors.items()} | {"fieldOfView": angle}
+    )
+    local = np.column_stack([points, np.ones(len(points))]) @ np.reshape(
+        shown["worldToCamera"], (4, 4)
+    )
     size = np.array([shown["width"], shown["height"]])
     pixels = shown["fx"] * local[:, :2] / local[:, 2:3] + size / 2
     rows = np.flatnonzero((local[:, 2] > 0) & (np.abs(pixels / size - 0.5) < 0.48).all(1))
@@ -87,6 +95,7 @@ def errors_in(page: Page, view: View, points: np.ndarray, pairs: int) -> list[fl
 def measure(page: Page, run: Path, views: int, pairs: int) -> dict[str, np.ndarray]:
     """`page` is the viewer with nothing open."""
     scene = scene_for(run, None)
+    page.evaluate("splatkit.then(() => {})")
     page.locator("#chooser").set_input_files(run / "scene.ply")
     page.locator("#measure").click()
     page.add_style_tag(content="body > :not(canvas) { visibility: hidden }")
@@ -103,18 +112,23 @@ def main() -> int:
     parser.add_argument("--views", type=int, default=5)
     parser.add_argument("--pairs", type=int, default=20, help="in each view")
     flags = parser.parse_args()
-    with sync_playwright() as playwright:
+    files = viewer_files() | {"/scene.json": json.dumps(scene_manifest("", {})).encode()}
+    with (
+        listen(LOOPBACK, 0) as port,
+        WebServer(port, LOOPBACK, files.get),
+        sync_playwright() as playwright,
+    ):
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--use-angle=swiftshader"]
         )
         # Picking does not read the picture, which software draws slowly.
         page = browser.new_page(viewport={"width": 800, "height": 600}, device_scale_factor=0.1)
-        page.goto(f"{built_page().as_uri()}?renderer=webgl")
+        page.goto(f"{address_of(port)}?renderer=webgl")
         errors = measure(page, flags.run, flags.views, flags.pairs)
     for kind, found in errors.items():
         median, most = np.quantile(found, [0.5, 0.9], method="nearest")
-        within = (found < LIMIT).mean()
-        print(f"{kind:14} median {median:.2%}, 90% within {most:.2%}; {within:.0%} of {len(found)} within {LIMIT:.0%}")
+        within = f"{(found < LIMIT).mean():.0%} of {len(found)} within {LIMIT:.0%}"
+        print(f"{kind:14} median {median:.2%}, 90% within {most:.2%}; {within}")
     return int(np.median(next(iter(errors.values()))) > LIMIT)
 
 

@@ -379,6 +379,13 @@ def test_browser(tiny_run):
 
 
 @pytest.mark.usefixtures("_with_chromium")
+def test_measuring(tiny_run):
+    flags = ["--views", "1", "--pairs", "5"]
+    text = in_a_process("benchmarks/measuring.py", tiny_run, *flags, statuses=(0, 1))
+    assert figures("median #%", text)[0] < 25
+
+
+@pytest.mark.usefixtures("_with_chromium")
 def test_live_viewer(tiny_scene):
     flags = ["--steps", "60", "--rounds", "1"]
     text = in_a_process("benchmarks/live_viewer.py", tiny_scene, *flags, statuses=(0, 1))

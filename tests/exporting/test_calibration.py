@@ -1,6 +1,8 @@
 """A scale and a level that were set in the browser, in all that is made of the model."""
 
+import base64
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -246,3 +248,15 @@ def test_the_first_version_of_the_file_opens(run_folder):
     survey = read_model(run_folder).survey
     assert survey.calibrated(BALL_CENTRE) == pytest.approx(CENTRE)
     assert (survey.marks, survey.viewpoints) == (SURVEY.marks, SURVEY.viewpoints)
+
+
+def test_a_page_has_the_labels_and_the_maps_metres_but_not_its_place(run, tmp_path):
+    place = {"crs": "EPSG:32614", "origin": [587_654, 3_338_123, 310], "scale": 7}
+    (run / "metrics.json").write_text(json.dumps({"georeference": place}))
+    page = tmp_path / "a.html"
+    assert not api.export(run, page, steps=0, keep=300)["shows_place"]
+    manifest, model = re.findall(r'(?:id="manifest"|class="model")>([^<]*)', page.read_text())[-2:]
+    assert json.loads(manifest)["map"]["start"]["scale"] == 7
+    assert "32614" not in manifest and "587654" not in manifest
+    (tmp_path / "a.skz").write_bytes(base64.b64decode(model))
+    assert read_model(tmp_path / "a.skz").survey == SURVEY
