@@ -63,8 +63,10 @@ class Request:
 def check_request(request: Request) -> None:
     """Refuses a bad file name before any work is done."""
     out, sources = request.out, request.sources
-    own = "model.safetensors", "checkpoint.safetensors", "scene.ply", LOD_META
+    own = "model.safetensors", "checkpoint.safetensors", "scene.ply"
     kept = [*sources, *(source / name for source in sources for name in own)]
+    # A run may hold an export of itself, which is not its model.
+    kept += [each / LOD_META for each in sources if not any((each / n).exists() for n in own)]
     if any(is_same_file(out, source) for source in kept):
         raise InputError(out, "is the model that is being exported", "Pass another name")
     if request.map != MapOptions() and out.suffix.lower() not in MAP_SUFFIXES:

@@ -42,7 +42,7 @@ _USUAL_LEAVES, _LEAF_ROWS = 1024, (1 << 13, 1 << 17)
 _FEWEST_FILES, _SMALLEST_FILE = 8, 1 << 14
 # The sky lies this many times as far from the middle as most of the model does.
 _SKY_DISTANCE, _MOST_OF_THE_MODEL = 8, 0.8
-_MOST_SKY_ROWS, _MOST_SKY_SHARE = 1 << 14, 0.05
+_MOST_SKY_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _sky_test(sample: Gaussians, count: int) -> Callable[[Tensor], Tensor]:
     """Which centres are far from all else. They are few, since every picture waits for them."""
     middle = sample.means.median(0).values
     distances = (sample.means - middle).norm(dim=1).numpy()
-    shares = [_MOST_OF_THE_MODEL, 1 - min(_MOST_SKY_SHARE, _MOST_SKY_ROWS / count)]
+    shares = [_MOST_OF_THE_MODEL, max(0, 1 - _MOST_SKY_ROWS / count)]
     usual, least = np.quantile(distances, shares, method="higher").tolist()
     return lambda means: (means - middle).norm(dim=1) > max(_SKY_DISTANCE * usual, least)
 

@@ -214,7 +214,10 @@ def test_bad_requests_are_refused_and_write_nothing(splatkit, source, out, name,
     assert not out.parent.exists()
 
 
-def test_a_scene_is_not_exported_onto_itself(splatkit, out):
+def test_a_scene_is_not_exported_onto_itself_but_a_run_into_its_folder(splatkit, out, tmp_path):
+    save(random_model(100, 0), tmp_path / "run/model.safetensors")
+    for _ in range(2):
+        write(tmp_path / "run", tmp_path / "run/lod-meta.json")
     write(random_model(100, 0), out)
     for model in (out, out.parent):
         assert "is the model that is being" in splatkit("export", model, out, status=2).err
