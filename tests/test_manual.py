@@ -75,7 +75,7 @@ class Desk:
         named = dict(itertools.pairwise(words))
         inputs = [named.get(flag) for flag in ("--scene", "--init")]
         inputs += [words[command == "fit"]] * (command not in ("train", "synth"))
-        inputs += [word for word in words if word.endswith(".json")]
+        inputs += [word for word in words if word.endswith(".json") and "lod-meta" not in word]
         for word in filter(None, inputs):
             self.provide(word)
         shutil.rmtree("site.colmap", ignore_errors=True)
@@ -91,7 +91,9 @@ def _shorter(command, words):
     if command == "render":
         is_orbit = "orbit" in words or "orbit.mp4" in words or "cameras" in words
         return "--width 32" + " --frames 2" * is_orbit
-    is_tuned = words[1:2] and words[1].endswith(".skz") and "toys" not in words[1]
+    is_tuned = (
+        words[1:2] and words[1].endswith((".skz", "lod-meta.json")) and "toys" not in words[1]
+    )
     return {
         "view": "--port 0",
         "fit": "--steps 3 --batch 256",

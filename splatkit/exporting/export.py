@@ -14,9 +14,10 @@ import numpy as np
 from splatkit.compress.cameras import made_up_cameras
 from splatkit.compress.pruning import prune, say_pruned
 from splatkit.core import clip, elastic
+from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import is_same_file
-from splatkit.core.framing import frame_model
+from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.harmonics import sh0_to_rgb
 from splatkit.core.sizes import format_size
@@ -33,7 +34,7 @@ from splatkit.exporting.edits import EditedModel, apply_edits, is_shown_by
 from splatkit.exporting.geotiff import MapFrame
 from splatkit.exporting.las import LAS_SUFFIXES, on_map, write_las
 from splatkit.exporting.maps import write_map
-from splatkit.exporting.page import model_bytes_within, page_settings, write_page
+from splatkit.exporting.page import model_bytes_within, page_settings, write_page, write_page_beside
 from splatkit.exporting.request import COLMAP_SUFFIX, MAP_SUFFIXES, UNSIZED_SUFFIXES, Request
 from splatkit.exporting.streamed import Rows, write_streamed
 from splatkit.exporting.upright import up_of_model, upright_rotation, with_up
@@ -77,7 +78,7 @@ def export_rows(
     """A streamed scene of edited `rows` that memory does not hold. Their `sample` is not edited."""
     edited, request = _prepared(sample, request, scene)
     edited = _stood_up(replace(edited, use_photos=edited.use_photos and not is_cropped), request)
-    facts = write_streamed(edited, request, rows)
+    facts = _write_site(edited, request, rows)
     return facts | {"shows_place": check_model(request.out, edited.model)}
 
 
@@ -185,7 +186,7 @@ def _write_levels(edited: EditedModel, request: Request) -> Facts:
         say_pruned(count, len(edited.model))
         kept = prune(edited.model, edited.cameras, count, made_up=edited.needs_made_up_cameras)
         edited = replace(edited, model=kept)
-    facts = write_streamed(edited, request) | {"gaussians_before": len(edited.whole)}
+    facts = _write_site(edited, request) | {"gaussians_before": len(edited.whole)}
     decoded = read_model(request.out).to(edited.model.device)
     return facts | edited.score(decoded) | {"shows_place": check_model(request.out, decoded)}
 
@@ -207,15 +208,30 @@ def _stored_size(model: Path) -> int:
     return sum(image.stat().st_size for image in images) or model.stat().st_size
 
 
-def _write_page(edited: EditedModel, request: Request) -> Facts:
-    """The model as a .skz, inside the viewer."""
-    edited = replace(edited, model=as_plain_splats(edited.model, request.out))
+def _first_view(edited: EditedModel) -> tuple[Framing, dict[str, Camera]]:
+    """Where a page looks first, and the cameras by their photos' names."""
     scene = edited.scene
     cameras = {view.name: world_camera(scene, view) for view in scene.views} if scene else {}
     # After a crop or a merge, the cameras may look at something other than the model.
     framing = frame_model(edited.model, list(cameras.values()))
     if cameras and not edited.use_photos:
         framing = frame_model(edited.model, up=framing.up.tolist())
+    return framing, cameras
+
+
+def _write_site(edited: EditedModel, request: Request, rows: Rows | None = None) -> Facts:
+    """A streamed scene and its page."""
+    framing, cameras = _first_view(edited)
+    settings = page_settings(request.page, framing, cameras)  # It may refuse, so it comes first.
+    facts = write_streamed(edited, request, rows)
+    write_page_beside(request.out, framing, settings)
+    return facts
+
+
+def _write_page(edited: EditedModel, request: Request) -> Facts:
+    """The model as a .skz, inside the viewer."""
+    edited = replace(edited, model=as_plain_splats(edited.model, request.out))
+    framing, cameras = _first_view(edited)
     settings = page_settings(request.page, framing, cameras)
     with_place = request.page.map_coordinates
     if not request.edits.moves:

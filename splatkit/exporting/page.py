@@ -17,8 +17,8 @@ from urllib.parse import parse_qs
 import numpy as np
 
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
-from splatkit.core.files import atomic_path
+from splatkit.core.errors import InputError, log
+from splatkit.core.files import atomic_path, write_text
 from splatkit.core.framing import Framing
 from splatkit.core.resources import resource_folder
 from splatkit.exporting.options import PageOptions
@@ -142,8 +142,7 @@ def write_page(
 
     `settings` are further entries of the manifest, such as those of `page_settings`.
     """
-    page = built_page().read_text(encoding="utf-8")
-    before, end, after = page.rpartition("</body>")
+    before, end, after = built_page().read_text(encoding="utf-8").rpartition("</body>")
     manifest = scene_manifest(
         path.stem, {path.stem + model_file.suffix: "#model"}, framing, cameras
     )
@@ -157,6 +156,19 @@ def write_page(
         while piece := model.read(_PIECE_BYTES):
             file.write(_PIECE.format(base64.b64encode(piece).decode()))
         file.write(end + after)
+
+
+def write_page_beside(index: Path, framing: Framing, settings: Mapping[str, Any]) -> None:
+    """An index.html that streams the scene beside it. It replaces only a page that did so too."""
+    path = index.with_name("index.html")
+    manifest = scene_manifest(index.resolve().parent.name, {index.name: index.name}, framing)
+    if path.exists() and (
+        path.is_dir() or json.dumps(manifest["files"]).encode() not in path.read_bytes()
+    ):
+        log.info(f"{path} is another page, and stays as it is.")
+        return
+    before, end, after = built_page().read_text(encoding="utf-8").rpartition("</body>")
+    write_text(path, before + _data("manifest", {**manifest, **settings}) + end + after)
 
 
 def model_bytes_within(page_bytes: int) -> int:

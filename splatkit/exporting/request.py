@@ -39,12 +39,11 @@ class Request:
     file: FileOptions = field(default_factory=FileOptions)
     map: MapOptions = field(default_factory=MapOptions)
     lod: LodOptions = field(default_factory=LodOptions)
+    page: PageOptions = field(default_factory=PageOptions)
 
     @property
     def is_streamed(self) -> bool:
         return self.out.name == LOD_META
-
-    page: PageOptions = field(default_factory=PageOptions)
 
     @property
     def up(self) -> str:
@@ -72,7 +71,8 @@ def check_request(request: Request) -> None:
     if request.map != MapOptions() and out.suffix.lower() not in MAP_SUFFIXES:
         raise InputError(out, "is no map, which the --map flags are for", "End its name in .tif")
     for name, value in (vars(request.page) | {"photo_names": request.photo_names}).items():
-        if value and out.suffix.lower() != ".html":
+        is_followed = request.is_streamed and name != "photo_names"  # Its page lists no cameras.
+        if value and out.suffix.lower() != ".html" and not is_followed:
             cause = f"is no page, which --{name.replace('_', '-')} is for"
             raise InputError(out, cause, "End its name in .html")
     if request.file.spz_version and out.suffix.lower() != ".spz":

@@ -84,7 +84,7 @@ def test_the_index_shares_out_every_row_of_every_file_in_order(source, out, memo
     assert max(ends.values()) <= SMALL["file"]
     assert counts == index["counts"] == facts["levels"] and sum(counts) == index["count"]
     assert counts[3] == pytest.approx(200, abs=3) and counts[-1] <= 150 < counts[-2]
-    assert facts["bytes"] == sum(f.stat().st_size for f in out.parent.rglob("*") if f.is_file())
+    assert facts["bytes"] == sum(f.stat().st_size for f in [out, *out.parent.glob("*/*/*")])
     assert_same_rows(load(out.parent), model)
 
 
@@ -187,6 +187,16 @@ def test_a_failed_export_leaves_the_old_one_and_a_new_one_replaces_it(out, monke
     assert (out.parent / "notes.txt").read_text() == "mine"
 
 
+def test_a_page_lies_beside_it_unless_another_does(out):
+    page = out.with_name("index.html")
+    for title in ("First", "Second"):
+        write(random_model(100, 0), out, title=title)
+        assert f'"title": "{title}"' in page.read_text("utf-8")
+    page.write_text("mine")
+    write(random_model(100, 0), out)
+    assert page.read_text() == "mine"
+
+
 def test_the_commands_print_the_levels(splatkit, source, out):
     printed = splatkit("export", source(random_model(1000, 0)), out, "--steps", 0).out
     assert "first picture" in printed and "(1,000, 464, 215, 100)" in printed
@@ -204,6 +214,7 @@ def test_the_commands_print_the_levels(splatkit, source, out):
         ("lod-meta.json", "--lod.leaf 0", "--lod.leaf"),
         ("lod-meta.json", "--crop 50 50 50 60 60 60 --lod.memory 256", "holds no Gaussians"),
         ("lod-meta.json", "--time 0.5 --lod.memory 256", "is for a clip"),
+        ("lod-meta.json", "--start-view nowhere", "names no view"),
         ("scene.json", "", "lod-meta.json"),
         ("scene.sog", "--lod.leaf 500", "is no streamed scene"),
     ],
