@@ -52,17 +52,21 @@ constexpr float PLAIN_VARIANCE = 2e-4f;
 constexpr float HIDDEN_BELOW = 0.85f;
 
 // A patch's score is its unlikeness, times its surroundings' error in units of the typical one.
-constexpr float SUSPECT_SCORE = 1.f, LASTING_SCORE = 2.f, GLARING_SCORE = 4.f;
+constexpr float SUSPECT_SCORE = 1.f, GLARING_SCORE = 4.f;
 constexpr float GLARING_UNLIKENESS = 0.6f;
 // By how many votes the render must lead.
 constexpr int LEAD = 3;
-// A photo is in a crowd where this share of its witnesses have so much of blatant passers-by.
-constexpr float CROWD_WITNESSES = 0.3f, CROWD_PATCHES = 0.003f;
+// A photo is in a crowd where this share of its witnesses, and at least LEAD, have so much of
+// blatant passers-by. That must show early, since one that the model has learned has no error.
+constexpr float CROWD_WITNESSES = 0.1f, CROWD_PATCHES = 0.003f;
+// A photo's rim, as a share of each side, and the share of the drawn depth at which something
+// there is taken to stand.
+constexpr float RIM = 0.2f, IN_FRONT = 0.3f;
 // How many patches a passer-by reaches beyond its glaring ones.
 constexpr int REACH = 3, REACH_IN_CROWD = 6;
 
 // The bits of `marks`.
-constexpr int SUSPECT = 1, LASTING = 2, GLARING = 4, BLATANT = 8;
+constexpr int SUSPECT = 1, GLARING = 2, BLATANT = 4;
 // The bits of `regions`.
 constexpr int INSIDE = 1, OPEN = 2;
 
@@ -123,25 +127,54 @@ struct Votes {
   int firm = 0;  // counts only those that are twice as near
 };
 
+// The point in the middle of a patch, at this depth.
+MATH void point_of(const PatchGrid& grid, int patch, float depth, float* point) {
+  const float x = patch % grid.across + 0.5f, y = patch / grid.across + 0.5f;
+  const float seen[3] = {x * depth, y * depth, depth};
+  transform(grid.to_world, seen, point);
+}
+
+// The patch that a point falls on, or -1, and its depth there.
+MATH int patch_at(const PatchGrid& grid, const float* point, float& depth) {
+  float there[3];
+  transform(grid.from_world, point, there);
+  const float column = there[0] / there[2], row = there[1] / there[2];
+  depth = there[2];
+  const bool is_inside =
+      depth > 0 && column >= 0 && column < grid.across && row >= 0 && row < grid.down;
+  return is_inside ? int(row) * grid.across + int(column) : -1;
+}
+
+// Whether something near, at the photo's rim, would lie outside most photos that show what is
+// behind it. They cannot say that it has gone: it may be a branch beside the camera.
+MATH bool is_out_of_sight(const Patches& patches, int patch, const float* sums) {
+  const PatchGrid& grid = patches.grids[*patches.view];
+  const float x = (patch % grid.across + 0.5f) / grid.across;
+  const float y = (patch / grid.across + 0.5f) / grid.down;
+  if (fmaxf(fabsf(x - 0.5f), fabsf(y - 0.5f)) < 0.5f - RIM) return false;
+  float behind[3], in_front[3], depth = sums[DEPTH] / sums[ALPHA];
+  point_of(grid, patch, depth, behind);
+  point_of(grid, patch, IN_FRONT * depth, in_front);
+  int lead = 0;
+  for (int i = 0; i < MOST_WITNESSES && grid.witnesses[i] >= 0; ++i) {
+    const PatchGrid& other = patches.grids[grid.witnesses[i]];
+    lead += (patch_at(other, behind, depth) >= 0) - 2 * (patch_at(other, in_front, depth) >= 0);
+  }
+  return lead > 0;
+}
+
 // Of the other photos that see the point which the render shows in a patch.
 MATH Votes votes_for_render(const Patches& patches, int patch, const float* sums) {
   const PatchGrid& grid = patches.grids[*patches.view];
-  const float depth = sums[DEPTH] / sums[ALPHA], to_bytes = 255.f / sums[WEIGHT];
-  const float x = patch % grid.across + 0.5f, y = patch / grid.across + 0.5f;
-  const float seen[3] = {x * depth, y * depth, depth};
-  float point[3];
-  transform(grid.to_world, seen, point);
+  const float to_bytes = 255.f / sums[WEIGHT];
+  float point[3], depth;
+  point_of(grid, patch, sums[DEPTH] / sums[ALPHA], point);
   Votes votes;
   for (int i = 0; i < MOST_WITNESSES && grid.witnesses[i] >= 0; ++i) {
-    const PatchGrid& other = patches.grids[grid.witnesses[i]];
-    float there[3];
-    transform(other.from_world, point, there);
-    const float column = there[0] / there[2], row = there[1] / there[2];
-    if (!(there[2] > 0 && column >= 0 && column < other.across && row >= 0 && row < other.down))
-      continue;
-    const Patch witness =
-        patches_of(patches, grid.witnesses[i])[int(row) * other.across + int(column)];
-    if (!(witness.depth > HIDDEN_BELOW * there[2])) continue;
+    const int there = patch_at(patches.grids[grid.witnesses[i]], point, depth);
+    if (there < 0) continue;
+    const Patch witness = patches_of(patches, grid.witnesses[i])[there];
+    if (!(witness.depth > HIDDEN_BELOW * depth)) continue;
     float from_photo = 0.f, from_render = 0.f;
     UNROLL
     for (int c = 0; c < 3; ++c) {
@@ -188,8 +221,7 @@ MATH int marks_of(const JudgePatchesArguments& args, const Findings& found, int 
   const int marks = (votes.any >= 0) * SUSPECT;
   if (votes.any < LEAD || unlike <= GLARING_UNLIKENESS) return marks;
   const bool glares = score > GLARING_SCORE;
-  return marks | (score > LASTING_SCORE) * LASTING | glares * GLARING |
-         (glares && votes.firm >= LEAD) * BLATANT;
+  return marks | glares * GLARING | (glares && votes.firm >= LEAD) * BLATANT;
 }
 
 // The team's threads take turns at the patches, and wait for each other between passes.
@@ -212,7 +244,8 @@ MATH void judge_view(const JudgePatchesArguments& args, Findings& found, const T
     if (args.patches.crowding[grid.witnesses[i]] > CROWD_PATCHES)
       team.count(found.crowded_witnesses);
   });
-  const bool is_in_crowd = found.crowded_witnesses > CROWD_WITNESSES * found.witnesses;
+  const bool is_in_crowd =
+      found.crowded_witnesses > fmaxf(LEAD - 1.f, CROWD_WITNESSES * found.witnesses);
 
   for_each(count, [&](int patch) {
     const float error = found.errors[patch] =
@@ -227,8 +260,11 @@ MATH void judge_view(const JudgePatchesArguments& args, Findings& found, const T
   for_each(count, [&](int patch) {
     const auto share = [&](int bit) { return share_with(grid, patch, found.marks, bit); };
     const bool is_blatant = share(BLATANT) > 0.5f;
-    const bool stays = patches[patch].verdict == ON_PASSER && share(LASTING) > 0.3f;
-    const bool starts = is_blatant || (is_in_crowd && (stays || share(GLARING) > 0.5f));
+    const bool stays = patches[patch].verdict == ON_PASSER && share(SUSPECT) > 0.5f;
+    const bool starts =
+        is_in_crowd
+            ? stays || share(GLARING) > 0.5f
+            : is_blatant && !is_out_of_sight(args.patches, patch, args.sums + patch * PATCH_SUMS);
     found.regions[0][patch] = starts * INSIDE | (share(SUSPECT) > 0.3f) * OPEN;
     if (is_blatant) team.count(found.blatant_patches);
   });

@@ -8,7 +8,7 @@ render in small patches, and a patch is suspect only where three things hold:
 - photo and render hardly correlate around it, which glare and exposure do not cause;
 - other photos that see the point drawn there have the render's colour, and not this photo's.
 
-A passer-by is a cluster of blatant suspects, with the milder ones that adjoin it. Where many of the
+A passer-by is a cluster of blatant suspects, with the milder ones that adjoin it. Where several
 other photos have blatant ones too, less evidence is enough: so a still scene loses next to nothing,
 and a crowded one is cleared. The verdict needs the whole photo, so it counts from the photo's next
 visit on. Sums add up over the bands of ranks.

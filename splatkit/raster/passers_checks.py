@@ -62,10 +62,12 @@ def judge(
     suspect = is_known & (excess > 1) & (score > 1) & (votes >= 0)
     sure = suspect & (votes >= 3) & (unlike > 0.6)
 
-    inside = blatant = _around(sure & (score > 4) & (firm_votes >= 3)) > 0.5
+    blatant = _around(sure & (score > 4) & (firm_votes >= 3)) > 0.5
     if is_in_crowd:
-        stays = (before[4] == 2) & (_around(sure & (score > 2)) > 0.3)
-        inside = inside | stays | (_around(sure & (score > 4)) > 0.5)
+        stays = (before[4] == 2) & (_around(suspect) > 0.5)
+        inside = stays | (_around(sure & (score > 4)) > 0.5)
+    else:
+        inside = blatant & ~_is_out_of_sight(depth, camera, [other for other, _ in witnesses])
     needed = torch.where(_around(suspect) > 0.3, 0, 0.4)
     for _ in range(6 if is_in_crowd else 3):
         inside = inside | (_around(inside) > needed)
@@ -74,17 +76,34 @@ def judge(
     return torch.cat([depth[None], colors, verdicts[None]]), blatant.double().mean().item()
 
 
+def _middles(depth: Tensor) -> tuple[Tensor, ...]:
+    """Of the patches, down and across, from 0 to 1."""
+    sides = ((torch.arange(n) + 0.5).double() / n for n in depth.shape)
+    return torch.meshgrid(*sides, indexing="ij")
+
+
+def _seen_from(camera: Camera, own: Camera, depth: Tensor) -> tuple[Tensor, ...]:
+    """The patches' points as `projection` has them, and whether they are in view."""
+    ys, xs = _middles(depth)
+    points = torch.stack([xs * depth, ys * depth, depth, torch.ones_like(depth)], 2)
+    between = torch.tensor(projection(camera)) @ torch.tensor(projection(own)).inverse()
+    x, y, z, _ = (points @ between.T).unbind(2)
+    return x, y, z, (x >= 0) & (x < z) & (y >= 0) & (y < z)
+
+
+def _is_out_of_sight(depth: Tensor, own: Camera, others: Sequence[Camera]) -> Tensor:
+    behind, in_front = (
+        torch.stack([_seen_from(other, own, share * depth)[3] for other in others]).sum(0)
+        for share in (1, 0.3)
+    )
+    return ((torch.stack(_middles(depth)) - 0.5).abs().amax(0) >= 0.3) & (behind > 2 * in_front)
+
+
 def _votes(
     render: Tensor, photo: Tensor, depth: Tensor, own: Camera, camera: Camera, patches: Tensor
 ) -> Tensor:
     """One witness's part of each field of `Votes`."""
-    ys, xs = torch.meshgrid(
-        *((torch.arange(n) + 0.5).double() / n for n in depth.shape), indexing="ij"
-    )
-    points = torch.stack([xs * depth, ys * depth, depth, torch.ones_like(depth)], 2)
-    between = torch.tensor(projection(camera)) @ torch.tensor(projection(own)).inverse()
-    x, y, z, _ = (points @ between.T).unbind(2)
-    sees = (x >= 0) & (x < z) & (y >= 0) & (y < z)
+    x, y, z, sees = _seen_from(camera, own, depth)
     row, column = (
         torch.where(sees, n * at / z, 0).long()
         for n, at in zip(patches.shape[1:], (y, x), strict=True)
@@ -144,17 +163,17 @@ def passers_errors(device: torch.device, width: int = 131, height: int = 83) -> 
     for index in 2 * [*range(6)]:
         image, (alpha, mask) = images[index], torch.ones(2, height, width)
         rgb = image[..., :3] + 0.02 * torch.randn(height, width, 3, generator=random)
-        if index % 2:
+        if index % 3:
             passer = rgb[height // 4 :, 10 * index : 10 * index + width // 5]
             passer.lerp_(
                 torch.tensor([0.9, 0.1, 0.5]),
                 torch.linspace(1, 0.2, len(passer))[:, None, None] ** 0.3,
             )
             alpha[: height // 3, : width // 3], mask[-9:] = 0, 0
-        photo = Photo((255 * rgb).byte(), mask=(255 * mask).byte() if index % 2 else None)
+        photo = Photo((255 * rgb).byte(), mask=(255 * mask).byte() if index % 3 else None)
         twin_sums = patch_sums(image, alpha, photo.rgb / 255, mask, cameras[index])
         witnesses = [(cameras[other], stored(other)) for other in others[index]]
-        is_in_crowd = (patches.crowding[others[index]] > 0.003).float().mean().item() > 0.3
+        is_in_crowd = (patches.crowding[others[index]] > 0.003).sum().item() >= 3
         twin, crowding = judge(twin_sums, stored(index), cameras[index], witnesses, is_in_crowd)
         verdicts = _membership(height, down) @ twin[4] @ _membership(width, across).T
         twin_kept = image * (verdicts == 0)[..., None]

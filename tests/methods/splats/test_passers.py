@@ -83,6 +83,13 @@ def test_a_figure_in_one_photo_leaves_no_ghost(spoiled, train, ghost, tmp_path, 
     assert "Passers-by: in 1 of 14 photos" in caplog.text or "ranks" in settings
 
 
+def test_something_at_the_rim_stays_where_no_other_photo_could_show_it(clean, train):
+    pairs = [(view.camera, view.image) for view in clean.train]
+    pairs[4][1][12:42, :12] = torch.tensor([0.1, 0.9, 0.2])
+    scene = splatkit.make_scene(pairs, clean.test, points=clean.points, colors=clean.colors)
+    assert train(scene)[1]["passers_share"] == 0
+
+
 def test_a_still_scene_trains_as_without(clean, train):
     on, off = (train(clean, splats={"ignore_passers": is_on})[1] for is_on in (True, False))
     assert on["passers_share"] == 0 and "passers_share" not in off
