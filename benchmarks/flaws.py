@@ -9,6 +9,11 @@
     passers   figures that stand in the scene for three to five photos, and then move on
     all       those three together
 
+Two more rows show what no method can win back, and are run only if --rows names them:
+
+    neutral   clean, with the camera's own exposure taken out, which a random one hides
+    centred   poses, less the mean of the turns, which photos that face one way do not show
+
 Results are kept in --cache for as long as splatkit's sources and this file stay the same. To tune
 a setting, pass --validate, which scores photos of the training set and never reads the test ones.
 """
@@ -43,6 +48,9 @@ from splatkit.training.config import Config, with_changes
 
 FLAWS = ("exposure", "poses", "passers")
 ROWS = {"clean": (), "off": (), **{flaw: (flaw,) for flaw in FLAWS}, "all": FLAWS}
+FLOORS = {"neutral": (), "centred": ("poses", "centred")}
+ALL_EXPOSURE = {"exposure": True, "local_tone": False, "correction_caution": 0}
+CHANGES = {"off": WITHOUT_CORRECTIONS, "neutral": WITHOUT_CORRECTIONS | ALL_EXPOSURE}
 STOPS, WHITE_BALANCE, DEGREES = 1.0, 0.1, 0.5
 
 # A figure of height 1, as capsules: two ends (sideways, down), a radius, and which cloth it wears.
@@ -120,10 +128,15 @@ def with_exposures(photos, random):
     return spoiled
 
 
-def turned(camera, random):
-    axis, turn = random.normal(size=3), np.eye(4)
-    turn[:3, :3] = Rotation.from_rotvec(DEGREES * axis / np.linalg.norm(axis), True).as_matrix()
-    return camera.replace(world_to_camera=turn @ camera.world_to_camera.double().numpy())
+def with_turns(cameras, random, is_centred):
+    axes, turns = random.normal(size=(len(cameras), 3)), np.tile(np.eye(4), (len(cameras), 1, 1))
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    axes -= is_centred * axes.mean(0)
+    turns[:, :3, :3] = Rotation.from_rotvec(DEGREES * axes, True).as_matrix()
+    return [
+        camera.replace(world_to_camera=turn @ camera.world_to_camera.double().numpy())
+        for camera, turn in zip(cameras, turns, strict=True)
+    ]
 
 
 def in_memory(view, camera, pixels):
@@ -163,15 +176,15 @@ def spoiled(scene, flaws, seed):
     if "exposure" in flaws:
         photos = with_exposures(photos, for_exposure)
     if "poses" in flaws:
-        cameras = [turned(camera, for_poses) for camera in cameras]
+        cameras = with_turns(cameras, for_poses, "centred" in flaws)
     views = [*map(in_memory, views, cameras, photos), *test_views]
     return replace(scene, views=sorted(views, key=lambda view: view.name))
 
 
 def measure(scene, row, seed, flags):
     splats = with_changes(Config().splats, tomllib.loads("\n".join(flags.set)))
-    splats = with_changes(splats, WITHOUT_CORRECTIONS if row == "off" else {})
-    scene = spoiled(scene, ROWS[row], seed)
+    splats = with_changes(splats, CHANGES.get(row, {}))
+    scene = spoiled(scene, (ROWS | FLOORS)[row], seed)
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(flags.runs or scratch, f"{scene.path.name}-{row}-{seed}")
         settings = {"steps": flags.steps, "seed": seed, "device": flags.device, "splats": splats}
@@ -227,7 +240,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("captures", nargs="+", type=Path)
-    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=list(ROWS))
+    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=list(ROWS | FLOORS))
     parser.add_argument("--width", type=int, default=400, help="of the photos' longer side")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=3, help="of the flaws and of training")

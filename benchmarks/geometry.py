@@ -4,8 +4,9 @@
     python benchmarks/geometry.py ../shared/data/lund_street --steps 800 --width 300
     python benchmarks/geometry.py ../shared/data/fern --steps 3000 7000 --rows default
 
-Row `off` has all three turned off, and no depth maps. With --survey, every fifth solved point is
-kept out of the run, and these are measured, in shares of the flight height:
+Row `off` has all three turned off, and no depth maps. Row `uncorrected` has them, and no photo
+corrections. With --survey, every fifth solved point is kept out of the run, and these are measured,
+in shares of the flight height:
 
 - hanging: how much of a 90° picture, straight down from twice the flight height, is covered by what
   lies above half of the flight height.
@@ -32,10 +33,12 @@ from splatkit.exporting.geotiff import map_frame
 from splatkit.exporting.maps import write_map
 from splatkit.exporting.options import MapOptions
 from splatkit.methods.drawing import Renderer, renderer_for
+from splatkit.methods.settings import WITHOUT_CORRECTIONS
 from splatkit.scenes import Scene
 from splatkit.scenes.stereo.partners import to_picture
 
 OFF = {"stereo_seeds": 0, "find_sky": False, "clear_floaters": False}
+ROWS = {"off": OFF, "uncorrected": WITHOUT_CORRECTIONS, "default": {}}
 SIDE = 400
 
 
@@ -44,7 +47,7 @@ def main() -> None:
     parser.add_argument("captures", nargs="+", type=Path)
     parser.add_argument("--steps", nargs="+", type=int, default=[0], help="0: the run's own choice")
     parser.add_argument("--width", type=int, default=300, help="of the photos' longer side")
-    parser.add_argument("--rows", nargs="+", choices=["off", "default"], default=["off", "default"])
+    parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=["off", "default"])
     parser.add_argument("--survey", action="store_true")
     parser.add_argument("--pictures", type=Path, help="a folder for a survey's views from above")
     parser.add_argument("--device", default="auto")
@@ -67,13 +70,13 @@ def measured(scene: Scene, row: str, steps: int, options: argparse.Namespace) ->
         kept = torch.arange(len(scene.points)) % 5 > 0
         scene = replace(scene, points=scene.points[kept], colors=scene.colors[kept])
     with tempfile.TemporaryDirectory() as folder:
-        splats = OFF if row == "off" else {}
+        splats = ROWS[row]
         run = Path(folder, "run")
         model = splatkit.train(scene, out=run, steps=steps, splats=splats, device=options.device)
         metrics = json.loads((run / "metrics.json").read_text())
         text = (
             f"{metrics['steps']} steps, {len(model):,} Gaussians, {metrics['psnr']:.2f} dB, "
-            f"SSIM {metrics['ssim']:.3f}"
+            f"SSIM {metrics['ssim']:.3f}, fitted {metrics['fitted_psnr']:.2f}"
         )
         if options.survey:
             picture = options.pictures and options.pictures / f"{scene.path.name}-{row}.png"
