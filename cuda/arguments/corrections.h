@@ -22,6 +22,8 @@ constexpr int NEARNESS_FLOATS = 64;
 struct ViewFacts {
   int photo;                        // the faces of a panorama share one
   int lens;                         // -1 for such a face
+  float stray_gains[3];             // its exposure, unless the render clearly shows another
+  float gain_slack;                 // the spread of the log gains that the scene is to keep
   float subject_depth;              // the unit of a pose's shifts
   float face[9];                    // the rotation from the photo's camera to this view's
   float intrinsics[4];              // fx, fy, cx and cy, in units of the width and height
@@ -31,11 +33,10 @@ struct ViewFacts {
 // Those that are off are null.
 struct Corrections {
   const ViewFacts* views;
-  const int* neighbours;  // [photos, 2]: the photos that were taken from most nearly the same place
-  float* exposures;       // [photos, 6]: a log gain for each channel, then an offset
-  float* poses;           // [photos, 6]: three turns, two swings about the subject, and an approach
-  float* tones;           // [photos, TONE_FLOATS]
-  float* vignettes;       // [lenses, 2]
+  float* exposures;  // [photos, 6]: a log gain for each channel, then an offset
+  float* poses;      // [photos, 6]: three turns, two swings about the subject, and an approach
+  float* tones;      // [photos, TONE_FLOATS]
+  float* vignettes;  // [lenses, 2]
   int photos;
   int random_background;  // if not, the background is part of what the photos show
 };

@@ -111,10 +111,10 @@ MATH void learn_vignette(const FitArguments& args, Team& team, const ExposureCha
   move_towards<2>(values, wanted, args.rates->vignette);
 }
 
-// One row of the grid's nodes.
+// One row of the grid's nodes. A scene that keeps some exposure misfits by up to that `slack`.
 template <class Team>
 MATH void learn_tones(const FitArguments& args, Team& team, const ExposureChange& exposure, int row,
-                      float* values) {
+                      float slack, float* values) {
   constexpr int N = 2 * TONE_NODES;
   constexpr float MOST_SLOPE = 0.25f;  // the square of the luma's distance from one half
   const Cells cells(args.width, args.height);
@@ -135,46 +135,39 @@ MATH void learn_tones(const FitArguments& args, Team& team, const ExposureChange
     wanted[i] += values[i];
     square += wanted[i] * wanted[i] * (i % 2 ? MOST_SLOPE : 1.f) / TONE_NODES;
   }
-  const float kept = kept_share(square, args.rates->caution * TONE_BAR * TONE_BAR);
+  const float kept =
+      kept_share(square, args.rates->caution * (TONE_BAR * TONE_BAR + slack * slack));
   UNROLL
   for (int i = 0; i < N; ++i) wanted[i] *= kept;
   move_towards<N>(values, wanted, args.rates->tone);
 }
 
-// Where exposure follows the viewpoint, as when a camera turns towards a window, a new view should
-// have it too. So the part that a photo shares with its neighbours is handed to the scene, in
-// proportion to how much alike neighbours are in this capture.
+// A photo keeps the gains that were found before training, unless it is further from the render
+// than the exposure that follows the viewpoint explains. See scenes/stereo/exposures.py.
 template <class Team>
 MATH void learn_exposure(const FitArguments& args, Team& team, const ExposureChange& change,
-                         int photo) {
-  constexpr float CHANCE = 0.2f;  // a correlation that unrelated exposures may show
+                         const ViewFacts& view) {
   constexpr float OFFSET_DECAY = 0.1f;
   const Corrections& all = args.corrections;
-  const auto exposure = [&](int n) { return vector_at<float>(all.exposures + 6 * n); };
-  float sums[2] = {};
-  for (int n = team.rank; n < all.photos; n += team.size) {
-    sums[0] += dot(exposure(n), exposure(n));
-    sums[1] +=
-        dot(exposure(n), exposure(all.neighbours[2 * n]) + exposure(all.neighbours[2 * n + 1]));
-  }
-  team.template sum<2>(sums);
+  float squares = 0.f;
+  for (int n = team.rank; n < all.photos; n += team.size)
+    squares += square_of(all.exposures + 6 * n);
+  team.template sum<1>(&squares);
   if (team.rank == 0) {
-    const float correlation = 0.5f * sums[1] / (sums[0] + 1e-9f);
-    const float handed = fminf(1.f, fmaxf(0.f, 2.f * args.rates->caution * (correlation - CHANCE)));
-    float *own = all.exposures + 6 * photo, wanted[6];
-    const float* one = all.exposures + 6 * all.neighbours[2 * photo];
-    const float* other = all.exposures + 6 * all.neighbours[2 * photo + 1];
+    float *own = all.exposures + 6 * view.photo, wanted[6];
     UNROLL
     for (int c = 0; c < 3; ++c) {
-      wanted[c] = own[c] + limited(change.gains[c], 1.f) - handed * 0.5f * (one[c] + other[c]);
+      wanted[c] = own[c] + limited(change.gains[c], 1.f) - view.stray_gains[c];
       wanted[3 + c] =
           (1.f - OFFSET_DECAY) * own[3 + c] + change.offsets[c] * expf(own[c]) / OFFSET_UNIT;
     }
     // The more the capture's exposures vary, the less reason there is to doubt a small one.
-    const float bar = 3.f * EXPOSURE_BAR * EXPOSURE_BAR, doubt = bar / (bar + sums[0] / all.photos);
-    const float kept = kept_share(square_of(wanted), args.rates->caution * bar * doubt * doubt);
+    const float usual = 3.f * EXPOSURE_BAR * EXPOSURE_BAR;
+    const float doubt = usual / (usual + squares / all.photos);
+    const float bar = usual * doubt * doubt + 3.f * view.gain_slack * view.gain_slack;
+    const float kept = kept_share(square_of(wanted), args.rates->caution * bar);
     UNROLL
-    for (int i = 0; i < 6; ++i) wanted[i] *= kept;
+    for (int i = 0; i < 6; ++i) wanted[i] = kept * wanted[i] + (i < 3 ? view.stray_gains[i] : 0.f);
     move_towards<6>(own, wanted, args.rates->exposure);
   }
   anchor(all.exposures, all.photos, team);
@@ -191,10 +184,10 @@ MATH void learn_colors(const FitArguments& args, Team& team, IsOwn is_own) {
   if (!(all.exposures || all.vignettes) || !fit_exposure(args, team, change)) return;
   for (int row = 0; all.tones && view.lens >= 0 && rates.tone > 0.f && row < TONE_NODES; ++row) {
     float* nodes = all.tones + TONE_FLOATS * view.photo + 2 * TONE_NODES * row;
-    if (is_own(row)) learn_tones(args, team, change, row, nodes);
+    if (is_own(row)) learn_tones(args, team, change, row, view.gain_slack, nodes);
   }
   if (all.vignettes && view.lens >= 0 && rates.vignette > 0.f && is_own(TONE_NODES))
     learn_vignette(args, team, change, all.vignettes + 2 * view.lens);
   if (all.exposures && rates.exposure > 0.f && is_own(TONE_NODES + 1))
-    learn_exposure(args, team, change, view.photo);
+    learn_exposure(args, team, change, view);
 }

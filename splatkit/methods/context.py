@@ -20,6 +20,7 @@ from splatkit.methods.settings import DynamicSettings, SplatSettings
 from splatkit.scenes import Scene
 from splatkit.scenes.stereo.adjustment import Adjustment
 from splatkit.scenes.stereo.depth_maps import DepthMaps
+from splatkit.scenes.stereo.exposures import Exposures
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Setup:
         densification: the user's rule, in place of that which the settings name.
         depth_maps: gives coarse ones of some training photos, which it makes when first called.
         adjustment: what a bundle adjustment has changed of the scene's cameras, if anything.
+        exposures: the photos', where they follow the viewpoint.
     """
 
     scene: Scene
@@ -50,6 +52,7 @@ class Setup:
     densification: Callable[[Setup], Any] | None = field(default=None, kw_only=True)
     depth_maps: Callable[[], DepthMaps | None] = field(default=lambda: None, kw_only=True)
     adjustment: Adjustment | None = field(default=None, kw_only=True)
+    exposures: Exposures | None = field(default=None, kw_only=True)
 
     @property
     def has_random_background(self) -> bool:

@@ -85,16 +85,15 @@ def compare_errors(width: int, height: int, device: torch.device) -> dict[str, f
         "ViewFacts",
         photo=1,
         lens=1,
+        stray_gains=(),
+        gain_slack=0,
         subject_depth=1,
         face=(),
         intrinsics=(),
         nearness=(),
     )
-    tensors = (
-        facts.to_tensor()[None].to(device),
-        torch.zeros(2, 2, dtype=torch.int32, device=device),
-    )
-    corrector = Corrector(*tensors, {name: each.to(device) for name, each in values.items()})
+    views = facts.to_tensor()[None].to(device)
+    corrector = Corrector(views, {name: each.to(device) for name, each in values.items()})
     found = {name: torch.empty(height, width, 3, device=device) for name in ("targets", "gains")}
     found["sums"] = torch.empty(SUM_FLOATS, device=device)
     planes, rows = (image.to(device), alpha.to(device)), Rows(0, 0, height, height)

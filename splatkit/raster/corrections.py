@@ -40,7 +40,6 @@ class Corrector:
 
     Args:
         views: the bytes of a ViewFacts in each row.
-        neighbours: int32 [photos, 2].
         values: the corrections that are on, by name.
         random_background: whether steps draw over colours that no photo shows.
     """
@@ -48,7 +47,6 @@ class Corrector:
     def __init__(
         self,
         views: Tensor,
-        neighbours: Tensor,
         values: Mapping[str, Tensor],
         random_background: bool = True,
     ) -> None:
@@ -59,12 +57,11 @@ class Corrector:
         self._all = Arguments(
             "Corrections",
             views=views,
-            neighbours=neighbours,
             exposures=values.get(EXPOSURE),
             poses=values.get(POSE),
             tones=values.get(TONE),
             vignettes=values.get(VIGNETTE),
-            photos=len(neighbours),
+            photos=len(values.get(EXPOSURE, values.get(POSE, ()))),
             random_background=random_background,
         )
 

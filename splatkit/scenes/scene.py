@@ -185,3 +185,10 @@ def world_camera(scene: Scene, view: View) -> Camera:
 
 def world_cameras(scene: Scene) -> list[Camera]:
     return [world_camera(scene, view) for view in scene.views]
+
+
+def photo_numbers(scene: Scene) -> list[int]:
+    """For each view. Only the faces of one photo have the same."""
+    numbers: dict[object, int] = {}
+    keys = (view.photo_name if view.face else index for index, view in enumerate(scene.views))
+    return [numbers.setdefault(key, len(numbers)) for key in keys]

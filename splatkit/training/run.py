@@ -38,6 +38,7 @@ from splatkit.scenes import Scene
 from splatkit.scenes.poses import with_refined_poses
 from splatkit.scenes.scene import world_camera
 from splatkit.scenes.stereo.adjustment import Adjustment, adjust
+from splatkit.scenes.stereo.exposures import Exposures, find_exposures
 from splatkit.scenes.stereo.finding import find_depth_maps
 from splatkit.scenes.up import up_of
 from splatkit.training import divergence, reporting
@@ -148,6 +149,7 @@ class Run:
             densification=request.additions.densification,
             depth_maps=cache(partial(find_depth_maps, self._scene, self._device)),
             adjustment=adjustment,
+            exposures=self._team.lead(self._exposures),
         )
         self._method, self._identity = self._build_method()
         self._identity |= request.additions.identity()
@@ -215,6 +217,12 @@ class Run:
         training = dataclasses.replace(scene, views=scene.split(config.eval)[0])
         # Blocks become one model, which has one focal length.
         return adjust(training, may_zoom=self._out is not None)
+
+    def _exposures(self) -> Exposures | None:
+        settings = self._config.splats
+        if self._config.method == "nerf" or not (settings.exposure and settings.correction_caution):
+            return None
+        return find_exposures(self._scene)
 
     def _build_method(self) -> tuple[Method, dict[str, Any]]:
         """The method, and what must not change when its run goes on."""

@@ -24,7 +24,7 @@ from splatkit.core.transforms import transform
 from splatkit.core.vignette import STOPS_PER_LOG_GAIN, Vignette, nearest_lens, relative_focal
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.methods.context import Clock, Sample, Setup
-from splatkit.methods.splats.poses import PoseRefiner, photo_numbers
+from splatkit.methods.splats.poses import PoseRefiner
 from splatkit.raster.blend import Blended
 from splatkit.raster.corrections import (
     COLORS,
@@ -35,7 +35,7 @@ from splatkit.raster.corrections import (
     Corrector,
     Rows,
 )
-from splatkit.scenes import View
+from splatkit.scenes.scene import View, photo_numbers
 
 NAMES = EXPOSURE, TONE, VIGNETTE, POSE
 # The steps until a render is good enough to correct a photo by, and the share of the run until it
@@ -47,6 +47,7 @@ _LENS_SHARE, _FINAL_SHARE = 0.02, 0.7
 _LEAST_STOPS = 0.1
 _FINDINGS = {
     "exposure_stops": (_LEAST_STOPS, "exposure varies by {:.1f} stops"),
+    "following_stops": (0.3, "the scene keeps {:.1f} stops that follow the viewpoint"),
     "tone_mapped_share": (0.05, "{:.0%} of the photos needed a local grid"),
     "vignette_stops": (_LEAST_STOPS, "the corners are {:.1f} stops darker"),
     "pose_degrees": (0.01, "the poses were off by {:.2f} degrees"),
@@ -67,6 +68,7 @@ class PhotoCorrections:
     def __init__(self, setup: Setup, unusable: Mapping[str, str]) -> None:
         self._scene, self._settings, self._unusable = setup.scene, setup.settings, unusable
         self._random_background, self._adjustment = setup.has_random_background, setup.adjustment
+        self._exposures = setup.exposures
         self.applied: set[str] = set()
         self._latest: tuple[list[int], Corrector | None] = [], None
 
@@ -88,7 +90,10 @@ class PhotoCorrections:
     def initial_tensors(self, device: torch.device) -> dict[str, Tensor]:
         photos, lenses = len(set(photo_numbers(self._scene))), len(self._lenses.focals)
         shapes = {TONE: (photos, constant("TONE_FLOATS")), VIGNETTE: (lenses, 2)}
-        return {n: torch.zeros(shapes.get(n, (photos, 6)), device=device) for n in self.names}
+        tensors = {n: torch.zeros(shapes.get(n, (photos, 6)), device=device) for n in self.names}
+        if self._exposures and EXPOSURE in tensors:
+            tensors[EXPOSURE][:, :3] = torch.from_numpy(self._exposures.stray)
+        return tensors
 
     def corrector(self, table: Table) -> Corrector | None:
         """The same one for as long as the table keeps its tensors."""
@@ -96,16 +101,8 @@ class PhotoCorrections:
             return None
         if (key := list(map(id, values.values()))) != self._latest[0]:
             _migrate(table)
-            views, neighbours = self._view_facts(), self._poses.neighbours()
-            self._latest = (
-                key,
-                Corrector(
-                    views.to(table.device),
-                    neighbours.to(table.device),
-                    values,
-                    self._random_background,
-                ),
-            )
+            views = self._view_facts().to(table.device)
+            self._latest = key, Corrector(views, values, self._random_background)
         return self._latest[1]
 
     def rates(self, clock: Clock, is_blank: bool = False) -> Arguments:
@@ -177,6 +174,9 @@ class PhotoCorrections:
         if EXPOSURE in values:
             stops = STOPS_PER_LOG_GAIN * values[EXPOSURE][:, :3].mean(1)
             found["exposure_stops"] = (stops.max() - stops.min()).item()
+            if self._exposures:
+                following = np.ptp(self._exposures.following.mean(1))
+                found["following_stops"] = STOPS_PER_LOG_GAIN * float(following)
         if TONE in values:
             is_mapped = values[TONE].square().mean(1).sqrt() * STOPS_PER_LOG_GAIN > _LEAST_STOPS
             found["tone_mapped_share"] = is_mapped.float().mean().item()
@@ -236,11 +236,15 @@ class PhotoCorrections:
         }
 
     def _view_facts(self) -> Tensor:
-        poses, rows = self._poses, []
+        poses, exposures, rows = self._poses, self._exposures, []
+        slack = float(exposures.following.std()) if exposures else 0.0
         for index, view in enumerate(self._scene.views):
+            photo = int(poses.photos[index])
             facts = Arguments(
                 "ViewFacts",
-                photo=int(poses.photos[index]),
+                photo=photo,
+                stray_gains=exposures.stray[photo].tolist() if exposures else [0.0] * 3,
+                gain_slack=slack,
                 lens=self._lenses.of_views[index],
                 subject_depth=poses.depths[index].item(),
                 face=poses.faces[index].flatten().tolist(),

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.kernels.arguments import constant
-from splatkit.scenes import Scene
+from splatkit.scenes.scene import Scene, photo_numbers
 
 # A pose error is mostly a turn. In units of the distance to the subject.
 _SHIFT_SHARE = 0.3
 # In fitting the drift, a camera's turn counts as that of a lever of between so many extents.
 _LEVERS = 0.05, 20
 _SAMPLED_POINTS = 2000
-_PLACES_AT_ONCE = 500
 
 # The generators of rigid motion: turns about x, y and z, then shifts along them.
 _GENERATORS = torch.zeros(6, 4, 4, dtype=torch.float64)
@@ -56,17 +55,6 @@ class PoseRefiner:
         motion = _motion(correction, self.depths[index], self.faces[index])
         return motion @ camera.world_to_camera.double()
 
-    def neighbours(self) -> Tensor:
-        """int32 [photos, 2]: those that look at the same place from most nearly the same place."""
-        poses = self._given[self._firsts].inverse()
-        eyes, ahead = poses[:, :3, 3], poses[:, :3, 2] * self.depths[self._firsts, None]
-        places, found = torch.cat([eyes, eyes + ahead], 1), []
-        ranks = [min(rank, len(places) - 1) for rank in (1, 2)]
-        for some in places.split(_PLACES_AT_ONCE):
-            nearest = torch.cdist(some, places).topk(ranks[1] + 1, largest=False).indices
-            found.append(nearest[:, ranks])
-        return torch.cat(found).int()
-
     def settled_poses(self, corrections: Tensor) -> Tensor:
         """[views, 4, 4]: the refined poses that go with `settled`."""
         refined, back = self._refined(corrections)
@@ -102,13 +90,6 @@ class PoseRefiner:
         back[:3, :3] = growth.exp() * torch.linalg.matrix_exp((turn[:, None, None] * _TURNS).sum(0))
         back[:3, 3] = middle + shift - back[:3, :3] @ middle
         return refined, back
-
-
-def photo_numbers(scene: Scene) -> list[int]:
-    """For each view. Only the faces of one photo have the same."""
-    numbers: dict[object, int] = {}
-    keys = (view.photo_name if view.face else index for index, view in enumerate(scene.views))
-    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def _motion(corrections: Tensor, depths: Tensor, faces: Tensor) -> Tensor:
