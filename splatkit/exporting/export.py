@@ -235,7 +235,7 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
     settings = page_settings(request.page, framing, cameras)
     with_place = request.page.map_coordinates
     if not request.edits.moves:
-        settings["map"] = shared_map(edited.model, scene, request.source, with_place)
+        settings["map"] = shared_map(edited.model, edited.scene, request.source, with_place)
     if not request.photo_names:
         cameras = {f"Camera {number}": each for number, each in enumerate(cameras.values(), 1)}
     with tempfile.TemporaryDirectory() as scratch:
