@@ -386,6 +386,14 @@ def test_measuring(tiny_run):
 
 
 @pytest.mark.usefixtures("_with_chromium")
+def test_streaming_in_the_browser(tiny_run, tmp_path):
+    splatkit.export(tiny_run, index := tmp_path / "lod-meta.json", steps=0)
+    flags = ["--stops", "2", "--size", "64", "48"]
+    text = in_a_process("benchmarks/browser/streaming.py", index, *flags)
+    assert 0.2 < figures("First picture: # MB", text)[0] < 1 and figures(r"\n +2 +# ", text)[0] > 0
+
+
+@pytest.mark.usefixtures("_with_chromium")
 def test_live_viewer(tiny_scene):
     flags = ["--steps", "60", "--rounds", "1"]
     text = in_a_process("benchmarks/live_viewer.py", tiny_scene, *flags, statuses=(0, 1))

@@ -255,6 +255,18 @@ def test_the_budget_follows_the_frame_rate(lab):
     assert settled == [pytest.approx(2e4 * 1000 / 30, rel=0.15), 4e6]
 
 
+def test_a_slow_device_draws_less_until_the_camera_rests(site, open_page, index, counts):
+    page = settle(open_page(site.show(index, framing=WHOLE), **SIZE))
+    assert page.evaluate(DRAWN) == counts[0]
+    page.evaluate("""() => {
+        app.stage.budget.frameRate = 1e4;
+        window.turning = setInterval(() => app.stage.rig.turn(0.01, 0, false), 10);
+    }""")
+    page.wait_for_function(f"() => {DRAWN} < {counts[1]}")
+    page.evaluate("clearInterval(turning)")
+    page.wait_for_function(f"() => {DRAWN} === {counts[0]}")
+
+
 def test_without_webgpu_the_page_draws_and_without_webgl_the_server_does(site, open_page, tmp_path):
     site.files["/elsewhere.html"] = b'<link rel="icon" href="data:,">'
     model = cloud(200)
@@ -263,4 +275,4 @@ def test_without_webgpu_the_page_draws_and_without_webgl_the_server_does(site, o
     assert likeness(page, model) > 45
     page.add_init_script("HTMLCanvasElement.prototype.getContext = () => null")
     page.reload()
-    page.wait_for_url("**/elsewhere.html?why=no-webgl")
+    page.wait_for_url("**/elsewhere.html?why=no-webgl*")

@@ -108,7 +108,7 @@ STREAM = """async (url) => {
     scene.background = new THREE.Color("black");
     const first = model.drawn;
     render();
-    await model.layer.loaded();
+    while (model.isLoading) await new Promise((resolve) => setTimeout(resolve, 20));
     render();
     const result = [renderer.domElement.toDataURL(), first, model.drawn, model.gaussians];
     splats.dispose();

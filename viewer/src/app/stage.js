@@ -8,6 +8,8 @@ import { Scene } from "./scene.js";
 
 /** Slower frames than this are drawn at half resolution while the camera moves. */
 const SLOW_MILLISECONDS = 60;
+/** After this long without a move, the picture counts as still. */
+const STILL_MILLISECONDS = 700;
 
 /**
  * Draws the scene whenever it changes, and rests otherwise. Its events are "tick" before a frame,
@@ -30,6 +32,9 @@ export class Stage extends EventTarget {
   frameMilliseconds = 0;
   /** In a row. One alone may only have compiled a shader. */
   #slowFrames = 0;
+  #isStill = true;
+  /** @type {ReturnType<typeof setTimeout> | undefined} */
+  #stillTimer;
   #isStale = false;
   #hasFailed = false;
   /** @type {Promise<void> | null} */
@@ -47,9 +52,6 @@ export class Stage extends EventTarget {
     renderer.onStale = () => this.invalidate();
     renderer.onFailure = (error) => this.#fail(error);
     new ResizeObserver(() => this.invalidate()).observe(canvas);
-    this.addEventListener("paced", () =>
-      this.budget.pace(this.scene.streams, this.frameMilliseconds),
-    );
   }
 
   /** In CSS pixels, as the pointer sees it. */
@@ -77,9 +79,10 @@ export class Stage extends EventTarget {
 
   /** Resolves once nothing is left to download or to draw. */
   async idle() {
-    const { scene } = this;
-    while (this.#looping || scene.streams.some(({ isLoading }) => isLoading))
-      await Promise.all([this.#looping, ...scene.streams.map((layer) => layer.loaded())]);
+    const isStreaming = () =>
+      this.scene.streams.some(({ isLoading }) => isLoading || !this.#isStill);
+    while (this.#looping || isStreaming())
+      await (this.#looping ?? new Promise((resolve) => setTimeout(resolve, 20)));
     await this.renderer.finished();
   }
 
@@ -111,7 +114,7 @@ export class Stage extends EventTarget {
     do {
       await new Promise(requestAnimationFrame);
       const started = performance.now();
-      this.#tick((started - ticked) / 1000);
+      const hasMoved = this.#tick((started - ticked) / 1000);
       ticked = started;
       const isRunning = this.#isStale;
       const isCoarse =
@@ -123,7 +126,9 @@ export class Stage extends EventTarget {
       this.dispatchEvent(new Event("frame"));
       const done = this.renderer.finished().then(() => {
         const now = performance.now();
-        const isSlow = now - Math.max(shown, started) > SLOW_MILLISECONDS;
+        const cost = now - Math.max(shown, started);
+        const isSlow = cost > SLOW_MILLISECONDS;
+        if (hasMoved) this.budget.pace(this.scene.streams, cost);
         if (!isCoarse) this.#slowFrames = isSlow ? this.#slowFrames + 1 : 0;
         this.frameMilliseconds = now - shown;
         if (shown && isRunning) this.dispatchEvent(new Event("paced"));
@@ -133,9 +138,14 @@ export class Stage extends EventTarget {
       previous = done.catch(() => {});
     } while (this.#isStale && !this.#hasFailed);
     this.#looping = null;
+    if (this.#isStill) return;
+    this.#stillTimer = setTimeout(() => {
+      this.#isStill = true;
+      this.#stream();
+    }, STILL_MILLISECONDS);
   }
 
-  /** @param {number} seconds */
+  /** Returns whether anything moved. @param {number} seconds */
   #tick(seconds) {
     const { rig, clock } = this;
     this.#isStale = false;
@@ -147,10 +157,17 @@ export class Stage extends EventTarget {
     const isPlaying = clock.isPlaying && this.isAnimated;
     if (isPlaying) clock.time = (clock.time + seconds / clock.loopSeconds) % 1;
     this.#isStale ||= rig.isMoving || isPlaying;
+    clearTimeout(this.#stillTimer);
+    if (wasMoving || isPlaying) this.#isStill = false;
+    this.#stream();
+    return wasMoving || isPlaying;
+  }
+
+  #stream() {
     const { streams } = this.scene;
     for (const layer of streams)
       Object.assign(layer, { onChange: () => this.changed(), onError: this.report });
-    this.budget.spend(streams, this.view);
+    this.budget.spend(streams, this.view, this.#isStill);
   }
 
   /** @param {number} share Of the display's resolution. @param {boolean} exact @param {View} [other] */

@@ -2,7 +2,6 @@
 
 import { clamp } from "./algebra.js";
 
-const SMALLEST_SHARE = 0.01;
 /** A judgement takes this many frames and this much time. */
 const [FRAMES, MILLISECONDS] = [3, 250];
 /** After a size was too slow, it is not tried again for this many judgements. */
@@ -13,6 +12,10 @@ export class Governor {
   /** @type {number[]} */
   #times = [];
   #ceiling = { share: Infinity, judgementsLeft: 0 };
+
+  constructor(smallest = 0.01) {
+    this.smallest = smallest;
+  }
 
   /** The share for the next frames. @param {number} share @param {number} milliseconds Of the last frame.
    * @param {number} rate The frames a second to hold. */
@@ -26,7 +29,7 @@ export class Governor {
     this.#times = [];
     if (load > 1.1) {
       this.#ceiling = { share: 0.95 * share, judgementsLeft: PATIENCE };
-      return clamp(share * Math.max(0.95 / load, 0.3), SMALLEST_SHARE, 1);
+      return clamp(share * Math.max(0.95 / load, 0.3), this.smallest, 1);
     }
     const most = this.#ceiling.judgementsLeft-- > 0 ? this.#ceiling.share : 1;
     const grown = share * clamp(0.9 / load, 1.08, 1.5);

@@ -29,10 +29,6 @@ export class Fetcher {
     this.index = index;
   }
 
-  get isBusy() {
-    return this.#workers.some(({ isBusy }) => isBusy);
-  }
-
   /** @param {string} path */
   isFree(path) {
     return !this.#workerOf(path).isBusy;

@@ -65,8 +65,6 @@ export class StreamedLayer extends Layer {
   #coming = new Map();
   /** @type {{ view: View, budget: number } | null} */
   #wish = null;
-  /** The plan that is due, and the downloads under way. @type {Set<Promise<unknown>>} */
-  #work = new Set();
   #isPlanDue = false;
 
   /** @param {string} name @param {Leaf[]} leaves @param {Packed} packed The coarsest level.
@@ -100,8 +98,9 @@ export class StreamedLayer extends Layer {
     );
   }
 
+  /** Until all that was asked for has arrived, or has failed for now. */
   get isLoading() {
-    return this.#work.size > 0;
+    return this.#isPlanDue || this.#coming.size > 0;
   }
 
   /** Asks for the levels that suit a view. @param {View} view @param {number} budget In Gaussians. */
@@ -110,73 +109,57 @@ export class StreamedLayer extends Layer {
     this.#planSoon();
   }
 
-  /** Resolves once all that was asked for has arrived, or has failed for now. */
-  async loaded() {
-    while (this.#work.size && this.#wish) await Promise.race(this.#work);
-  }
-
   destroy() {
     this.#wish = null;
-    this.#work.clear();
     this.#fetcher.destroy();
-  }
-
-  /** @param {Promise<unknown>} task */
-  #track(task) {
-    const tracked = task.finally(() => this.#work.delete(tracked));
-    this.#work.add(tracked);
   }
 
   #planSoon() {
     if (this.#isPlanDue) return;
     this.#isPlanDue = true;
-    const due = new Promise((resolve) => setTimeout(resolve, PLAN_MILLISECONDS));
-    this.#track(
-      due.then(() => {
-        this.#isPlanDue = false;
-        this.#plan();
-      }),
-    );
+    setTimeout(() => {
+      this.#isPlanDue = false;
+      this.#plan();
+    }, PLAN_MILLISECONDS);
   }
 
   #plan() {
     if (!this.#wish) return;
     const { view, budget } = this.#wish;
-    const [leaves, fetcher] = [this.#leaves, this.#fetcher];
-    const sizes = apparentSizes(leaves, this.matrix, view);
-    const changes = chooseLevels(leaves, sizes, budget)
+    const coming = [...this.#coming].map(([leaf, level]) => this.#changeOf(leaf, level, 0));
+    const wanted = this.#wantedChanges(view, budget, this.count + growthOf(coming));
+    let room =
+      OVERDRAFT * budget - this.count - growthOf(coming.filter(({ growth }) => growth > 0));
+    for (const [path, changes] of Map.groupBy(wanted, ({ range }) => range.file)) {
+      const isHeld =
+        !path || changes.every(({ level }) => level === this.#leaves[0].ranges.length - 1);
+      if (!isHeld && !this.#fetcher.isFree(path)) continue;
+      const fitting = changes.filter(({ growth }) => {
+        if (growth > Math.max(room, 0)) return false;
+        room -= Math.max(growth, 0);
+        return true;
+      });
+      if (fitting.length) this.#bring(isHeld ? null : path, fitting);
+    }
+  }
+
+  /** Those that make room, and then those that add detail, where it is most lacking first.
+   * @param {View} view @param {number} budget @param {number} count Once all under way has arrived. */
+  #wantedChanges(view, budget, count) {
+    const sizes = apparentSizes(this.#leaves, this.matrix, view);
+    const changes = chooseLevels(this.#leaves, sizes, budget)
       .map((wanted, leaf) => this.#changeOf(leaf, wanted, sizes[leaf]))
       .filter(({ leaf, level }) => level !== this.#levels[leaf] && !this.#coming.has(leaf))
       .sort((a, b) => b.spacing - a.spacing);
-    const growing = [...this.#coming].map(([leaf, level]) => this.#changeOf(leaf, level, 0).growth);
     const finer = changes.filter(({ leaf, level }) => level < this.#levels[leaf]);
-
     // Detail that is no longer needed stays until its room is, the least visible going first.
-    let excess = [...growing, ...finer.map(({ growth }) => growth)].reduce(
-      (a, b) => a + b,
-      this.count - budget,
-    );
+    let excess = count + growthOf(finer) - budget;
     const coarser = changes.toReversed().filter(({ leaf, level, growth }) => {
       if (level < this.#levels[leaf] || excess <= 0) return false;
       excess += growth;
       return true;
     });
-
-    let room = growing.reduce(
-      (left, growth) => left - Math.max(growth, 0),
-      OVERDRAFT * budget - this.count,
-    );
-    for (const [path, all] of Map.groupBy([...coarser, ...finer], ({ range }) => range.file)) {
-      const isHeld =
-        !path || all.every(({ leaf, level }) => level === leaves[leaf].ranges.length - 1);
-      if (!isHeld && !fetcher.isFree(path)) continue;
-      const some = all.filter(({ growth }) => {
-        if (growth > Math.max(room, 0)) return false;
-        room -= Math.max(growth, 0);
-        return true;
-      });
-      if (some.length) this.#track(this.#bring(isHeld ? null : path, some));
-    }
+    return [...coarser, ...finer];
   }
 
   /** Where a level's file is failing, the next coarser level stands in.
@@ -222,6 +205,11 @@ export class StreamedLayer extends Layer {
     }
     this.#plan();
   }
+}
+
+/** @param {{ growth: number }[]} changes */
+function growthOf(changes) {
+  return changes.reduce((sum, { growth }) => sum + growth, 0);
 }
 
 /** @param {Packed} like @returns {Packed} */

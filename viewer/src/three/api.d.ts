@@ -16,6 +16,8 @@ export interface SplatModel extends Object3D {
   readonly gaussians: number;
   /** How many are drawn now, of a streamed scene or an elastic model. */
   readonly drawn: number;
+  /** Whether a streamed scene still awaits detail for the view that was last rendered. */
+  readonly isLoading: boolean;
   /** The world position of the model's origin, for geo-referenced files. It is not applied. */
   readonly offset: Vector3;
   opacity: number;

@@ -31,6 +31,10 @@ export class SplatModel extends Object3D {
     return this.layer.count;
   }
 
+  get isLoading() {
+    return "isLoading" in this.layer && this.layer.isLoading;
+  }
+
   async standUpright() {
     const { centre, radius, up } = await inWorker("frame", sampleOf(this.layer.packed));
     this.quaternion.setFromUnitVectors(new Vector3().fromArray(up), this.up);
