@@ -7,6 +7,7 @@
 /** @import { FileRef, Progress } from "../loading/files.js" */
 import { blame, InputError, tooMany } from "../core/errors.js";
 import { Layer, StoredLayer } from "../core/layer.js";
+import { bytesOf, decodeText } from "../formats/bytes.js";
 import { readLodMeta } from "../formats/lod-meta.js";
 import { loadLayer } from "../loading/client.js";
 import { beside, download } from "../loading/files.js";
@@ -20,7 +21,7 @@ const OVERDRAFT = 1.25;
 
 /** @param {FileRef} file @param {number} capacity The renderer's. @param {Progress} [progress] */
 export async function openStream(file, capacity, progress) {
-  const text = await (await download(file, progress)).text();
+  const text = decodeText(await bytesOf(await download(file, progress)));
   const fetcher = new Fetcher(file);
   try {
     const { leaves, coarsest, environment, attributes, antialiased } = readLodMeta(file.name, text);
