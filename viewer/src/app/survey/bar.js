@@ -35,6 +35,7 @@ const BAR = `<form id="survey-bar">
     <button type="button" id="survey-copy">Copy</button>
     <button type="button" id="survey-undo">Undo</button>
     <button type="button" id="survey-redo">Redo</button>
+    <button type="button" id="survey-show" title="All results, to rename, copy or save">List</button>
   </div>
 </form>`;
 
@@ -58,6 +59,10 @@ export function connectBar(app, surveyor) {
     }
   };
   element("survey-copy").onclick = () => copy(element("survey-result").textContent, "the result");
+  element("survey-show").onclick = () => {
+    if (element("panel").hidden) element("toggle-panel").click();
+    element("survey").scrollIntoView();
+  };
   element("survey-undo").onclick = () => tool.undo();
   element("survey-redo").onclick = () => tool.notebook?.redo();
   surveyor.addEventListener("change", () => refresh(surveyor));
@@ -108,7 +113,8 @@ function refresh(surveyor) {
   element("survey-done").hidden = !(isAsking || (mode === "area" && draft.points.length > 2));
   element("survey-copy").hidden = shown !== result;
   control("survey-undo").disabled = !(draft.points.length || notebook?.done.length);
-  element("survey-redo").hidden = !notebook?.undone.length;
+  element("survey-show").hidden = isAsking;
+  element("survey-redo").hidden = isAsking || !notebook?.undone.length;
 }
 
 /** @param {Surveyor} surveyor */

@@ -128,16 +128,9 @@ function goTo({ app: { stage }, notebook }, { position, target, field_of_view, r
 /** @param {Notebook} notebook */
 function describeFrame({ frame: { calibration, place } }) {
   const { scaled, levelled, on_map, metres } = calibration;
-  const byMap = on_map && "is the geo-reference's";
-  const size = scaled
-    ? "is set from a known length"
-    : byMap || (metres ? "is known" : "is not set");
-  const level = levelled
-    ? "from three points"
-    : on_map
-      ? "the geo-reference's"
-      : "as the view shows it";
-  return `${place?.crs ? `${place.crs}. ` : ""}The scale ${size}. Level is ${level}.`;
+  const size = scaled ? "a known length" : on_map ? "the map" : metres ? "known" : "not set";
+  const level = levelled ? "three points" : on_map ? "the map" : "the view's up";
+  return `Scale: ${size}. Level: ${level}. ${place?.crs ?? ""}`;
 }
 
 /** @param {Notebook} notebook */

@@ -12,6 +12,7 @@ import { ACCENT, addLine, pixelOf } from "../overlay.js";
  */
 
 const DARK = "#18191de8";
+const RING = 5;
 const TAG = { height: 22, margin: 7, lift: 12, letters: 48 };
 
 /** @param {CanvasRenderingContext2D} context @param {View} view @param {Figure[]} figures @param {Vector} up */
@@ -57,8 +58,8 @@ function paintLines(context, view, { kind, points, isChosen }, up) {
   for (const [k, point] of path.slice(1).entries()) addLine(context, view, path[k], point);
   // Open rings, so that what was aimed at stays in sight.
   for (const [x, y] of pixels) {
-    context.moveTo(x + 5, y);
-    context.arc(x, y, 5, 0, 2 * Math.PI);
+    context.moveTo(x + RING, y);
+    context.arc(x, y, RING, 0, 2 * Math.PI);
   }
   for (const [strokeStyle, lineWidth] of [
     ["#000a", 4],
@@ -87,6 +88,7 @@ function paintTag(context, view, [x, y], { kind, tag, isChosen }, taken) {
   const isLabel = kind === "label";
   context.beginPath();
   context.roundRect(left, top, width, TAG.height, 6);
+  context.rect(x - 1, top + TAG.height, 2, Math.max(y - RING - top - TAG.height, 0));
   context.fillStyle = isLabel ? "#fffffff0" : DARK;
   context.fill();
   context.fillStyle = isLabel ? DARK : isChosen ? ACCENT : "#fff";
