@@ -219,6 +219,30 @@ def test_a_survey_outlasts_a_resume_but_not_an_overwrite(ball_files, tmp_path, s
     assert not read_model(run).survey
 
 
+def test_a_paged_run_is_calibrated_as_it_is_read(ball_files, tmp_path, splatkit):
+    run, out = tmp_path / "run", tmp_path / "a.ply"
+    flags = [
+        "--downscale",
+        3,
+        "--steps",
+        5,
+        "--max-gaussians",
+        500,
+        "--offload",
+        tmp_path / "store",
+    ]
+    splatkit("train", "--scene", ball_files[1], "--out", run, *flags)
+    heights = SET.placed(read_model(run).means.numpy())[:, 2]
+    (run / "model.safetensors").unlink()
+    write_survey(run, SURVEY)
+    facts = json.loads(splatkit("info", run, "--json").out)
+    assert (facts["kind"], facts["calibration"]["scale"]) == ("paged model", 2.5)
+    api.export(run, out, crop=[-999, -999, 4, 999, 999, 999])
+    assert np.sort(stored(out).means[:, 2]) == pytest.approx(
+        np.sort(heights[heights >= 4]), abs=1e-4
+    )
+
+
 def test_a_survey_is_not_applied_to_a_later_file_of_the_same_name(ball_file, caplog):
     write_model(transforms.scale(ball(400), 3), ball_file)
     assert not read_model(ball_file).survey

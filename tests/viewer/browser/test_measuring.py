@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation
 import splatkit
 from benchmarks.measuring import measure
 from splatkit.core import transforms
+from splatkit.core.clip import TEMPORAL_COLUMNS
 from splatkit.core.survey import Calibration, Mark, Survey, Viewpoint
 from splatkit.exporting.page import write_page
 from splatkit.exporting.upright import stood_up
@@ -193,6 +194,19 @@ def test_coordinates_are_the_models_own_wherever_it_is_put(page, tmp_path):
     user = Surveyor(page, np.reshape(page.evaluate(script), (4, 4)).T)
     assert user.numbers("point", TOP) == pytest.approx(TOP, abs=0.005)
     assert user.numbers("height", A, TOP)[0] == pytest.approx(1, abs=0.005)
+
+
+def test_a_clip_is_measured_at_the_time_that_it_shows(page, tmp_path):
+    model = sheet(2, 30, 0, GREEN)
+    count, rise = len(model), torch.zeros(len(model), 3, 3)
+    rise[:, 0, 2] = 2
+    columns = torch.zeros(count), torch.full((count,), 3.0), rise, torch.zeros(count, 4)
+    rising = replace(
+        model, extras=dict(zip(TEMPORAL_COLUMNS, columns, strict=True)), method="dynamic"
+    )
+    open_files(page, saved(rising, tmp_path / "clip.skz"))
+    page.evaluate("Object.assign(app.stage.clock, {time: 0.5, isPlaying: false})")
+    assert Surveyor(page).numbers("point", TOP) == pytest.approx(TOP, abs=0.02)
 
 
 def test_a_dropped_file_is_saved_with_its_scale_and_level(page, tmp_path):
