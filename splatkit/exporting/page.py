@@ -69,7 +69,7 @@ def page_settings(
 ) -> dict[str, Any]:
     """The entries of a manifest that a user's flags replace."""
     settings: dict[str, Any] = {"title": options.title, "background": options.background}
-    if (asked := options.start_view) in cameras and framing:
+    if (asked := options.start_view) and asked in cameras and framing:
         settings["framing"] = _view_through(cameras[asked], framing)
     elif asked is not None:
         settings["framing"] = _linked_view(asked, cameras)

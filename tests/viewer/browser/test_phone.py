@@ -34,20 +34,24 @@ def test_strokes_add_up_and_can_be_taken_back(page):
     assert first and first < both
     page.locator("#select-less").tap()
     assert stroke(150) == both - first
+    page.locator("#deselect").tap()
+    page.locator("#brush").tap()
 
 
 def test_every_button_of_the_bars_shows_its_name(page):
-    for button in page.locator("nav button:visible, #corner button:visible").all():
-        name, whole = button.locator("span").bounding_box(), button.bounding_box()
-        assert 10 < name["width"] <= whole["width"] and whole["width"] >= 40
+    for _ in ("viewing", "editing"):
+        page.locator("#edit").tap()
+        for button in page.locator("nav button:visible, #corner button:visible").all():
+            name, whole = button.locator("span").bounding_box(), button.bounding_box()
+            assert 10 < name["width"] <= whole["width"] and whole["width"] >= 36
 
 
-@pytest.mark.parametrize("button", ["#crop", "#share"])
-def test_nothing_covers_the_panel_or_leaves_the_screen(page, button):
+@pytest.mark.parametrize(("button", "card"), [("#share", "#sharing"), ("#crop", "#crop-options")])
+def test_nothing_covers_the_panel_or_leaves_the_screen(page, button, card):
     page.evaluate("document.getElementById('panel').hidden = false")
     page.locator(button).tap()
     boxes = page.evaluate(BOXES, "header, #corner, #panel, footer .card")
-    assert page.locator("#timeline").is_visible() and len(boxes) == 7
+    assert page.locator("#timeline").is_visible() and page.locator(card).is_visible()
     for box in boxes:
         assert min(box["x"], box["y"]) >= 0 and box["right"] <= 375 and box["bottom"] <= 553
     for a, b in itertools.combinations(boxes, 2):

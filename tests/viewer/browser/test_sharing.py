@@ -59,6 +59,7 @@ def test_it_opens_for_viewing_and_editing_is_one_click_away(page):
 
 def test_title_background_and_start_view_travel(page, visit, tmp_path):
     drag(page, (300, 200), (390, 230))
+    page.keyboard.press("c")
     page.get_by_role("button", name="Share").click()
     page.get_by_label("Title").clear()
     page.get_by_label("Title").press_sequentially(TITLE)

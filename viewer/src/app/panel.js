@@ -55,6 +55,7 @@ export function connectPanel(app) {
   element("backend").textContent = stage.renderer.name;
   let [milliseconds, written] = [0, -Infinity];
   stage.addEventListener("paced", () => {
+    if (stage.frameMilliseconds < 1) return; // Two frames were reported done together.
     milliseconds +=
       (stage.frameMilliseconds - milliseconds) * (performance.now() - written > 500 ? 1 : 0.2);
     if (performance.now() - written < 250) return;

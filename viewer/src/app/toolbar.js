@@ -71,11 +71,12 @@ export function connectToolbar({ stage, controls, navigation, edits }) {
   };
   /** @param {boolean} isOpen */
   const share = (isOpen) => {
+    if (isOpen) {
+      navigation.leaveCamera();
+      controls.use(null);
+    }
     element("sharing").hidden = !isOpen;
     setPressed(element("share"), isOpen);
-    if (!isOpen) return;
-    navigation.leaveCamera();
-    controls.use(null);
   };
   onClick({
     orbit: () => travel(false),
