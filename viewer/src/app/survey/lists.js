@@ -10,13 +10,13 @@ import { copy } from "../notices.js";
 import { addSection } from "../panel.js";
 
 const SECTION = `<p id="survey-frame"></p>
-  <ul id="survey-list"></ul>
   <div class="row">
     <button type="button" id="survey-copy-all">Copy all</button>
     <button type="button" id="survey-save">Save CSV</button>
     <button type="button" id="survey-reset">Reset scale and level</button>
   </div>
-  <p id="survey-kept"></p>`;
+  <p id="survey-kept"></p>
+  <ul id="survey-list"></ul>`;
 const ENTRY = `<li>
   <div class="row">
     <input type="text" maxlength="200" aria-label="Name">
