@@ -163,14 +163,14 @@ class Survey:
             raise ValueError(f"version {record['version']!r:.20} needs a newer splatkit")
         calibration = None
         if known := record["calibration"]:
-            similarity = (
+            calibration = Calibration(
                 float(known["scale"]),
                 _numbers(known["rotation"], 4),
                 _numbers(known["shift"]),
-            )
-            flags = {name: bool(known[name]) for name in ("scaled", "levelled", "on_map")}
-            calibration = Calibration(
-                *similarity, **flags, metres=known["metres"] and float(known["metres"])
+                scaled=bool(known["scaled"]),
+                levelled=bool(known["levelled"]),
+                on_map=bool(known["on_map"]),
+                metres=known["metres"] and float(known["metres"]),
             )
         marks = tuple(
             Mark(mark["kind"], str(mark["name"]), tuple(map(_numbers, mark["points"])))

@@ -71,7 +71,8 @@ export class SurveyTool {
     const { view, scene } = this.stage;
     this.#inTurn(async () => {
       // A coarse level, shown until the fine one arrives, is no surface to measure on.
-      await Promise.all(scene.streams.map((stream) => stream.loaded()));
+      while (scene.streams.some(({ isLoading }) => isLoading))
+        await new Promise(requestAnimationFrame);
       const point = this.#surfaceAt(x, y, view);
       this.hasMissed = !point;
       if (point) this.#add(point);
