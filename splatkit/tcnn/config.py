@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
+
 from splatkit.core.errors import InputError
 from splatkit.fields.specs import Activation, GridSpec, NetworkSpec, check_choice
 from splatkit.scenes.text import read_json
@@ -92,17 +94,26 @@ def grid_spec(options: Options, otype: str, dimensions: int) -> GridSpec:
     )
     options.choice("hash", ("CoherentPrime",))
     options.choice("stochastic_interpolation", ("False",))
+    options.choice("fixed_point_pos", ("False",))
     features = options.among("n_features_per_level", 2, (1, 2, 4, 8))
     in_all = options.whole("n_features", options.whole("n_grid_features", 16 * features))
     log2_rows = options.whole("log2_hashmap_size", 19, 3, 30)
+    levels = options.whole("n_levels", in_all // features, 1, 128)
+    coarsest = options.whole("base_resolution", 16)
     return GridSpec(
         dimensions,
-        options.whole("n_levels", in_all // features, 1, 128),
+        levels,
         features,
-        options.whole("base_resolution", 16),
-        options.number("per_level_scale", 2.0),
+        coarsest,
+        options.number("per_level_scale", _dense_growth(coarsest, levels) if is_dense else 2.0),
         0 if is_dense else log2_rows,
         options.among("n_probes", 1, (1, 2, 4, 8, 16)),
         options.whole("log2_probe_slots", min(log2_rows + 4, 22), 3, 26),
         options.choice("interpolation", ("Linear", "Smoothstep")) == "smoothstep",
     )
+
+
+def _dense_growth(coarsest: int, levels: int) -> float:
+    """Ends at a resolution of 256. Each step is rounded as in tiny-cuda-nn, which has floats."""
+    logarithm = np.float32(math.log(np.float32(256 / coarsest)))
+    return float(np.float32(math.exp(logarithm / np.float32(max(levels - 1, 1)))))

@@ -114,6 +114,7 @@ def test_a_module_learns_and_survives_pickling(encoding):
         ({"type": "Tiled"}, {}, "type: is Tiled"),
         ({"interpolation": "Nearest"}, {}, "interpolation: is Nearest"),
         ({"stochastic_interpolation": True}, {}, "stochastic_interpolation"),
+        ({"fixed_point_pos": True}, {}, "fixed_point_pos: is True"),
         ({"n_level": 3}, {}, "n_level: is 3"),
         ({"n_levels": "many"}, {}, "n_levels: is many"),
         ({"per_level_scale": 100}, {}, "too large"),
@@ -135,6 +136,28 @@ def test_sizes_may_come_from_numpy_and_torch_may_have_another_default_device():
     for sizes, named in (((3, 2.0), "n_output_dims"), ((200, 2), "200 inputs")):
         with pytest.raises(InputError, match=named):
             tcnn.Network(*sizes, MLP)
+
+
+def test_the_options_of_its_own_config_hash_are_taken():
+    encoding = HASH | {"n_levels": 16, "log2_hashmap_size": 15, "base_resolution": 16}
+    spelled_out = tcnn.NetworkWithInputEncoding(2, 3, encoding | {"fixed_point_pos": False}, MLP)
+    assert torch.equal(
+        spelled_out.params, tcnn.NetworkWithInputEncoding(2, 3, encoding, MLP).params
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "resolutions"),
+    [
+        ({"otype": "DenseGrid", "n_levels": 3}, [16, 64, 256]),
+        ({"otype": "Grid", "type": "Dense", "n_features": 6, "base_resolution": 4}, [4, 32, 256]),
+        ({"otype": "DenseGrid", "n_levels": 1}, [16]),
+        ({"otype": "DenseGrid", "n_levels": 3, "per_level_scale": 2}, [16, 32, 64]),
+        ({"otype": "HashGrid", "n_levels": 3}, [16, 32, 64]),
+    ],
+)
+def test_a_dense_grid_grows_to_256_and_a_hash_grid_doubles(options, resolutions):
+    assert tcnn.Encoding(2, options).params.numel() == sum(2 * side**2 for side in resolutions)
 
 
 @pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16"])
