@@ -13,6 +13,13 @@ from scipy.ndimage import laplace, median_filter
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.terminal import Progress
+from splatkit.scenes.sfm.video_pictures import (
+    as_shown,
+    as_stored,
+    check_colours,
+    shown_size,
+    small_grey,
+)
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -26,7 +33,6 @@ _SPACING = 0.04  # Between chosen frames the picture moves by this share of its 
 _THUMBNAIL = 48
 _SHARPNESS_WIDTH = 640
 _NO_FRAME = "holds no frame that can be decoded", "Export the video again"
-_PQ, _HLG = 16, 18  # Transfer curves as ITU-T H.273 numbers them.
 
 
 def extract_frames(video: Path, folder: Path) -> None:
@@ -36,7 +42,7 @@ def extract_frames(video: Path, folder: Path) -> None:
     log.info("Keeping %d frames of %s", len(chosen), video.name)
     for index, (frame, stretch, _) in enumerate(_frames(video, "Saving frames")):
         if index in chosen:
-            _save(frame, stretch, folder, index)
+            _save(as_shown(frame, stretch), folder, index)
         if index == max(chosen):
             break
 
@@ -47,9 +53,9 @@ def extract_all_frames(video: Path, folder: Path) -> tuple[int, float]:
     for frame, stretch, _ in _frames(video, "Saving frames"):
         last = frame.time or 0.0
         if not count:
-            _check_transfer(video, frame.color_trc)
+            check_colours(video, frame)
             first = last
-        _save(frame, stretch, folder, count)
+        _save(as_shown(frame, stretch), folder, count)
         count += 1
     return count, max(0.0, last - first)
 
@@ -59,26 +65,24 @@ def extract_stored_frames(video: Path, folder: Path, indices: Collection[int]) -
     last = max(indices)
     # Stray Scanner's first frame lies before time zero, where players skip it. It has a pose too.
     for index, (frame, _, _) in enumerate(_frames(video, "Saving frames", ignore_editlist="1")):
+        if not index:
+            check_colours(video, frame)
         if index in indices:
-            frame.to_image().save(folder / f"{index:06}.jpg", quality=97, subsampling=0)
+            _save(as_stored(frame), folder, index)
         if index == last:
             break
 
 
-def _save(frame: VideoFrame, stretch: float, folder: Path, index: int) -> None:
-    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
-    image = image.resize((round(image.width * stretch), image.height))
-    upright = image.rotate(90 * round(frame.rotation / 90), expand=True)
-    upright.save(folder / f"{index:06}.jpg", quality=97, subsampling=0)
+def _save(picture: Image.Image, folder: Path, index: int) -> None:
+    picture.save(folder / f"{index:06}.jpg", quality=97, subsampling=0)
 
 
 def frame_sizes(video: Path) -> dict[str, int]:
     """About how many frames there are, by their upright size. Refuses what a solve would."""
     with closing(_frames(video, "Reading frames")) as frames:
         for frame, stretch, count in frames:
-            _check_transfer(video, frame.color_trc)
-            size = round(frame.width * stretch), frame.height
-            return {"{}x{}".format(*size[:: -1 if round(frame.rotation / 90) % 2 else 1]): count}
+            check_colours(video, frame)
+            return {"{}x{}".format(*shown_size(frame, stretch)): count}
     raise InputError(video, *_NO_FRAME)
 
 
@@ -102,10 +106,10 @@ def _measure(video: Path) -> tuple[np.ndarray, np.ndarray]:
     sharpness, motion, previous = [], [], None
     for frame, *_ in _frames(video, "Reading frames"):
         if previous is None:
-            _check_transfer(video, frame.color_trc)
+            check_colours(video, frame)
             width = min(frame.width, _SHARPNESS_WIDTH)
             height = max(round(width * frame.height / frame.width), 2)
-        grey = frame.to_ndarray(width=width, height=height, format="gray", interpolation="AREA")
+        grey = small_grey(frame, width, height)
         sharpness.append(laplace(grey.astype(np.float32)).var())
         small = np.array(Image.fromarray(grey).convert("F").resize((_THUMBNAIL, _THUMBNAIL)))
         small -= small.mean()
@@ -116,13 +120,6 @@ def _measure(video: Path) -> tuple[np.ndarray, np.ndarray]:
     if previous is None:
         raise InputError(video, *_NO_FRAME)
     return np.array(sharpness), np.array(motion)
-
-
-def _check_transfer(video: Path, curve: int) -> None:
-    if curve == _PQ:
-        raise InputError(video, "is HDR video with the PQ curve", "Export it as SDR (Rec. 709)")
-    if curve == _HLG:
-        log.warning("%s is HLG video. It is read as an SDR display would show it: paler.", video)
 
 
 def _frames(

@@ -5,14 +5,20 @@ from PIL import Image, ImageFilter
 
 from splatkit.core.errors import InputError
 from splatkit.scenes import describe_capture
-from splatkit.scenes.sfm.video import choose_frames, extract_frames
+from splatkit.scenes.sfm.video import (
+    choose_frames,
+    extract_all_frames,
+    extract_frames,
+    extract_stored_frames,
+)
 
 
-def write_video(path, images, rotation=0, transfer=None):
+def write_video(path, images, rotation=0, transfer=None, flips=(False, False)):
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("ffv1", 25, width=images[0].width, height=images[0].height)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        codec = "ffv1" if path.suffix == ".mkv" else "libx264"
+        stream = container.add_stream(codec, 25, width=images[0].width, height=images[0].height)
+        if rotation or any(flips):
+            stream.set_display_rotation(rotation, *flips)
         if transfer:
             stream.codec_context.color_trc = transfer
         for image in images:
@@ -50,6 +56,80 @@ def test_a_phone_held_upright_gives_upright_frames(town, tmp_path):
     extract_frames(video, tmp_path / "frames")
     saved = np.asarray(Image.open(tmp_path / "frames" / "000000.jpg"), float)
     assert np.abs(saved - np.asarray(upright)).mean() < 8
+
+
+@pytest.mark.parametrize("suffix", [".mkv", ".mov"])
+@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_every_display_matrix_is_followed(rotation, flips, suffix, tmp_path):
+    corners = np.kron([[0, 80], [160, 240]], np.ones((16, 24))).astype(np.uint8)
+    stored = Image.fromarray(corners).convert("RGB")
+    video = write_video(tmp_path / f"a{suffix}", [stored], rotation, flips=flips)
+    shown = np.rot90(corners, rotation // 90)[:: -1 if flips[1] else 1, :: -1 if flips[0] else 1]
+    extract_frames(video, tmp_path / "shown")
+    assert np.abs(first_frame(tmp_path / "shown")[..., 1] - shown).max() < 4
+    assert describe_capture(video)["sizes"] == {"{1}x{0}".format(*shown.shape): 1}
+    extract_stored_frames(video, tmp_path, [0])
+    assert np.abs(first_frame(tmp_path)[..., 1] - corners).max() < 4
+
+
+def first_frame(folder):
+    return np.asarray(Image.open(folder / "000000.jpg"), float)
+
+
+COLOURS = np.array([[200, 40, 30], [30, 190, 60], [20, 50, 220], [8, 8, 8], [245, 245, 245]])
+# Red's and blue's shares of luma, by the matrix's number in ITU-T H.273. 2 and 3 name none.
+BT601 = 0.299, 0.114
+SHARES = {1: (0.2126, 0.0722), 2: BT601, 3: BT601, 4: (0.3, 0.11), 5: BT601, 6: BT601}
+SHARES |= {7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+YCGCO = 8
+
+
+def write_colours(path, matrix, is_full=False, pixel_format="yuv420p"):
+    """A stripe of each of COLOURS, by the formulas of H.273."""
+    red, green, blue = COLOURS.T / 255
+    if matrix in SHARES:
+        kr, kb = SHARES[matrix]
+        luma = kr * red + (1 - kr - kb) * green + kb * blue
+        chroma, span = np.array([(blue - luma) / (1 - kb), (red - luma) / (1 - kr)]) / 2, 224
+    else:
+        luma = green / 2 + (red + blue) / 4
+        chroma, span = np.array([green / 2 - (red + blue) / 4, (red - blue) / 2]), 219
+    levels = (
+        [255 * luma, *255 * chroma + 128] if is_full else [219 * luma + 16, *span * chroma + 128]
+    )
+    frame = av.VideoFrame(32 * len(COLOURS), 16, pixel_format)
+    bits = frame.format.components[0].bits
+    for plane, values in zip(frame.planes, levels, strict=True):
+        rows = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16).reshape(plane.height, -1)
+        rows[:, : plane.width] = (values * 2 ** (bits - 8)).round().repeat(plane.width // 5)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 25, {"qp": "0"}, pix_fmt=pixel_format)
+        stream.width, stream.height = frame.width, frame.height
+        for tagged in (frame, stream.codec_context):
+            tagged.colorspace, tagged.color_range = matrix, 2 if is_full else 1
+        container.mux(stream.encode(frame) + stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuv444p", "yuv422p10le"])
+@pytest.mark.parametrize("is_full", [False, True])
+@pytest.mark.parametrize("matrix", [*SHARES, YCGCO])
+def test_every_colour_matrix_and_range_is_followed(matrix, is_full, pixel_format, tmp_path):
+    video = write_colours(tmp_path / "a.mp4", matrix, is_full, pixel_format)
+    extract_frames(video, tmp_path / "chosen")
+    assert np.abs(first_frame(tmp_path / "chosen")[8, 16::32] - COLOURS).max() <= 2
+    for extract in (extract_all_frames, lambda *paths: extract_stored_frames(*paths, [0])):
+        extract(video, tmp_path)
+        assert np.array_equal(first_frame(tmp_path), first_frame(tmp_path / "chosen"))
+
+
+@pytest.mark.parametrize(("matrix", "name"), [(10, "constant luminance"), (14, "ICtCp")])
+def test_other_colour_matrices_are_refused_by_name(matrix, name, tmp_path):
+    video = write_colours(tmp_path / "a.mp4", matrix)
+    for read in (describe_capture, lambda video: extract_stored_frames(video, tmp_path, [0])):
+        with pytest.raises(InputError, match=rf"a\.mp4.*{name}.*Rec\. 709"):
+            read(video)
 
 
 def test_pq_video_is_refused_by_name(town, tmp_path):
