@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -75,6 +76,14 @@ def redefine(constants: dict[str, int], folder: Path) -> None:
     resources._PACKAGE = folder / "splatkit"
 
 
+def read_plain_text_only() -> None:
+    """Stand in for the two libraries that read text: the capture must be UTF-8 and strict JSON."""
+    from splatkit.core import text
+
+    text.encoding_of = lambda data: "utf-8"
+    sys.modules["pyjson5"] = SimpleNamespace(loads=json.loads, Json5Exception=())
+
+
 def definition(text: str) -> tuple[str, int]:
     name, _, value = text.partition("=")
     if not name.isidentifier():
@@ -111,6 +120,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name, report.stage("all"), ExitStack() as stack:
         if defines:
             redefine(defines, Path(name))
+        read_plain_text_only()
         # Only now, since modules read constants as they are imported.
         from scripts.gpu_stages import run_stages
 

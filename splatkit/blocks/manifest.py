@@ -15,7 +15,7 @@ from splatkit.blocks.partition import Cells, Ground
 from splatkit.core.errors import InputError
 from splatkit.core.files import write_text
 from splatkit.core.gaussians import Vector
-from splatkit.scenes.text import read_json, reading
+from splatkit.scenes.text import read_record, reading
 from splatkit.training.run_folder import RunFolder
 
 VERSION = 1
@@ -53,7 +53,7 @@ class Manifest:
     @classmethod
     def read(cls, model: Path) -> Manifest:
         path = RunFolder(model).manifest
-        stored = read_json(path)
+        stored = read_record(path)
         with reading(path):
             if stored["version"] != VERSION:
                 raise InputError(path, f"has version {stored['version']!r:.20}", "Update splatkit")

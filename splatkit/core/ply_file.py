@@ -3,7 +3,6 @@
 Nothing here knows what the rows mean. List properties, such as a mesh's faces, are skipped.
 """
 
-import codecs
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.reading import damaged, reading, require_memory
+from splatkit.core.text import decode, encoding_of, read_start
 
 BLOCK_ROWS = 1 << 14
 _HEADER_LIMIT = 1 << 20
@@ -36,6 +36,7 @@ _TYPES = {
     for name in names.split()
 }
 _ENCODINGS = ("ascii", "binary_little_endian", "binary_big_endian")
+# Before binary rows, which are no UTF-8, its byte order mark reads as three letters.
 _MAGIC = re.compile(r"(?:\xef\xbb\xbf)?\s*ply[ \t]*(\r\n|\r|\n)", re.IGNORECASE)
 
 
@@ -196,14 +197,15 @@ def parse_number(word: str) -> float:
 
 def looks_like_ply(start: bytes) -> bool:
     """Whether a file that begins with these bytes is a PLY."""
-    return _MAGIC.match(decode_start(start)[0]) is not None
+    return _MAGIC.match(decode(start)) is not None
 
 
 def open_ply(path: Path) -> PlyFile:
     """Read a PLY's header. A file too short for the rows it declares is refused here."""
     with reading(path), path.open("rb") as file:
-        text, text_encoding = decode_start(file.read(_HEADER_LIMIT))
+        start = read_start(file, _HEADER_LIMIT)
         file_size = file.seek(0, 2)
+    text = start.decode(text_encoding := encoding_of(start), "replace")
     magic = _MAGIC.match(text)
     if magic is None:
         raise InputError(path, "is not a PLY file", "Pass a file that starts with the line 'ply'")
@@ -212,17 +214,16 @@ def open_ply(path: Path) -> PlyFile:
     end = re.search(rf"[\r\n][ \t]*end_header[ \t]*({newline}|\Z)", text, re.IGNORECASE)
     if end is None:
         raise damaged(path, "its header has no end_header line")
-    ply = PlyFile(path, "", [], {}, end.end(), text_encoding)
-    for line in re.split(r"[\r\n]+", text[magic.end() : end.start()]):
+    header = text[: end.end()].encode(text_encoding)
+    ply = PlyFile(path, "", [], {}, len(header), text_encoding)
+    for line in re.split(r"[\r\n]+", decode(header).strip())[1:-1]:
         try:
             _parse_header_line(ply, line.strip(" \t"))
         except (KeyError, IndexError, ValueError):
             raise damaged(path, f"its header has the invalid line {line[:60]!r}") from None
     for element in ply.elements.values():
         _drop_prefixes(element)
-    if text_encoding != "utf-16":
-        ply.comments = [line.encode("latin-1").decode(errors="replace") for line in ply.comments]
-    if not ply.encoding or (text_encoding == "utf-16" and ply.encoding != "ascii"):
+    if not ply.encoding or (text_encoding == "utf_16" and ply.encoding != "ascii"):
         raise damaged(path, "its header has no usable format line")
     _check_size(ply, file_size - ply.header_size, has_crlf=magic[1] == "\r\n")
     return ply
@@ -238,13 +239,6 @@ def ply_header(elements: Iterable[tuple[str, int, np.dtype]], comments: Sequence
     # Last, since some readers take the third line for the first element.
     lines += [f"comment {text}" for text in comments]
     return "\n".join([*lines, "end_header", ""]).encode()
-
-
-def decode_start(start: bytes) -> tuple[str, str]:
-    """A file's first bytes as text, and the encoding in which to open all of it as text."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return start.decode("utf-16", errors="replace"), "utf-16"
-    return start.decode("latin-1"), "utf-8-sig"  # Latin-1 keeps positions in bytes.
 
 
 def _parse_header_line(ply: PlyFile, line: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from splatkit.core.errors import InputError
+from splatkit.core.text import decode
 
 # Real scenes expand up to about 30 times when decoded. Small files may expand as they like.
 _MAX_EXPANSION = 1000
@@ -49,11 +50,8 @@ def parsing(path: Path, part: str) -> Iterator[None]:
 
 
 def parse_json(content: bytes) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding. Call it inside `parsing`."""
-    try:
-        document = json.loads(content)
-    except UnicodeDecodeError:
-        document = json.loads(content.decode("latin-1"))
+    """A JSON object. Call it inside `parsing`."""
+    document = json.loads(decode(content))
     if not isinstance(document, dict):
         raise TypeError("it is not a JSON object")
     return document

@@ -45,7 +45,7 @@ from splatkit.methods.drawing import SplatRenderer, as_plain_splats
 from splatkit.methods.splats.dome import is_sky
 from splatkit.scenes import Scene
 from splatkit.scenes.scene import world_camera, world_cameras
-from splatkit.scenes.text import read_json, reading
+from splatkit.scenes.text import read_record, reading
 from splatkit.scenes.up import up_of
 from splatkit.training.config import read_stored_config
 from splatkit.training.held_out import seen_by
@@ -148,7 +148,7 @@ def _learned_exposure(model: Path) -> bool:
     if not (folder.config.is_file() and read_stored_config(folder.config).splats.exposure):
         return False
     with reading(folder.metrics):
-        found = read_json(folder.metrics).get("corrections") if folder.metrics.is_file() else None
+        found = read_record(folder.metrics).get("corrections") if folder.metrics.is_file() else None
         return found is None or bool(
             max(found.get(name, 0) for name in ("exposure_stops", "vignette_stops")) > _EVEN_STOPS
         )

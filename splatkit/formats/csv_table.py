@@ -14,11 +14,11 @@ from splatkit.core.ply_file import (
     BLOCK_ROWS,
     PlyElement,
     PlyProperty,
-    decode_start,
     parse_number,
     without_prefix,
 )
 from splatkit.core.reading import parsing
+from splatkit.core.text import decode, encoding_of, read_start
 from splatkit.formats.ply import model_from_rows
 
 _HEADER = re.compile(
@@ -28,7 +28,7 @@ _KNOWN = re.compile(r"[xyz]|(scale|rot|f_dc|f_rest)_\d+|opacity(_linear)?|red|gr
 
 
 def looks_like_csv(start: bytes) -> bool:
-    return _HEADER.search(decode_start(start)[0]) is not None
+    return _HEADER.search(decode(start)) is not None
 
 
 def read_csv(path: Path) -> Gaussians:
@@ -50,10 +50,10 @@ def _column_name(cell: str) -> str:
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The header and the rows below it, numbered, without titles, comments and empty rows."""
-    with path.open("rb") as start:
-        text, encoding = decode_start(start.read(1 << 16))
-    header = _HEADER.search(text)
-    with path.open(encoding=encoding, errors="replace", newline="") as file:
+    with path.open("rb") as stored:
+        start = read_start(stored, 1 << 16)
+    header = _HEADER.search(decode(start))
+    with path.open(encoding=encoding_of(start), errors="replace", newline="") as file:
         reader = csv.reader(file, delimiter=header[1] if header else ",", skipinitialspace=True)
         rows = ([cell.strip().strip("'\x1a") for cell in row] for row in reader)
         try:

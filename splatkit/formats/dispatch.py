@@ -7,8 +7,9 @@ from pathlib import Path
 from splatkit.core import clip
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.ply_file import BLOCK_ROWS, decode_start, looks_like_ply, open_ply
+from splatkit.core.ply_file import BLOCK_ROWS, looks_like_ply, open_ply
 from splatkit.core.reading import damaged, reading
+from splatkit.core.text import decode
 from splatkit.core.transforms import turned_back
 from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply, write_compressed_ply
 from splatkit.formats.csv_table import looks_like_csv, read_csv
@@ -216,7 +217,7 @@ def _start(path: Path) -> bytes:
 
 
 def _json_reader(start: bytes) -> Callable[[Path], Gaussians] | None:
-    text = decode_start(start)[0].lstrip("\xef\xbb\xbf \t\r\n")
+    text = decode(start).lstrip("\xef\xbb\xbf \t\r\n")
     if not text.startswith("{"):
         return None
     if '"lodLevels"' in text or ('"means"' in text and '"files"' in text):

@@ -13,7 +13,7 @@ from splatkit.core.errors import InputError, log
 from splatkit.scenes.capture import is_rotation
 from splatkit.scenes.georeference import checked_georeference
 from splatkit.scenes.scene import Scene
-from splatkit.scenes.text import numbers, read_json, reading
+from splatkit.scenes.text import numbers, read_record, reading
 
 _VERSION = 1
 _LARGEST_CORRECTION = 0.1  # In radians, and in extents.
@@ -48,7 +48,7 @@ def recorded_georeference(model: Path | None) -> dict[str, Any] | None:
     if model is None or (path := _run_file(model, "metrics.json")) is None:
         return None
     with reading(path):
-        return checked_georeference(read_json(path).get("georeference"))
+        return checked_georeference(read_record(path).get("georeference"))
 
 
 def _run_file(model: Path, name: str) -> Path | None:
@@ -60,14 +60,14 @@ def _run_file(model: Path, name: str) -> Path | None:
 
 def _read_zoom(path: Path) -> float:
     with reading(path):
-        zoom = float(read_json(path).get("focal_scale", 1))
+        zoom = float(read_record(path).get("focal_scale", 1))
         if not 0 < zoom < np.inf:
             raise ValueError("focal_scale is no positive number")
         return zoom
 
 
 def read_poses(path: Path) -> dict[str, np.ndarray]:
-    record = read_json(path)
+    record = read_record(path)
     with reading(path):
         if record["version"] != _VERSION:
             raise InputError(path, f"has version {record['version']!r:.20}", "Update splatkit")

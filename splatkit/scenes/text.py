@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -15,12 +15,16 @@ from xml.etree import ElementTree
 import numpy as np
 
 from splatkit.core.errors import InputError
+from splatkit.core.text import decode
 
 EXPORT_AGAIN = "Copy or export it again"
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, RecursionError)
 # What C's printf makes of a number that is not finite, on Windows too: -nan(ind), 1.#QNAN0.
 _NOT_FINITE = r"[-+]?(?:nan(?:\(\w*\))?|inf|1[.,]#[a-z]+\d*(?:e[-+]\d+)?)"
-_NOT_FINITE_IN_JSON = re.compile(rf"(?<=[\[,:\s]){_NOT_FINITE}(?=\s*[],}}])", re.IGNORECASE)
+_INSIDE_STRING = r'[^"\n]{0,999}"\s*[],:}]'  # The next quote closes one.
+_NOT_FINITE_IN_JSON = re.compile(
+    rf"(?<=[\[,:\s]){_NOT_FINITE}(?=\s*[],}}])(?!{_INSIDE_STRING})", re.IGNORECASE
+)
 
 
 @contextmanager
@@ -36,18 +40,8 @@ def reading(path: Path, where: str = "") -> Iterator[None]:
         raise InputError(path, cause, "Check the path and its permissions") from error
     except KeyError as error:
         raise InputError(path, f"{at}{error} is missing", EXPORT_AGAIN) from error
-    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
+    except _MALFORMED as error:
         raise InputError(path, f"{at}{error}", EXPORT_AGAIN) from error
-
-
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or the Western Windows code page."""
-    if data.isascii():  # scripts/gpu_check.py runs without the library.
-        return data.decode()
-    from charset_normalizer import from_bytes
-
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    return str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
 def read_text(path: Path) -> str:
@@ -56,14 +50,18 @@ def read_text(path: Path) -> str:
         return decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_record(path: Path) -> Any:
+    """JSON that splatkit wrote. Its names may escape bytes that are no UTF-8; pyjson5's may not."""
+    with reading(path):
+        return json.loads(read_text(path))
+
+
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
 def parse_json(text: str, path: Path) -> Any:
     """JSON, or JSON5 with the comments and trailing commas of a file edited by hand."""
-    with suppress(ValueError, RecursionError):  # scripts/gpu_check.py has no other parser.
-        return json.loads(text)
     import pyjson5
 
     text = _NOT_FINITE_IN_JSON.sub("NaN", text)
@@ -102,10 +100,10 @@ def starts_with(path: Path, *words: str) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            start = file.read(1 << 16).replace(b"\0", b"").lower()  # UTF-16 too.
+            start = decode(file.read(1 << 16)).lower()
     except OSError:
         return False
-    return all(word.lower().encode() in start for word in words)
+    return all(word.lower() in start for word in words)
 
 
 def read_xml(path: Path) -> ElementTree.Element:

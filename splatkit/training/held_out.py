@@ -33,7 +33,7 @@ from splatkit.raster.project import project
 from splatkit.raster.render import Frame
 from splatkit.scenes import Scene, View
 from splatkit.scenes.identity import recognised, seen_in
-from splatkit.scenes.text import read_json, reading
+from splatkit.scenes.text import read_record, reading
 from splatkit.training.config import Config, read_stored_config
 from splatkit.training.evaluation import Onlooker, conditions, evaluate
 from splatkit.training.request import find_method
@@ -231,7 +231,7 @@ def stored_drawing(
     folder = RunFolder(run)
     if name is None:
         with reading(folder.metrics):
-            name = read_json(folder.metrics).get("drawn_by") if folder.metrics.is_file() else None
+            name = read_record(folder.metrics).get("drawn_by") if folder.metrics.is_file() else None
         if name:
             cause = f"is drawn by the outside method {name}, which a file alone may not import"
             raise InputError(run, cause, "Pass it as --method, or score its scene.ply")

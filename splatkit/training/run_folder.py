@@ -24,7 +24,7 @@ from splatkit.core.seen import Seen
 from splatkit.formats.survey_file import survey_path
 from splatkit.scenes import Scene, View
 from splatkit.scenes.kept import KeptScene
-from splatkit.scenes.text import numbers, read_json, reading
+from splatkit.scenes.text import numbers, read_record, reading
 
 RUNS = Path("runs")
 REPLACEMENT = "unfinished-replacement"
@@ -221,7 +221,7 @@ class TrainedCameras:
         """With no file, nothing is known of any photo."""
         if not path.is_file():
             return cls({})
-        record = read_json(path)
+        record = read_record(path)
         with reading(path):
             if record["version"] != VERSION:
                 raise InputError(path, f"has version {record['version']!r:.20}", "Update splatkit")

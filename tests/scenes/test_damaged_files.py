@@ -1,14 +1,17 @@
 """Files saved another way give the same scene. Damaged ones give a sound scene or one error."""
 
+import io
+import json
 import re
 
 import numpy as np
 import pytest
 
 from splatkit.core.errors import InputError
+from splatkit.core.text import decode, encoding_of, read_start
 from splatkit.scenes import describe_capture, seeds
 from splatkit.scenes.finder import is_photo
-from splatkit.scenes.text import decode
+from splatkit.scenes.text import parse_json, read_record
 from tests.scenes import captures
 from tests.scenes.captures import LAYOUTS, assert_matches, load, pixels, rig, save, write
 
@@ -123,9 +126,36 @@ def test_tables_as_spreadsheets_save_them(writer, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("text", ["é", "Größe €5.jpg", "1 0.5 café.png\n" * 5, "ñandú 12"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é",
+        "Größe €5.jpg",
+        "1 0.5 café.png\n" * 5,
+        "ñandú 12",
+        "d°/1.jpg",
+        "™",
+        "coding: latin-1 é",
+        "",
+    ],
+)
 def test_the_three_encodings(text, encoding):
     assert decode(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf_8_sig", "utf_8", "utf_16"])
+def test_the_start_of_a_file_gives_its_encoding_wherever_it_is_cut(encoding):
+    content = ("x,y\n" + "\N{MINUS SIGN}1," * 9).encode(encoding)
+    starts = [read_start(io.BytesIO(content), size) for size in range(8, len(content), 2)]
+    assert set(map(encoding_of, starts)) == {encoding}
+
+
+def test_names_in_json_stay_as_they_are(tmp_path):
+    found = parse_json('{"to inf, nan]": [-nan(ind), "0 inf, 1"], "b": inf, "c": 1}', tmp_path)
+    assert repr(found) == "{'to inf, nan]': [nan, '0 inf, 1'], 'b': nan, 'c': 1}"
+    name = b"caf\xe9.jpg".decode(errors="surrogateescape")
+    write(tmp_path / "poses.json", json.dumps([name]))
+    assert read_record(tmp_path / "poses.json") == [name]
 
 
 def test_a_principal_point_cut_short_is_noticed(tmp_path):

@@ -14,9 +14,10 @@ from typing import BinaryIO
 import numpy as np
 
 from splatkit.core.errors import InputError
+from splatkit.core.text import decode
 from splatkit.scenes.finder import is_photo
 from splatkit.scenes.lens import MODELS, Intrinsics, parameter_count
-from splatkit.scenes.text import EXPORT_AGAIN, decode, number, numbers, read_text, reading, whole
+from splatkit.scenes.text import EXPORT_AGAIN, number, numbers, read_text, reading, whole
 
 _EQUIRECTANGULAR = 17
 _KEYPOINT = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])

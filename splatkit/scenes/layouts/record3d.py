@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from splatkit.core.errors import InputError
+from splatkit.core.text import decode
 from splatkit.scenes.capture import Y_UP, Capture, Frame, from_quaternion
 from splatkit.scenes.finder import Finder, files_in
 from splatkit.scenes.images import DEPTH_SUFFIXES, MAX_PIXELS, decoding
@@ -22,7 +23,7 @@ from splatkit.scenes.layouts.recordings import keep_keyframes
 from splatkit.scenes.lens import Intrinsics
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import locate_photos
-from splatkit.scenes.text import decode, numbers, parse_json, reading, whole
+from splatkit.scenes.text import numbers, parse_json, reading, whole
 
 _METADATA = ("metadata", "metadata.json")
 _PLANES = {"depth": "<f4", "conf": "u1"}  # Each is compressed by LZFSE.
