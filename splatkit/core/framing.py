@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.ndimage import binary_dilation
-from scipy.spatial.distance import cdist
 
 from splatkit.core import routes
 from splatkit.core.camera import Camera
@@ -133,6 +131,8 @@ def _around_subject(sights: Sights, up: np.ndarray | None, usual_up: Vector | No
 
 def _by_cameras(sights: Sights, cameras: Sequence[Camera], up: np.ndarray) -> Framing:
     """An object is circled and a survey is flown over. Elsewhere, the orbit walks as they did."""
+    from scipy.spatial.distance import cdist
+
     cameras = [cameras[index] for index in _some(len(cameras), _MOST_CAMERAS)]
     positions, rights, downs, forwards = camera_axes(cameras)
     halves = np.array([[c.width / c.K[0, 0].item(), c.height / c.K[1, 1].item()] for c in cameras])
@@ -241,6 +241,8 @@ def _fitted_to_height(framing: Framing, points: np.ndarray, cameras: Sequence[Ca
 
 def _standing_free(framing: Framing, points: np.ndarray, cameras: Sequence[Camera]) -> np.ndarray:
     """The photographed points over and under the centre, less walls, floors and ceilings."""
+    from scipy.ndimage import binary_dilation
+
     offsets = (points - framing.centre) / framing.radius
     heights = offsets @ framing.up
     asides = np.linalg.norm(offsets - np.outer(heights, framing.up), axis=1) / _COLUMN

@@ -8,10 +8,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, maximum_filter1d, minimum_filter1d
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import dijkstra
-from scipy.spatial.distance import cdist
 
 from splatkit.core.sights import Sights
 from splatkit.core.up import unit
@@ -39,6 +35,8 @@ def round_subject(
     sights: Sights, positions: np.ndarray, centre: np.ndarray, up: np.ndarray, front: np.ndarray
 ) -> np.ndarray | None:
     """On each side, as far out and as high as the cameras there. None if they hardly went round."""
+    from scipy.spatial.distance import cdist
+
     backs = positions - centre
     distances = np.maximum(np.linalg.norm(backs, axis=1), 1e-300)
     azimuths = np.arctan2(backs @ np.cross(up, front), backs @ front) % (2 * math.pi)
@@ -71,6 +69,8 @@ def round_model(ring: np.ndarray, centre: np.ndarray, is_good: np.ndarray) -> np
 
 def within(room: np.ndarray) -> np.ndarray:
     """Distances [STEPS] that change gently, and stay below those of `room`."""
+    from scipy.ndimage import minimum_filter1d
+
     return _smooth(minimum_filter1d(room, 41, mode="wrap"), 9)
 
 
@@ -78,6 +78,8 @@ def over_survey(
     positions: np.ndarray, targets: np.ndarray, up: np.ndarray, front: np.ndarray
 ) -> np.ndarray:
     """A lap within the area that was flown, at the flight's height, looking down and inwards."""
+    from scipy.spatial.distance import cdist
+
     height = float(np.median(np.linalg.norm(targets - positions, axis=1)))
     plane = np.stack([front, np.cross(up, front)])
     places = (positions - positions.mean(0)) @ plane.T
@@ -105,6 +107,9 @@ def along_cameras(
     Photos are joined by their places and not by their order, so a set in no order or of several
     walks does as well. `depth` is how far the cameras are from what they show.
     """
+    from scipy.ndimage import maximum_filter1d
+    from scipy.spatial.distance import cdist
+
     places = np.hstack([(positions - positions[best]) / depth, forwards])
     gaps = cdist(places, places)
     kept = _distinct(gaps, best)
@@ -193,6 +198,9 @@ def _ways(sights: Sights, positions: np.ndarray, gaps: np.ndarray) -> np.ndarray
 
 def _walks(costs: np.ndarray, start: int) -> dict[int, list[int]]:
     """The cheapest walk to each photo that can be reached."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import dijkstra
+
     totals, before = dijkstra(csr_array(costs), indices=start, return_predecessors=True)
     walks = {start: [start]}
     for end in totals.argsort()[1 : np.isfinite(totals).sum()].tolist():
@@ -212,4 +220,6 @@ def _length(gaps: np.ndarray, walk: list[int]) -> float:
 
 
 def _smooth(loop: np.ndarray, steps: float) -> np.ndarray:
+    from scipy.ndimage import gaussian_filter1d
+
     return gaussian_filter1d(loop, steps, axis=0, mode="wrap")

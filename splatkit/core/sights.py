@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import sh0_to_rgb
 from splatkit.core.up import unit
+
+if TYPE_CHECKING:
+    from scipy.spatial import KDTree
 
 _MOST_GAUSSIANS = 30_000
 _COLUMNS, _ROWS, _MOST_IN_FOG = 18, 12, 300
@@ -105,4 +108,6 @@ class Sights:
 
     @cached_property
     def _tree(self) -> KDTree:
+        from scipy.spatial import KDTree
+
         return KDTree(self.points, balanced_tree=False)
