@@ -49,7 +49,7 @@ def sizes(options: argparse.Namespace) -> None:
             facts = run("export", options.model, path, *scene, *flags)
         else:
             facts = run("export", bare, path, *flags)
-            scores = run("eval", path, *scene)
+            scores = run("eval", path, *scene, "--no-lpips")
             facts |= {"psnr": scores["psnr"], "ssim": scores["ssim"]}
         kept = ("bytes", "ratio", "gaussians", "psnr", "psnr_before", "ssim", "seconds")
         row = {key: facts[key] for key in (*kept, "cpu_seconds")}

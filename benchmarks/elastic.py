@@ -60,7 +60,7 @@ def quality(options: argparse.Namespace) -> None:
         return splatkit.load(folder, "auto")
 
     def psnr(model: splatkit.Gaussians) -> float:
-        return round(splatkit.evaluate(model, scene).psnr, 3)
+        return round(splatkit.evaluate(model, scene, lpips=False).psnr, 3)
 
     @torch.no_grad()
     def frame_ms(model: splatkit.Gaussians) -> float:

@@ -83,7 +83,7 @@ def main() -> None:
                 photos = photograph_room(lens, poses, widest)
                 scene, into_room = solved(Path(name, kind), photos, poses)
             model = splatkit.train(scene, out=Path(name, f"{kind}-run"), steps=arguments.steps)
-            scores = splatkit.evaluate(transform(model, into_room), judge)
+            scores = splatkit.evaluate(transform(model, into_room), judge, lpips=False)
             placed, views = scene.describe()["images"], len(scene.views)
             print(
                 f"| {kind} | {placed} | {views} | {scores.psnr:.2f} | {scores.ssim:.3f} |",

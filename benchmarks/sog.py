@@ -56,7 +56,11 @@ def file(options: argparse.Namespace, folder: Path) -> None:
             errors.append(psnr((old - new).square().mean().item()))
         row = {"python": str(python), "write_sog_seconds": writing, "command_seconds": command}
         row |= {"bytes": path.stat().st_size, "psnr_on_renders": sum(errors) / len(errors)}
-        print(json.dumps(row | {"psnr_on_photos": splatkit.evaluate(written, scene).psnr}))
+        print(
+            json.dumps(
+                row | {"psnr_on_photos": splatkit.evaluate(written, scene, lpips=False).psnr}
+            )
+        )
 
 
 def chunks(options: argparse.Namespace, folder: Path) -> None:

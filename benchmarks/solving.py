@@ -50,7 +50,7 @@ def main() -> None:
                 downscale = max(1, max(camera.width, camera.height) / arguments.width)
                 scene = splatkit.load_scene(posed, downscale=downscale, eval=True)
                 model = splatkit.train(scene, out=folder / "run", steps=arguments.steps)
-                psnr = splatkit.evaluate(model, scene).psnr
+                psnr = splatkit.evaluate(model, scene, lpips=False).psnr
             cells = capture.name, version, f"{seconds:.0f}", len(scene.views), f"{psnr:.2f}"
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 

@@ -111,7 +111,7 @@ def tenth(
 
     def report(name: str, result: Gaussians, began: float | None = None) -> None:
         seconds = "" if began is None else f"{time.process_time() - began:.0f}"
-        scores = splatkit.evaluate(result, capture)
+        scores = splatkit.evaluate(result, capture, lpips=False)
         print(f"| {name} | {len(result):,} | {scores.psnr:.2f} | {scores.ssim:.3f} | {seconds} |")
         picture = renderer_for(result).draw(capture.in_world("test")[0].camera).as_bytes()
         write_png(work / f"{name}.png", picture)

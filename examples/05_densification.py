@@ -41,4 +41,5 @@ class Revised(ScoredDensification):
 if __name__ == "__main__":
     scene = splatkit.load_scene(sys.argv[1], eval=True)
     model = splatkit.train(scene, out=sys.argv[2], densification=Revised, steps=250)
-    print(f"{len(model)} Gaussians score {splatkit.evaluate(model, scene).psnr:.2f} dB")
+    scores = splatkit.evaluate(model, scene, lpips=False)
+    print(f"{len(model)} Gaussians score {scores.psnr:.2f} dB")

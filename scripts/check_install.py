@@ -26,7 +26,6 @@ from splatkit.kernels.cards import TESTED_TORCH  # noqa: E402
 
 COMPILERS = re.compile(r"(.*-)?(cc|c89|c99|cpp|gcc|[cg]\+\+|clang(\+\+)?|as|ld|c?make)(-.*)?")
 HIDDEN_PROGRAMS = {"node", "nodejs", "npm", "npx", "nvcc"}
-# Not lpips, which installs, but imports only where torchvision and torch are from one index.
 MODULES_OF_EXTRAS = "OpenEXR, pillow_heif, open3d, onnxscript, tensorboardX"
 HAS_CUDA_SOURCES = """
 from splatkit.core.resources import resource_folder

@@ -24,6 +24,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # So that `eval` neither downloads VGG-16 nor spends time on it.
+    os.environ["SPLATKIT_VGG16"] = str(ROOT / "tests" / "no such folder")
     config.addinivalue_line("markers", "gpu: runs on a real GPU, and is skipped without one")
     if config.option.quick and config.args_source != config.ArgsSource.ARGS:
         config.args = [str(ROOT / test) for test in QUICK_TESTS]

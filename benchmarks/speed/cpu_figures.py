@@ -17,7 +17,7 @@ def step(bench: Bench) -> dict[str, float]:
 
 def render(bench: Bench) -> dict[str, float]:
     model, scene = splatkit.load(bench.data / _MODEL), bench.scene("bonsai")
-    psnr = splatkit.evaluate(model, scene).psnr
+    psnr = splatkit.evaluate(model, scene, lpips=False).psnr
     return {"ms": bench.render_ms(model, bench.held_out_cameras("bonsai")), "psnr": psnr}
 
 

@@ -69,7 +69,7 @@ class Peer:
         seconds = self._bench.now() - began
         columns = {name: self._values[key].detach() for key, name in _COLUMNS.items()}
         model = splatkit.Gaussians.from_columns(columns, offset=self._scene.offset)
-        scores = splatkit.evaluate(model, self._scene)
+        scores = splatkit.evaluate(model, self._scene, lpips=False)
         counts = {"gaussians": len(model), "steps": steps, "train_seconds": seconds}
         return {"psnr": scores.psnr, "ssim": scores.ssim, **counts}
 

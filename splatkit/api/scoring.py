@@ -29,7 +29,8 @@ class Scores:
     """Means over the held-out photos. All are None where the model has trained on every one.
 
     Attributes:
-        lpips: None too where it cannot be measured; `details["lpips_reason"]` says why.
+        lpips: on VGG, fed values from 0 to 1 as splatting papers do. None too where it was not
+            measured; `details["lpips_reason"]` says why.
         per_view: each photo's own scores, by its name.
         details: what `splatkit eval --json` prints.
     """
@@ -50,6 +51,7 @@ def evaluate(
     background: Sequence[float] | None = None,
     method: str | None = None,
     compare: PathLike | None = None,
+    lpips: bool = True,
     device: str | torch.device = "auto",
     capture: Settings | None = None,
 ) -> Scores:
@@ -81,6 +83,7 @@ def evaluate(
             background=color,
             vignettes=vignettes_of(model),
             per_view=True,
+            lpips=lpips,
             onlooker=None if compare is None else _comparer(Path(compare), scene, views),
         )
     if not found["test_sizes"]:

@@ -31,6 +31,9 @@ class Flags:
     """package.module:Class, for a run of your own method that overrides render."""
     compare: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """Write each photo, its render and their difference side by side into this folder."""
+    lpips: bool = True
+    """Also LPIPS, on VGG fed values from 0 to 1 as splatting papers do. The network is a download
+    of 553 MB, once, and takes a CPU seconds for each photo."""
     device: str = "auto"
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
@@ -46,5 +49,9 @@ def main(arguments: Sequence[str]) -> None:
         print_facts(scores.details, as_json=True)
         return
     worst_first = sorted(scores.per_view.items(), key=lambda item: item[1]["psnr"])
-    lines = [f"{one['psnr']:5.2f} dB  SSIM {one['ssim']:.3f}  {name}" for name, one in worst_first]
+    lines = [
+        f"{one['psnr']:5.2f} dB  SSIM {one['ssim']:.3f}  "
+        + (f"LPIPS {one['lpips']:.3f}  {name}" if "lpips" in one else name)
+        for name, one in worst_first
+    ]
     print_facts(scores.details | {"per_view": lines}, as_json=False)

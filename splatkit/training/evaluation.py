@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
-import sys
-import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,20 +14,20 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import Rendering, psnr, to_bytes
 from splatkit.core.photo import Photo
+from splatkit.core.terminal import reporting
 from splatkit.core.vignette import Vignette, through_lens
 from splatkit.fields.radiance import RadianceField
 from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.raster.loss import photometric_loss
 from splatkit.scenes import PhotoCache, Scene, View
 from splatkit.scenes.scene import world_camera
+from splatkit.training.lpips import Lpips
 
 # Is handed each view with its photo and its render, both [H, W, 3] from 0 to 1.
 Onlooker = Callable[[View, Tensor, Tensor], None]
 
 _METRICS = ("psnr", "fitted_psnr", "ssim", "lpips", "lpips_normalized")
 _CACHE_BYTES = 256 * 2**20
-_SMALLEST_SIDE = 16
-_LOADING = threading.Lock()  # Two threads would restore each other's standard output.
 
 
 @torch.no_grad()
@@ -59,7 +55,7 @@ def evaluate(
     sizes: Counter[str] = Counter()
     with PhotoCache(views, _CACHE_BYTES, renderer.device) as cache:
         cache.prefetch(range(len(views)))
-        for index, view in enumerate(views):
+        for index, view in enumerate(reporting(views, "Scoring photo")):
             try:
                 photo = cache.get(index)
             except InputError as error:
@@ -77,7 +73,8 @@ def evaluate(
     weights = [one.pop("weight") for one in each]
     measured = [name for name in _METRICS if each and all(name in one for one in each)]
     means = {name: statistics.fmean([one[name] for one in each], weights) for name in measured}
-    reason = lpips.unavailable if lpips else "no photos were held out" if perceptual else None
+    skipped = "it was not asked for; `splatkit eval` measures it"
+    reason = lpips.unavailable if lpips else skipped if views else "no photos were held out"
     return {
         **dict.fromkeys(_METRICS),
         **means,
@@ -148,38 +145,3 @@ def color_fitted(image: Tensor, target: Tensor, weights: Tensor) -> Tensor:
 def side_by_side(photo: Tensor, render: Tensor) -> Tensor:
     """Bytes [H, 3 W, 3]: the two, and their difference made four times as bright."""
     return to_bytes(torch.cat([photo, render, 4 * (photo - render).abs()], 1))
-
-
-class Lpips:
-    """Through the optional `lpips` package. `unavailable` says why there are no scores, if so."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.unavailable: str | None = None
-        try:
-            # The first use downloads weights, and says so on standard output.
-            with _LOADING, warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-                warnings.simplefilter("ignore")
-                import lpips
-
-                self._network = lpips.LPIPS(net="vgg", verbose=False).to(device)
-        except ModuleNotFoundError as error:
-            self.unavailable = f'{error.name} is not installed; pip install ".[lpips]" adds it'
-        except Exception as error:  # A metric is never worth losing a run's other results.
-            self.unavailable = f"VGG could not be loaded ({error}); it needs a download, "
-            self.unavailable += "and a torchvision from the same index as torch"
-
-    def scores(self, image: Tensor, target: Tensor) -> dict[str, float]:
-        """Of two [H, W, 3] images from 0 to 1.
-
-        Papers feed those to a network that expects -1 to 1. `lpips` does the same, to be
-        comparable; `lpips_normalized` scales them first.
-        """
-        if self.unavailable is None and min(image.shape[:2]) < _SMALLEST_SIDE:
-            self.unavailable = f"it needs images of at least {_SMALLEST_SIDE} pixels a side"
-        if self.unavailable is not None:
-            return {}
-        pair = [picture.permute(2, 0, 1)[None] for picture in (image, target)]
-        return {
-            "lpips": self._network(*pair).item(),
-            "lpips_normalized": self._network(*pair, normalize=True).item(),
-        }

@@ -36,6 +36,7 @@ from splatkit.scenes.identity import recognised, seen_in
 from splatkit.scenes.text import read_record, reading
 from splatkit.training.config import Config, read_stored_config
 from splatkit.training.evaluation import Onlooker, conditions, evaluate
+from splatkit.training.lpips import is_cheap
 from splatkit.training.request import find_method
 from splatkit.training.run_folder import RunFolder, TrainedCameras
 from splatkit.training.run_scene import scene_of_run
@@ -92,16 +93,18 @@ def score_held_out(
     background: Vector | None = None,
     vignettes: Sequence[Vignette] = (),
     per_view: bool = False,
+    lpips: bool | None = None,
     onlooker: Onlooker | None = None,
 ) -> dict[str, Any]:
     """`evaluate` on the test photos that are not in `seen`. The others get a PSNR of their own.
 
     `ply` is the model as a plain PLY, where that does not hold all that `model` draws. No PLY
-    holds `vignettes`.
+    holds `vignettes`. Unless `lpips` says, that score is measured only where it is cheap.
     """
     views = unseen(scene, test_views, seen)
     score = partial(evaluate, model, scene, background=background, vignettes=vignettes)
-    scores = score(views, onlooker=onlooker)
+    lpips = bool(views) and is_cheap(model.device) if lpips is None else lpips
+    scores = score(views, perceptual=lpips, onlooker=onlooker)
     if not per_view:
         del scores["per_view"]
     if scores["test_images"]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import shutil
 import sys
@@ -240,28 +239,6 @@ def test_tensorboard_logs(tiny_scene, tmp_path):
     pytest.importorskip("tensorboardX")
     train(tiny_scene, tmp_path, tensorboard=True)
     assert b"train/loss" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
-
-
-def test_lpips_is_scored_both_ways_or_null_with_the_reason(tiny_run, tiny_scene, monkeypatch):
-    scene, model = load_scene(tiny_scene), splatkit.load(tiny_run)
-
-    class Network(torch.nn.Module):
-        def __init__(self, net, verbose):
-            super().__init__()
-
-        def forward(self, first, second, normalize=False):
-            assert first.shape == second.shape == (1, 3, 36, 48)
-            return (first - second).abs().mean() * (2 if normalize else 1)
-
-    def offline(**_):
-        raise OSError("no route to host")
-
-    monkeypatch.setitem(sys.modules, "lpips", types.SimpleNamespace(LPIPS=Network))
-    scores = evaluate(model, scene, scene.views[:2])
-    assert scores["lpips_normalized"] == pytest.approx(2 * scores["lpips"]) and scores["lpips"] > 0
-    monkeypatch.setitem(sys.modules, "lpips", types.SimpleNamespace(LPIPS=offline))
-    scores = json.loads(json.dumps(evaluate(model, scene, scene.views[:2])))
-    assert scores["lpips"] is None and "no route to host" in scores["lpips_reason"]
 
 
 def test_a_run_is_not_mistaken_for_that_of_a_scene_named_alike(tiny_scene, tmp_path, monkeypatch):
