@@ -1,7 +1,7 @@
 """Check and time the CUDA kernels on a machine where nothing is installed or built.
 
 It compiles every kernel, runs each against its reference, trains a scene, and times a step, render
-and Player. It needs Python 3.12, torch 2.11, numpy, safetensors, imageio, filelock and
+and Player. It needs Python 3.12, torch 2.11, numpy, safetensors, Pillow, filelock and
 cuda-bindings; --device emulated also needs a C++ compiler and NVRTC, and its times mean nothing.
 """
 
