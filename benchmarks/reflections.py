@@ -23,6 +23,7 @@ import splatkit
 from splatkit import Scene, View
 from splatkit.cli.main import main as splatkit_main
 from splatkit.core.images import write_png
+from splatkit.core.rays import camera_rays
 from splatkit.methods.drawing import renderer_for
 
 VARIANTS = {
@@ -54,6 +55,16 @@ def scores(model: splatkit.Gaussians, scene: Scene) -> str:
             mean = (errors * weights).sum() / weights.sum()
             each.setdefault(name, []).append(-10 * mean.log10().item())
     return ", ".join(f"{name} {statistics.fmean(values):.2f} dB" for name, values in each.items())
+
+
+def traced_against_drawn(model: splatkit.Gaussians, scene: Scene) -> float:
+    """PSNR between `trace` along the held-out cameras' rays and `render`."""
+    errors = []
+    for camera in (view.camera for view in scene.test):
+        sights = camera_rays(camera, torch.device("cpu"))[1].permute(1, 2, 0).double()
+        traced = splatkit.trace(model, camera.position, sights @ camera.world_to_camera[:3, :3])
+        errors.append((traced.rgb - splatkit.render(model, camera).rgb).square().mean())
+    return -10 * torch.stack(errors).mean().log10().item()
 
 
 def comparison(models: list[splatkit.Gaussians], scene: Scene) -> Tensor:
@@ -93,6 +104,7 @@ def main() -> None:
         print(f"{name}: {scores(models[-1], scene)}; {facts}")
         if name != "default":
             print(f"  its scene.ply: {scores(splatkit.load(run / 'scene.ply', 'auto'), scene)}")
+            print(f"  traced, against its render: {traced_against_drawn(models[-1], scene):.2f} dB")
     write_png(options.out / "comparison.png", comparison(models, scene))
 
 

@@ -273,6 +273,7 @@ def test_reflections_and_their_rays(benchmark, tmp_path):
     scores = [metrics_of(tmp_path / name)["psnr"] for name in ("default", "reflective")]
     assert figures("all # dB", text)[:2] == pytest.approx(scores, abs=0.02)
     assert len(figures("reflective # dB", text)) == 3 and (tmp_path / "comparison.png").exists()
+    assert figures("its render: # dB", text)[0] > 20
     flags = ["--counts", "500", "--pixels", "768"]
     assert "FPS at 32x24" in benchmark(
         "benchmarks/tracing.py", tmp_path / "reflective", scene, *flags

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.harmonics import rgb_to_sh0
+from splatkit.core.harmonics import rgb_to_sh0, sh_basis
 from splatkit.methods.reflective.parts import BLEND, environment_of
 from splatkit.methods.reflective.shading import (
     CLEARANCE,
@@ -25,6 +25,9 @@ from splatkit.raster.blend import Depth
 from splatkit.raster.render import background_color, check_features
 from splatkit.raster.surfels.render import SurfelFrame, render_surfels
 from splatkit.tracing.rays import trace_splats
+
+# Its inverse is the cosine below which a surfel counts as edge-on. Rounding grows with it.
+_STEEPNESS = 256
 
 
 def render_reflective(
@@ -71,21 +74,43 @@ def base_view(model: Gaussians, camera: Camera) -> SurfelFrame:
 def trace_reflective(
     model: Gaussians, origins: Tensor, directions: Tensor, near: float, far: float
 ) -> Tensor:
-    """A `ModelTracer`. Normals and blend weights take a pass each, in the guise of colours."""
+    """A `ModelTracer`. Normals and blend weights take further passes, in the guise of colours."""
     results = trace_splats(model, origins, directions, near, far, surfels=True)
     environment = environment_of(model)
     if environment is None:
         return results
 
-    def blended(values: Tensor, rays: Tensor | slice) -> Tensor:
-        painted = dataclasses.replace(model.with_sh_degree(0), sh0=rgb_to_sh0(values))
+    def blended(rays: Tensor | slice, values: Tensor, slopes: Tensor | None = None) -> Tensor:
+        painted = _painted(model, values, slopes)
         return trace_splats(painted, origins[:, rays], directions[:, rays], near, far, True)[:3]
 
-    blends = blended(model.extras[BLEND].sigmoid()[:, None].expand(-1, 3), slice(None))[0]
+    blends = blended(slice(None), model.extras[BLEND].sigmoid()[:, None].expand(-1, 3))[0]
     rays = (blends > LEAST_BLEND).nonzero()[:, 0]
     base, alphas, distances, _ = results[:, rays].split([3, 1, 1, 1])
-    normals = blended(normals_of(model.quaternions) + 1, rays) - alphas
+    normals = _facing_normals(partial(blended, rays), normals_of(model.quaternions), alphas)
     leaving = mirrored(directions[:, rays], normals)
     points = origins[:, rays] + distances / alphas * (directions[:, rays] + CLEARANCE * leaving)
     change = blends[rays] * (trace_environment(environment, points, leaving) - base / alphas)
     return results.index_add(1, rays, torch.nn.functional.pad(change, (0, 0, 0, 3)))
+
+
+def _facing_normals(blended: Callable[..., Tensor], normals: Tensor, alphas: Tensor) -> Tensor:
+    """[3, R]: the blend of `normals` [N, 3], each turned toward the ray as the rasterizer does.
+
+    Colours are clamped at 0, so a steep slope against the normal blacks out the surfels that a ray
+    meets from behind. Less that slope's own share, it leaves the normals of the others.
+    """
+    slopes = -_STEEPNESS * normals.detach()
+    from_the_front = blended(normals, slopes) - blended(torch.zeros_like(normals), slopes)
+    from_behind = blended(normals + 1) - alphas - from_the_front
+    return from_the_front - from_behind
+
+
+def _painted(model: Gaussians, values: Tensor, slopes: Tensor | None) -> Gaussians:
+    """Along a direction d, each row has the colour `values + slopes . d`. Both are [N, 3]."""
+    painted = dataclasses.replace(model.with_sh_degree(0), sh0=rgb_to_sh0(values))
+    if slopes is None:
+        return painted
+    along_axes = sh_basis(torch.eye(3), 1)[:, 1:]
+    harmonics = slopes @ along_axes.inverse().T.to(slopes)
+    return dataclasses.replace(painted, sh_rest=harmonics[..., None].expand(-1, -1, 3))

@@ -20,7 +20,7 @@ from splatkit.methods.drawing import renderer_for
 from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
 from splatkit.methods.settings import SplatSettings, SurfaceSettings
 from splatkit.methods.surface.method import SurfaceMethod
-from splatkit.methods.surface.shapes import normals_of
+from splatkit.methods.surface.shapes import normals_of, turned_over
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import SceneOptions, load_scene
 from splatkit.scenes.synth import generate_scene
@@ -124,6 +124,32 @@ def test_traced_rays_see_reflections_too():
     sights = camera_rays(camera, torch.device("cpu"))[1].permute(1, 2, 0).double()
     seen = splatkit.trace(mirror(), camera.position, sights @ camera.world_to_camera[:3, :3])
     assert (seen.rgb - splatkit.render(mirror(), camera).rgb).abs().max() < 0.01
+
+
+def test_traced_rays_turn_each_normal_toward_themselves():
+    """Two veils with different tilts, of which one is turned over, seen from both sides at once."""
+    veils = discs([[0.0, 0, 0], [0, 0, 0]], 6.0, [[0.0, 0.5, 0]] * 2)
+    lamps = discs([[0.0, 1, 1], [0, 1, -1]], 0.6, [[1.0, 0, 0], [0, 0, 1]])
+    model = dataclasses.replace(
+        mirror(),
+        **veils.columns() | {"opacity_logits": torch.zeros(2)},
+        extras={BLEND: torch.full((2,), 2.0)},
+        shared=as_shared(lamps.columns()),
+    )
+    model.means[1, 2] = -0.3
+    model.quaternions = torch.tensor([[1, 0.02, 0, 0], [1, -0.02, 0.02, 0]])
+    model.quaternions[1] = turned_over(model.quaternions)[1]
+    cameras = [camera_at((0.3, -3, height)) for height in (3, -3)]
+    sights = [
+        camera_rays(each, torch.device("cpu"))[1].permute(1, 2, 0).double()
+        @ each.world_to_camera[:3, :3]
+        for each in cameras
+    ]
+    origins = torch.stack([each.position for each in cameras])[:, None, None]
+    seen = splatkit.trace(model, origins, torch.stack(sights)).rgb
+    drawn = torch.stack([splatkit.render(model, each).rgb for each in cameras])
+    assert min(drawn[0, ..., 0].max(), drawn[1, ..., 2].max()) > 0.5
+    assert (seen - drawn).abs().max() < 0.01
 
 
 def test_the_environment_moves_with_its_model():
