@@ -6,11 +6,13 @@ import re
 import secrets
 import shutil
 import socket
+import sys
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 
@@ -24,6 +26,7 @@ _IDLE_SECONDS = 3600
 # Windows' ERROR_ACCESS_DENIED and _SHARING_VIOLATION, which it gives for a file that is open.
 _IN_USE = (5, 32)
 _IN_USE_SECONDS = 10
+_MOST_READERS = 256
 
 
 class WriteError(InputError):
@@ -103,6 +106,23 @@ def link_or_copy(source: Path, target: Path, may_copy: bool = True) -> bool:
             shutil.copyfile(source, target)
         return may_copy
     return True
+
+
+def lock_open_file(file: BinaryIO, shared: bool) -> None:
+    """Until it is closed. Raises BlockingIOError if another's lock is in the way."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        # Its locks are never shared, so a reader takes any one free byte, and a writer all.
+        for start in range(_MOST_READERS if shared else 1):
+            os.lseek(file.fileno(), start, os.SEEK_SET)
+            with suppress(PermissionError):
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1 if shared else _MOST_READERS)
+                return
+        raise BlockingIOError
+    import fcntl
+
+    fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 def is_same_file(first: Path, second: Path) -> bool:

@@ -3,16 +3,22 @@
 import errno
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
+import splatkit
 from splatkit.core import files
 from splatkit.kernels.failures import plain_failure
+from splatkit.placements.sharded.cluster import Job, meet
 
 
 def windows_error(code, number=errno.EINVAL):
@@ -73,6 +79,18 @@ def test_a_reader_that_stays_is_named_as_the_cause(held, monkeypatch):
     assert path.read_text() == "old" and list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("first_shares", [False, True])
+@pytest.mark.parametrize("second_shares", [False, True])
+def test_only_readers_share_a_lock(tmp_path, first_shares, second_shares):
+    with (tmp_path / "lock").open("a+b") as second:
+        with (tmp_path / "lock").open("a+b") as first:
+            files.lock_open_file(first, first_shares)
+            both_read = first_shares and second_shares
+            with nullcontext() if both_read else pytest.raises(BlockingIOError):
+                files.lock_open_file(second, second_shares)
+        files.lock_open_file(second, second_shares)
+
+
 def test_a_rank_does_not_read_its_standard_input_and_ends_with_its_pipe(tmp_path):
     """On Windows, importing numpy hangs while another thread reads a standard input's pipe."""
     waits = "import os; print(os.read(0, 1), flush=True); __import__('time').sleep(60)"
@@ -84,6 +102,23 @@ def test_a_rank_does_not_read_its_standard_input_and_ends_with_its_pipe(tmp_path
         rank.stdin.close()
         assert rank.wait() == 0
         limit.cancel()
+
+
+def test_ranks_train_for_a_user_with_an_accent(tiny_scene, tmp_path, monkeypatch):
+    (home := tmp_path / "José").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(home))
+    model = splatkit.train(tiny_scene, out=home / "run", steps=8, ranks=2, device="cpu")
+    assert len(model) > 100 and not list(home.glob("splatkit-*"))
+
+
+def test_the_ranks_of_a_launcher_meet():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [Job(rank, 2, rank, "127.0.0.1", port) for rank in range(2)]
+        first, second = pool.map(meet, jobs, [30, 30])
+    first.set("word", "hello")
+    assert second.get("word") == b"hello"
 
 
 def test_names_that_a_consoles_code_page_lacks_are_escaped(tmp_path):

@@ -7,7 +7,6 @@ rank 0 has confirmed its own. A store that missed the news catches up when it is
 from __future__ import annotations
 
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,11 +15,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import WriteError, atomic_path, move, remove_partial_files, sync_folder
+from splatkit.core.files import (
+    WriteError,
+    atomic_path,
+    lock_open_file,
+    move,
+    remove_partial_files,
+    sync_folder,
+)
 from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 from splatkit.placements.paged.log import BlockLog, Place, segment_files
 
@@ -193,24 +198,16 @@ def _metadata(index: Path) -> dict[str, Any]:
     return {}
 
 
-if sys.platform != "win32":
-    import fcntl
-
-
 @contextmanager
 def locked(folder: Path, writable: bool) -> Iterator[None]:
-    """Readers share it, except on Windows. One on a read-only disk goes without."""
+    """Readers share it. One on a read-only disk goes without."""
     path = folder / "store.lock"
     with ExitStack() as stack:
         try:
             if writable:
                 folder.mkdir(parents=True, exist_ok=True)
-            if sys.platform == "win32":
-                stack.enter_context(FileLock(path, timeout=0, thread_local=False))
-            else:
-                kind = fcntl.LOCK_EX if writable else fcntl.LOCK_SH
-                fcntl.flock(stack.enter_context(path.open("a+")), kind | fcntl.LOCK_NB)
-        except (Timeout, BlockingIOError):
+            lock_open_file(stack.enter_context(path.open("a+b")), shared=not writable)
+        except BlockingIOError:
             remedy = "Wait for it to end, or stop it"
             raise InputError(folder, "is in use by another process", remedy) from None
         except OSError as error:

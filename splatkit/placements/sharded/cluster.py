@@ -7,11 +7,13 @@ import os
 import re
 import secrets
 import socket
+import sys
 import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -59,6 +61,13 @@ def find_job(environment: Mapping[str, str]) -> Job | None:
     return None
 
 
+def file_store(folder: Path) -> dist.Store:
+    """Where the ranks of one machine meet."""
+    # On Windows, torch takes the path for one in the system's code page, as of a user named José.
+    path: Any = str(folder / "store")
+    return dist.FileStore(path.encode("mbcs", "replace") if sys.platform == "win32" else path)
+
+
 def meet(job: Job, seconds: float = JOIN_SECONDS) -> dist.Store:
     """Wait `seconds` for every rank, and give a store that holds nothing of an earlier attempt."""
     outcome: SimpleQueue[dist.Store | Exception] = SimpleQueue()
@@ -90,6 +99,7 @@ def _meet(job: Job, seconds: float) -> dist.Store:
             timeout=timedelta(seconds=seconds),
             wait_for_workers=False,
             master_listen_fd=_listener(job) if is_master else None,
+            use_libuv=sys.platform != "win32",  # PyTorch is built without it there.
         )
         name = _fresh_name(dist.PrefixStore("splatkit", store), job, seconds)
     except RankLost:

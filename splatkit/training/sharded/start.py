@@ -25,7 +25,7 @@ import torch.distributed as dist
 from splatkit.core.errors import InputError, RankLost, log
 from splatkit.core.files import write_text
 from splatkit.kernels.backend import choose_device
-from splatkit.placements.sharded.cluster import JOIN_SECONDS, Job, meet, own_address
+from splatkit.placements.sharded.cluster import JOIN_SECONDS, Job, file_store, meet, own_address
 from splatkit.placements.sharded.ranks import Ranks
 from splatkit.placements.sharded.watchdog import GRACE_SECONDS, STUCK_FACTOR, Watchdog
 from splatkit.training.config import Config, with_changes
@@ -162,7 +162,7 @@ def run_spawned(work: Work, request: Request, watchers: Sequence[Watcher]) -> Re
     with ExitStack() as stack:
         # A file in a private folder, so that nothing listens beyond the loopback interface.
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="splatkit-")))
-        store = dist.FileStore(str(meeting / "store"))
+        store = file_store(meeting)
         (meeting / "request").write_bytes(_described(work, request))
         workers = [
             stack.enter_context(_worker(meeting, rank, size, threads)) for rank in range(1, size)

@@ -21,12 +21,11 @@ def main(meeting: Path, rank: int, size: int) -> None:
         sys.path[:], sys.argv[:] = pickle.load(file)
         work, request = pickle.load(file)
 
-    import torch.distributed as dist
-
     from splatkit.kernels.failures import plain_failure
+    from splatkit.placements.sharded.cluster import file_store
     from splatkit.training.sharded.start import joined, run_rank
 
-    store = dist.FileStore(str(meeting / "store"))
+    store = file_store(meeting)
     store.set(f"started/{rank}", "")
     try:
         with joined(store, rank, size, seconds=request.config.rank_timeout) as ranks:
