@@ -1,4 +1,7 @@
-"""Where the subject is, and from where it looks good. All in world coordinates."""
+"""Where the subject is, and from where it looks good. All in world coordinates.
+
+viewer/src/core/framing.js frames dropped files, and tests/core/test_up.py holds both to one result.
+"""
 
 from __future__ import annotations
 
@@ -126,6 +129,10 @@ def _around_subject(sights: Sights, up: np.ndarray | None, usual_up: Vector | No
     radius = max(radius, 3 * float(np.median(sights.sizes)), 1e-20)
     if up is None:
         up = up_by_shape((sights.points - centre) / radius, usual_up)
+    # Thin parts, such as a guitar's neck, have few Gaussians and still belong in the picture.
+    middle, reach = _sphere_about(sights.points, 0.002)
+    if radius < reach < 2 * radius:
+        centre, radius = middle, reach
     return Framing(up, centre, radius, _any_level(up))
 
 
@@ -300,10 +307,10 @@ def _subject(points: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, float]:
     return _sphere_about(points[is_fine]) if is_one_of_many else (centre, radius)
 
 
-def _sphere_about(points: np.ndarray) -> tuple[np.ndarray, float]:
-    """It holds all but the strays."""
-    centre = np.quantile(points, [0.02, 0.98], axis=0).mean(0)
-    return centre, float(np.quantile(np.linalg.norm(points - centre, axis=1), 0.95))
+def _sphere_about(points: np.ndarray, strays: float = 0.02) -> tuple[np.ndarray, float]:
+    """It holds all but that share of strays at each end."""
+    centre = np.quantile(points, [strays, 1 - strays], axis=0).mean(0)
+    return centre, float(np.quantile(np.linalg.norm(points - centre, axis=1), 1 - 2.5 * strays))
 
 
 def _any_level(up: np.ndarray) -> np.ndarray:

@@ -110,8 +110,9 @@ def up_by_shape(points: np.ndarray, custom: Sequence[float] | None) -> np.ndarra
         return usual
     if is_tilted_usual or (custom is None and up[2] == 1):
         return up
-    # Against a custom, a plane on which nothing stands is a wall or a picture.
-    carries = custom is None or np.mean(heights > 0.15) > 0.1
+    # Against a custom, a plane is a wall or a picture if nothing stands on it, or if it is plumb.
+    is_plumb = abs(up @ usual) < math.sin(math.radians(8)) and abs(up[2]) < 1
+    carries = custom is None or (np.mean(heights > 0.15) > 0.1 and not is_plumb)
     return up if carries and areas[on].sum() > _GROUND_SHARE * areas.sum() else usual
 
 

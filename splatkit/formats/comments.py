@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,13 @@ def _in_xgrids_form(model: Gaussians) -> list[str]:
 
 def _line(name: str, vector: Iterable[float]) -> str:
     return f"{name}: {' '.join(repr(float(value)) for value in vector)}"
+
+
+def custom_of(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The usual up of a SOG or a glTF, as loaded. splatkit's own have a capture's axes, or say."""
+    asset = description.get("asset")
+    is_own = isinstance(asset, dict) and asset.get("generator") == "splatkit"
+    return {} if is_own else {"usual_up": PLAYCANVAS_UP}
 
 
 def from_comments(path: Path, comments: Iterable[str]) -> dict[str, Any]:

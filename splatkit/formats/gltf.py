@@ -40,7 +40,7 @@ from splatkit.core.transforms import (
     transform,
 )
 from splatkit.formats import packing
-from splatkit.formats.comments import from_comments, to_comments
+from splatkit.formats.comments import custom_of, from_comments, to_comments
 from splatkit.formats.packing import alpha_to_logit, from_array, model_bytes, scale_to_log
 
 GLB_MAGIC = b"glTF"
@@ -271,7 +271,7 @@ def read_gltf(path: Path) -> Gaussians:
         extras = file.document.get("extras")
         own = extras.get("splatkit", {}) if isinstance(extras, dict) else {}
         # glTF's y is up, and is -y after the half turn.
-        attributes = {"usual_up": (0.0, -1.0, 0.0)} | from_comments(path, own.get("comments", []))
+        attributes = custom_of(file.document) | from_comments(path, own.get("comments", []))
     model = _half_turned(merge(sorted(parts, key=lambda part: len(part) == 0)), -1)
     if any(model.offset) and "offset" in attributes:
         model = move(model, attributes.pop("offset"))

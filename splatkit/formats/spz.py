@@ -32,10 +32,12 @@ from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, mod
 VERSIONS = (2, 3, 4)
 _MAGIC, _GZIP_MAGIC = b"NGSP", b"\x1f\x8b\x08"
 _GZIP_FLAGS, _GZIP_HEADER_BYTES, _HAS_COMMENT = 3, 10, 16  # RFC 1952.
+# Python's gzip, through which release 0.1 wrote, names no time and no system.
+_OWN_GZIP_HEADER = _GZIP_MAGIC + bytes(6) + b"\xff"
 _HEADER = struct.Struct("<4sIIBBBB")
 _TABLE_OFFSET, _RECORD = struct.Struct("<I12x"), struct.Struct("<II")
 _ANTIALIASED, _HAS_EXTENSIONS = 1, 2
-_EXTENSIONS_LIMIT, _COMMENTS_LIMIT = 1 << 24, 1 << 16
+_EXTENSIONS_LIMIT, _COMMENTS_LIMIT = 1 << 24, 1 << 22
 _BLOCK_BYTES = 1 << 22
 _AXES_EXTENSION, _COMMENTS_EXTENSION = 0xADBE0003, 0x534B0001
 _LARGEST_POSITION = 2**23 - 1
@@ -57,10 +59,13 @@ class SpzContent:
     arrays: list[np.ndarray]
     extensions: dict[int, bytes]
     comments: bytes = b""
+    is_own: bool = False  # splatkit wrote it.
 
 
 def looks_like_spz(start: bytes) -> bool:
     if start.startswith(_GZIP_MAGIC):
+        if len(_gzip_comment(start)) > len(start) // 2:  # Many labels make it that long.
+            return True
         try:
             start = zlib.decompressobj(wbits=31).decompress(start, len(_MAGIC))
         except zlib.error:
@@ -122,6 +127,7 @@ def read_spz_file(path: Path) -> SpzContent:
         except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
             raise damaged(path, f"it cannot be decompressed ({error})") from error
     content.comments = content.extensions.pop(_COMMENTS_EXTENSION, _gzip_comment(start))
+    content.is_own = bool(content.comments) or start.startswith(_OWN_GZIP_HEADER)
     return content
 
 
@@ -252,8 +258,9 @@ def read_spz(path: Path) -> Gaussians:
         )
     # Scaniverse has y up, as the specification asks. Converters such as splat-transform keep a
     # PLY's axes. Neither says so, but only the former writes version 2 or trains antialiased.
-    is_by_the_book = content.version == 2 or content.antialiased
-    model.usual_up = (0.0, 1.0 if is_by_the_book else -1.0, 0.0)
+    if content.version == 2 or not content.is_own:
+        is_by_the_book = content.version == 2 or content.antialiased
+        model.usual_up = (0.0, 1.0 if is_by_the_book else -1.0, 0.0)
     return _in_ply_axes(path, model, content.extensions.get(_AXES_EXTENSION, b""))
 
 

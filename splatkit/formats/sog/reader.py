@@ -24,7 +24,7 @@ from splatkit.core.reading import (
     whole_number,
 )
 from splatkit.core.transforms import merge
-from splatkit.formats.comments import PLAYCANVAS_UP, from_comments
+from splatkit.formats.comments import custom_of, from_comments
 from splatkit.formats.packing import (
     alpha_to_logit,
     empty_model,
@@ -158,7 +158,7 @@ def _opened(bundle: Bundle, name: str) -> AbstractContextManager[Bundle]:
 
 
 def _attributes(bundle: Bundle, meta: dict[str, Any]) -> dict[str, Any]:
-    attributes = {"usual_up": PLAYCANVAS_UP} | from_comments(bundle.path, meta.get("comments", []))
+    attributes = custom_of(meta) | from_comments(bundle.path, meta.get("comments", []))
     if meta.get("model") == "antialiased" or meta.get("antialias") is True:
         attributes["antialiased"] = True
     return attributes

@@ -43,9 +43,10 @@ export function findUp(points, custom) {
   );
   if (areaOf(open) < 0.2 * areaOf(on)) return custom;
   if (isTiltedUsual || (!custom && up[2] === 1)) return up;
-  // Against a custom, a plane on which nothing stands is a wall or a picture.
-  const carries =
-    !custom || patches.filter((patch) => heightOf(patch) > 0.15).length > 0.1 * patches.length;
+  // Against a custom, a plane is a wall or a picture if nothing stands on it, or if it is plumb.
+  const isPlumb = Math.abs(dot(up, usual)) < cosine(82) && Math.abs(up[2]) < 1;
+  const standing = patches.filter((patch) => heightOf(patch) > 0.15);
+  const carries = !custom || (standing.length > 0.1 * patches.length && !isPlumb);
   return carries && areaOf(on) > GROUND_SHARE * areaOf(patches) ? up : custom;
 }
 

@@ -73,7 +73,9 @@ export async function readSog(source) {
           toLogit(version === 2 ? byte / 255 : (byte / 204) ** 2),
         );
   const { mins, maxs } = meta.means;
-  const attributes = { usualUp: PLAYCANVAS_UP, ...fromComments(meta.comments ?? []) };
+  // splatkit's own have a capture's axes, or say which way is up.
+  const usualUp = meta.asset?.generator === "splatkit" ? undefined : PLAYCANVAS_UP;
+  const attributes = { usualUp, ...fromComments(meta.comments ?? []) };
   return {
     ...attributes,
     antialiased: attributes.antialiased || meta.model === "antialiased" || meta.antialias === true,

@@ -19,7 +19,8 @@ import {
 
 const AXES_EXTENSION = 0xadbe0003;
 const COMMENTS_EXTENSION = 0x534b0001;
-const EXTENSIONS_LIMIT = 1 << 24;
+const [EXTENSIONS_LIMIT, COMMENTS_LIMIT] = [1 << 24, 1 << 22];
+const OWN_GZIP_HEADER = "31,139,8,0,0,0,0,0,0,255";
 /** For each higher harmonic, the axes in which it is odd. */
 const ODD_AXES = "y z x xy yz - xz - y xyz y z x z x".split(" ");
 
@@ -46,12 +47,16 @@ export async function readSpz(source) {
   const width = rowLength(degree);
   const code = extensions.get(AXES_EXTENSION)?.[0] ?? 0;
   const signs = axisSigns(code, width);
-  const comments = extensions.get(COMMENTS_EXTENSION) ?? (await gzipComment(blob));
+  const start = await bytesOf(blob, 0, Math.min(blob.size, COMMENTS_LIMIT));
+  const comments = extensions.get(COMMENTS_EXTENSION) ?? gzipComment(start);
+  const isOwn = comments.length > 0 || start.subarray(0, 10).join() === OWN_GZIP_HEADER;
   const step = 2 ** -fractionalBits;
   return {
     ...fromComments(decodeText(comments).split("\n")),
     // Scaniverse has y up, and converters keep a PLY's axes: see splatkit/formats/spz.py.
-    usualUp: [0, !signs && (version === 2 || flags & 1) ? 1 : -1, 0],
+    ...((signs || version === 2 || !isOwn) && {
+      usualUp: [0, !signs && (version === 2 || flags & 1) ? 1 : -1, 0],
+    }),
     ...(signs && code > 8 && { turn: [1, 1, 0, 0], usualUp: [0, 0, -1] }),
     antialiased: Boolean(flags & 1),
     count,
@@ -75,9 +80,8 @@ export async function readSpz(source) {
   };
 }
 
-/** @param {Blob} blob */
-async function gzipComment(blob) {
-  const start = await bytesOf(blob, 0, Math.min(blob.size, 1 << 16));
+/** @param {Uint8Array} start Of the file. */
+function gzipComment(start) {
   const hasOne = start.subarray(0, 4).join() === "31,139,8,16";
   return start.subarray(10, hasOne ? start.indexOf(0, 10) : 0);
 }
