@@ -80,6 +80,8 @@ def visit(lasting_tab, open_lasting_page):
     """Loads a URL anew in a tab that a module's tests share. WebGL2 starts sooner than WebGPU."""
 
     def visit(url):
+        # A page that comes to rest rewrites its address, which would interrupt the next line.
+        lasting_tab.evaluate("() => { history.replaceState = () => {}; }")
         lasting_tab.goto("about:blank")
         lasting_tab.goto(url)
         return settle(lasting_tab)

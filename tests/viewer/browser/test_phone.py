@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from splatkit.raster.spacetime_checks import in_motion
-from tests.viewer.browser.pages import FRAMING, cloud, saved, settle, touch
+from tests.viewer.browser.pages import FRAMING, choose, click, cloud, saved, settle, touch
 
 BOXES = """(selector) => [...document.querySelectorAll(selector)]
     .filter((each) => each.checkVisibility())
@@ -29,13 +29,16 @@ def test_strokes_add_up_and_can_be_taken_back(page):
         touch(page, [(x, 200)], [(x, 240)], [(x, 300)])
         return set(np.flatnonzero(page.evaluate("[...app.stage.scene.stored[0].states]")))
 
-    page.locator("#brush").tap()
+    # The clip stopped at a time that depends on the load, and Chromium drops a tap just after a
+    # fast stroke, as one that only ends a fling.
+    choose(page, "#time", 0.5)
+    click(page, "#brush")
     first, both = stroke(150), stroke(230)
     assert first and first < both
-    page.locator("#select-less").tap()
+    click(page, "#select-less")
     assert stroke(150) == both - first
-    page.locator("#deselect").tap()
-    page.locator("#brush").tap()
+    click(page, "#deselect")
+    click(page, "#brush")
 
 
 def test_every_button_of_the_bars_shows_its_name(page):

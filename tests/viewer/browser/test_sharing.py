@@ -24,6 +24,7 @@ from tests.viewer.browser.pages import (
     drag,
     drop,
     saved,
+    settle,
     shows,
 )
 
@@ -51,6 +52,7 @@ def page(site, visit, tmp_path):
 def test_it_opens_for_viewing_and_editing_is_one_click_away(page):
     page.set_viewport_size({"width": 1280, "height": 720})
     page.reload()
+    settle(page)
     assert all(page.locator(each).is_hidden() for each in ("#panel", "#brush", "#save", "#count"))
     page.get_by_role("button", name="Edit").click()
     assert all(page.locator(each).is_visible() for each in ("#brush", "#save", "#count"))
