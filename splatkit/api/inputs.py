@@ -19,10 +19,12 @@ from splatkit.core import elastic
 from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import Keep
+from splatkit.exporting.calibration import uncalibrated_scene
 from splatkit.exporting.edits import EditedModel
 from splatkit.fields.field import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_any, read_model
+from splatkit.formats.dispatch import calibration_between
 from splatkit.kernels.backend import choose_device
 from splatkit.scenes import Scene, load
 from splatkit.scenes.poses import with_refined_poses
@@ -124,6 +126,8 @@ def scene_for(
     else:
         raise wrong_type("scene", scene, "Pass a scene from splatkit.load_scene, or its path")
     if folder:
+        if applied := calibration_between(folder.path, loaded.path):
+            loaded = uncalibrated_scene(loaded, applied)
         TrainedCameras.read(folder.cameras).check_unmoved(loaded, folder.path)
         if scene is None and folder.manifest.is_file():
             loaded = with_updates(loaded, folder, run.eval)

@@ -211,7 +211,8 @@ def _scene(flags: Flags, arguments: Sequence[str]) -> Scene | None:
     if flags.scene is None and run is None:
         return None
     try:
-        return scene_for(run, flags.scene, 1, given_settings(flags.capture, arguments, "capture."))
+        capture = given_settings(flags.capture, arguments, "capture.")
+        return scene_for(run or next(iter(flags.paths), None), flags.scene, 1, capture)
     except InputError as error:
         if flags.scene is not None:
             raise

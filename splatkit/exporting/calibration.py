@@ -43,6 +43,13 @@ def calibrated_with(model: Gaussians, scene: Scene | None) -> tuple[Gaussians, S
     return model, scene
 
 
+def uncalibrated_scene(scene: Scene, applied: Calibration) -> Scene:
+    """Back in its capture's coordinates."""
+    matrix = np.linalg.inv(applied.matrix)
+    offset = tuple(matrix[:3] @ [*scene.offset, 1]) if any(scene.offset) else scene.offset
+    return moved_scene(scene, matrix, 1 / applied.scale, offset)
+
+
 def moved_scene(scene: Scene, matrix: np.ndarray, scale: float, offset: Vector) -> Scene:
     """Each camera sees the moved model as it saw the original."""
     local = matrix.copy()

@@ -16,9 +16,11 @@ from scipy.spatial.transform import Rotation
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.images import Rendering
+from splatkit.core.survey import Calibration, Survey
 from splatkit.core.terminal import reporting
 from splatkit.exporting.frames import picture_names
 from splatkit.exporting.whereabouts import check_coordinates, map_position, say_place
+from splatkit.formats.survey_file import CALIBRATION_NAME
 from splatkit.scenes import Scene, View
 from splatkit.scenes.images import Header, read_header
 from splatkit.scenes.layouts.colmap import GEOREFERENCE_FILE
@@ -33,8 +35,11 @@ _POINT = np.dtype(
 )
 
 
-def write_colmap(folder: Path, scene: Scene) -> dict[str, Any]:
-    """Fill a new or empty folder, all at once, and describe it. Coordinates are the input's."""
+def write_colmap(folder: Path, scene: Scene, applied: Calibration | None = None) -> dict[str, Any]:
+    """Fill a new or empty folder, all at once, and describe it. Coordinates are the input's.
+
+    `applied` is the calibration that the scene has been through.
+    """
     views, cameras = scene.views, world_cameras(scene)
     names = picture_names([view.name for view in views], [_suffix(view) for view in views])
     with staged(folder) as root:
@@ -55,6 +60,9 @@ def write_colmap(folder: Path, scene: Scene) -> dict[str, Any]:
         if scene.georeference:
             record = json.dumps({"version": 1} | scene.georeference, indent=1)
             (model / GEOREFERENCE_FILE).write_text(record, encoding="utf-8")
+        if applied:
+            record = json.dumps(Survey(applied).to_record())
+            (root / CALIBRATION_NAME).write_text(record, encoding="utf-8")
         with_gps = sum(_has_gps(root / "images" / names[index]) for index in kept)
     if with_gps:
         say_place(folder, f"{with_gps:,} of its photos keep their GPS position")

@@ -79,7 +79,8 @@ def export_rows(
     edited, request = _prepared(sample, request, scene)
     edited = _stood_up(replace(edited, use_photos=edited.use_photos and not is_cropped), request)
     facts = _write_site(edited, request, rows)
-    return facts | {"shows_place": check_model(request.out, edited.model)}
+    facts["shows_place"] |= check_model(request.out, edited.model)
+    return facts
 
 
 def _prepared(
@@ -188,7 +189,8 @@ def _write_levels(edited: EditedModel, request: Request) -> Facts:
         edited = replace(edited, model=kept)
     facts = _write_site(edited, request) | {"gaussians_before": len(edited.whole)}
     decoded = read_model(request.out).to(edited.model.device)
-    return facts | edited.score(decoded) | {"shows_place": check_model(request.out, decoded)}
+    facts["shows_place"] |= check_model(request.out, decoded)
+    return facts | edited.score(decoded)
 
 
 def _stood_up(edited: EditedModel, request: Request) -> EditedModel:
@@ -222,20 +224,34 @@ def _first_view(edited: EditedModel) -> tuple[Framing, dict[str, Camera]]:
 def _write_site(edited: EditedModel, request: Request, rows: Rows | None = None) -> Facts:
     """A streamed scene and its page."""
     framing, cameras = _first_view(edited)
-    settings = page_settings(request.page, framing, cameras)  # It may refuse, so it comes first.
+    settings = _settings(edited, request, framing, cameras)  # It may refuse, so it comes first.
     facts = write_streamed(edited, request, rows)
     write_page_beside(request.out, framing, settings)
-    return facts
+    shows_place = _say_if_placed(request.out.with_name("index.html"), request, settings)
+    return facts | {"shows_place": shows_place}
+
+
+def _settings(
+    edited: EditedModel, request: Request, framing: Framing, cameras: dict[str, Camera]
+) -> dict[str, Any]:
+    settings = page_settings(request.page, framing, cameras)
+    if not request.edits.moves:
+        with_place = request.page.map_coordinates
+        settings["map"] = shared_map(edited.model, edited.scene, request.source, with_place)
+    return settings
+
+
+def _say_if_placed(page: Path, request: Request, settings: dict[str, Any]) -> bool:
+    if is_placed := bool(request.page.map_coordinates and settings.get("map")):
+        say_place(page, f"it shows coordinates in {settings['map']['place']['crs']}")
+    return is_placed
 
 
 def _write_page(edited: EditedModel, request: Request) -> Facts:
     """The model as a .skz, inside the viewer."""
     edited = replace(edited, model=as_plain_splats(edited.model, request.out))
     framing, cameras = _first_view(edited)
-    settings = page_settings(request.page, framing, cameras)
-    with_place = request.page.map_coordinates
-    if not request.edits.moves:
-        settings["map"] = shared_map(edited.model, edited.scene, request.source, with_place)
+    settings = _settings(edited, request, framing, cameras)
     if not request.photo_names:
         cameras = {f"Camera {number}": each for number, each in enumerate(cameras.values(), 1)}
     with tempfile.TemporaryDirectory() as scratch:
@@ -251,9 +267,7 @@ def _write_page(edited: EditedModel, request: Request) -> Facts:
             request = replace(request, budget=replace(request.budget, **given))
         facts = _write_model(edited, request, model_file)
         write_page(request.out, model_file, framing, cameras, settings)
-    if with_place and settings.get("map"):
-        say_place(request.out, f"it shows coordinates in {settings['map']['place']['crs']}")
-        facts["shows_place"] = True
+    facts["shows_place"] |= _say_if_placed(request.out, request, settings)
     size = request.out.stat().st_size
     return facts | {"bytes": size, "ratio": facts["bytes_before"] / size}
 
@@ -318,7 +332,7 @@ def _frame_of(
 def _write_colmap(edited: EditedModel, request: Request) -> Facts:
     if (scene := calibrated_with(edited.model, edited.scene)[1]) is None:
         raise InputError("--scene", "is missing", "Pass the capture whose cameras to export")
-    return write_colmap(request.out, scene)
+    return write_colmap(request.out, scene, edited.model.survey.calibration)
 
 
 # What is not a model file, by its suffix.

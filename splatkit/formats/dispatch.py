@@ -8,7 +8,8 @@ from splatkit.core import clip
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.ply_file import BLOCK_ROWS, looks_like_ply, open_ply
-from splatkit.core.reading import damaged, reading
+from splatkit.core.reading import damaged, parse_json, parsing, reading
+from splatkit.core.survey import Calibration, Survey
 from splatkit.core.text import decode
 from splatkit.core.transforms import turned_back
 from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply, write_compressed_ply
@@ -26,7 +27,7 @@ from splatkit.formats.sog.reader import read_sog, read_sog_parts, streamed_level
 from splatkit.formats.sog.writer import write_sog
 from splatkit.formats.splat import read_splat, write_splat
 from splatkit.formats.spz import looks_like_spz, read_spz, write_spz
-from splatkit.formats.survey_file import read_survey, with_survey
+from splatkit.formats.survey_file import CALIBRATION_NAME, read_survey, with_survey
 
 _WRITERS: dict[str, Callable[[Gaussians, Path], None]] = {
     ".compressed.ply": write_compressed_ply,  # Before .ply, in which it also ends.
@@ -78,6 +79,18 @@ def read_model_parts(path: Path) -> Iterator[Gaussians]:
     """
     survey = read_survey(path)
     return (with_survey(part, survey) for part in _parts(path))
+
+
+def calibration_between(model: Path, capture: Path) -> Calibration | None:
+    """The model's, if the capture was exported with it applied. The model loads without it."""
+    if not (path := capture / CALIBRATION_NAME).is_file():
+        return None
+    with reading(path), parsing(path, "record"):
+        applied = Survey.from_record(parse_json(path.read_bytes())).calibration
+    survey = read_survey(model)
+    if survey is None and not ((model / "config.toml").is_file() or is_field(model)):
+        survey = next(read_model_parts(model)).survey
+    return applied if survey and survey.calibration == applied else None
 
 
 def _parts(path: Path) -> Iterator[Gaussians]:

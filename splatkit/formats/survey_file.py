@@ -14,16 +14,18 @@ from splatkit.core.reading import parse_json, parsing, reading
 from splatkit.core.survey import Survey
 
 SURVEY_NAME = "survey.json"
+# In a capture whose cameras were exported at a model's scale and level.
+CALIBRATION_NAME = "splatkit-calibration.json"
 _RESULTS = ("model.safetensors", "scene.ply")
 _INDEXES = ("lod-meta.json", "meta.json")
 _SAMPLED_BYTES = 1 << 20
 
 
 def survey_path(model: Path) -> Path:
-    """A run's files share one, and so does a folder with its index."""
+    """A run shares one with its results, and any other folder with its index."""
     if model.is_dir():
         return model / SURVEY_NAME
-    if _is_of_a_run(model) or model.name in _INDEXES:
+    if model.name in (_RESULTS if _is_a_run(model.parent) else _INDEXES):
         return model.with_name(SURVEY_NAME)
     return model.with_name(f"{model.name}.{SURVEY_NAME}")
 
@@ -58,10 +60,9 @@ def with_survey(model: Gaussians, beside: Survey | None) -> Gaussians:
 
 def fingerprint(model: Path) -> str | None:
     """Tells a file from a later one of its name. A run keeps its coordinates as it trains on."""
-    folder = model if model.is_dir() else model.parent
-    files = (
-        [folder / name for name in _INDEXES] if survey_path(model).name == SURVEY_NAME else [model]
-    )
+    files, path = [model], survey_path(model)
+    if path.name == SURVEY_NAME:
+        files = [] if _is_a_run(path.parent) else [path.with_name(name) for name in _INDEXES]
     for file in filter(Path.is_file, files):
         with reading(file), file.open("rb") as content:
             digest = hashlib.sha256(content.read(_SAMPLED_BYTES)).hexdigest()
@@ -69,5 +70,5 @@ def fingerprint(model: Path) -> str | None:
     return None
 
 
-def _is_of_a_run(file: Path) -> bool:
-    return file.name in _RESULTS and file.with_name("config.toml").is_file()
+def _is_a_run(folder: Path) -> bool:
+    return (folder / "config.toml").is_file()

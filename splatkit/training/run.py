@@ -25,6 +25,7 @@ from splatkit.core.table import Table
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import surface_splats
 from splatkit.formats import read_field, read_model
+from splatkit.formats.dispatch import calibration_between
 from splatkit.kernels.backend import describe_device
 from splatkit.kernels.cpu import repeatable_threads
 from splatkit.kernels.errors import REPORT
@@ -111,6 +112,9 @@ class Run:
             stored = read_stored_config(self._folder.config)
             config = dataclasses.replace(config, max_gaussians=stored.max_gaussians)
         self._loaded = scene = scene or request.load_scene()
+        if config.init and not continues and calibration_between(Path(config.init), scene.path):
+            cause = f"has its cameras at the scale and the level that were set for {config.init}"
+            raise InputError(scene.path, cause, "With that --init, pass the original capture")
         count = int(self._team.total(torch.tensor(0 if initial is None else len(initial))))
         # Led, since the ranks' cards may differ. Each keeps its own paths and device.
         asked = with_method(config, scene)

@@ -48,7 +48,7 @@ class Exporter:
             return
         try:
             copy = _on_host(model())
-        except (MemoryError, RuntimeError) as error:
+        except (InputError, MemoryError, RuntimeError) as error:
             cause = f"The model cannot be copied ({brief(error)})."
             self.outcome.tell(client, "Not exported", cause, failed=True)
             return

@@ -22,6 +22,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import to_bytes
 from splatkit.core.photo import Photo
 from splatkit.fields.radiance import RadianceField
+from splatkit.formats.survey_file import read_survey, with_survey
 from splatkit.methods.drawing import Renderer, renderer_for
 from splatkit.scenes import Scene, View
 from splatkit.scenes.scene import world_camera
@@ -351,7 +352,12 @@ class LiveView:
             advice = "The model is too large to copy. Use splatkit export once it is saved."
             self._exporter.outcome.tell(client, "Not exported", advice, failed=True)
             return
-        self._exporter.export(self._run.model, f"step-{self._progress.step}", client)
+        self._exporter.export(self._surveyed_model, f"step-{self._progress.step}", client)
+
+    def _surveyed_model(self) -> Model:
+        """A resumed run may have had its scale set, which its trainer does not know."""
+        model, folder = self._run.model(), self._run.folder
+        return with_survey(model, read_survey(folder)) if isinstance(model, Gaussians) else model
 
 
 def _gone() -> Any:

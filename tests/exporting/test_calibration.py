@@ -284,3 +284,42 @@ def test_a_page_has_the_labels_and_the_maps_metres_but_not_its_place(run, tmp_pa
     assert "32614" not in manifest and "587654" not in manifest
     (tmp_path / "a.skz").write_bytes(base64.b64decode(model))
     assert read_model(tmp_path / "a.skz").survey == SURVEY
+
+
+def test_streaming_a_run_into_its_own_folder_costs_it_no_survey(run):
+    for shift in (0, 5):
+        api.export(run, run / "lod-meta.json", steps=0, move=(shift, 0, 0))
+        write_survey(run / "lod-meta.json", Survey())
+        assert read_model(run).survey == SURVEY
+        write_survey(run, SURVEY)
+
+
+@pytest.mark.parametrize("name", ["a.ply", "a.spz"])
+def test_a_file_holds_the_marks_of_a_long_job(ball_file, tmp_path, name):
+    outlines = np.random.default_rng(0).random((200, 8, 3)).tolist()
+    marks = tuple(Mark("area", "Roof", tuple(map(tuple, each))) for each in outlines)
+    write_survey(ball_file, Survey(marks=marks))
+    api.export(ball_file, tmp_path / name)
+    assert read_model(tmp_path / name).survey.marks == marks
+
+
+def test_exported_cameras_fit_the_exported_model(run, tmp_path, splatkit):
+    """Other programs get both in metres. splatkit loads the model as it was captured."""
+    api.export(run, model := tmp_path / "a.ply")
+    api.export(run, cameras := tmp_path / "a.colmap")
+    assert api.evaluate(model, cameras, lpips=False).psnr > 45
+    write_model(transforms.calibrated(read_model(run)), moved := tmp_path / "moved.ply")
+    assert api.evaluate(moved, cameras, lpips=False).psnr > 45
+    train = ["train", "--scene", cameras, "--out", tmp_path / "more", "--steps", 1, "--init", model]
+    assert "at the scale and the level" in splatkit(*train, status=2).err
+
+
+def test_a_streamed_scene_s_page_measures_in_the_map_s_metres(run, tmp_path):
+    place = {"crs": "EPSG:32614", "origin": [587_654, 3_338_123, 310], "scale": 7}
+    (run / "metrics.json").write_text(json.dumps({"georeference": place}))
+    for is_asked in (False, True):
+        facts = api.export(run, tmp_path / "lod-meta.json", steps=0, map_coordinates=is_asked)
+        page = (tmp_path / "index.html").read_text("utf-8")
+        manifest = re.findall(r'id="manifest">([^<]*)', page)[-1]
+        assert json.loads(manifest)["map"]["start"]["scale"] == 7
+        assert ("587654" in manifest) == facts["shows_place"] == is_asked

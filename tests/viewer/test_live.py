@@ -12,6 +12,8 @@ import torch
 
 import splatkit
 from splatkit.api.launch import start_run
+from splatkit.core.survey import Calibration, Survey
+from splatkit.formats.survey_file import write_survey
 from splatkit.training.signals import Interrupted
 from splatkit.viewer import live
 from splatkit.viewer.access import LOOPBACK, address_of, listen
@@ -94,6 +96,8 @@ def test_watching_pausing_and_five_tabs_leave_the_result_as_it_was(
     press(page, "Export model")
     fact(page, "Exported").wait_for()
     assert (tmp_path / f"step-{step}.ply").read_bytes() == (tmp_path / "scene.ply").read_bytes()
+    write_survey(tmp_path, survey := Survey(Calibration(2.0, scaled=True, metres=1.0)))
+    assert held.live._surveyed_model().survey == survey  # As in a resumed run.
     assert held.step == step
     press(page, "Resume")
     until(lambda: held.step >= 160)

@@ -20,7 +20,7 @@ from splatkit.exporting.upright import stood_up
 from splatkit.formats import dispatch
 from splatkit.formats.survey_file import read_survey, write_survey
 from tests.exporting.worlds import GREEN, RED, dots, pixel_of
-from tests.viewer.browser.pages import camera_of, open_files, saved, settle
+from tests.viewer.browser.pages import camera_of, click, drop, open_files, saved, settle
 from tests.viewer.serving import showing
 
 TEXT = '=<img src=x onerror="alert(1)">, Süd 🌲</script>'
@@ -274,7 +274,7 @@ def test_a_map_keeps_its_place_when_scaled_and_a_page_hides_it(open_page, tmp_pa
     with showing(run) as url:
         user = Surveyor(open_page(url, **SMALL), CAPTURE)
         assert user.numbers("point", TOP) == pytest.approx(UTM + TOP, abs=0.005, rel=0)
-        assert set(user.page.evaluate("app.settings.values.map")) == {"start", "metres"}
+        assert set(user.page.evaluate("app.surveyor.manifest.map")) == {"start", "metres"}
         user.pick("scale", A, B)
         user.answer("3.3")
         expected = UTM + A + 1.1 * (TOP - A)
@@ -323,3 +323,53 @@ def test_distances_on_a_trained_model_are_within_a_percent(open_page, site, make
     )
     errors = measure(open_page(site.show(), **SMALL), run, views=3, pairs=7)
     assert np.median(errors["corners"]) < 0.01
+
+
+def labelled(path, name):
+    label = Mark("label", name, ((0, 0, 0),))
+    write_survey(path, Survey(Calibration(3, scaled=True, metres=1), (label,)))
+    return path
+
+
+def labels_in(page):
+    script = """async () => {
+        await app.surveyor.notebook.opened;
+        return app.surveyor.marks.map(({ name }) => name);
+    }"""
+    return settle(page).evaluate(script)
+
+
+@pytest.mark.parametrize("kind", ["run", "file", "replaced file"])
+def test_a_survey_that_is_dropped_with_its_model_is_read(page, tmp_path, kind):
+    model = saved(sheet(2, 5, 0, GREEN), tmp_path / "scene.ply")
+    if kind == "run":
+        (tmp_path / "config.toml").touch()
+    labelled(model, "Gate")
+    if kind == "replaced file":
+        saved(sheet(3, 5, 0, GREEN), model)
+    drop(page, *([tmp_path] if kind == "run" else tmp_path.iterdir()))
+    assert labels_in(page) == ["Gate"] * (kind != "replaced file")
+
+
+def test_a_saved_page_has_each_models_own_survey_and_map(open_page, tmp_path):
+    run, other = tmp_path / "run", saved(sheet(2, 5, 0, RED), tmp_path / "other.ply")
+    saved(sheet(2, 5, 0, GREEN), run / "model.safetensors")
+    place = {"crs": "EPSG:32614", "origin": UTM.tolist(), "scale": 7}
+    (run / "metrics.json").write_text(json.dumps({"georeference": place}))
+
+    def save_and_open(name):
+        path = downloaded(page, lambda: click(page, "#save-page"), tmp_path / name)
+        assert not re.search("32614|587654", path.read_text("utf-8"))
+        return settle(open_page(path.as_uri(), **SMALL))
+
+    def hide_the_run(page):
+        page.locator("#items .visible").first.dispatch_event("click")
+
+    with showing(run, labelled(other, "Gate")) as url:
+        page = settle(open_page(url, **SMALL))
+        both = save_and_open("both")
+        assert both.evaluate("app.surveyor.notebook.frame.calibration.scale") == 7
+        hide_the_run(both)
+        assert labels_in(both) == ["Gate"]
+        hide_the_run(page)
+        assert save_and_open("other").evaluate("app.surveyor.notebook.map") is None

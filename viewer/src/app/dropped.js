@@ -8,6 +8,7 @@ import { showError } from "./notices.js";
 
 /** Images and buffers belong to the meta.json or the .gltf that they come with. */
 const COMPANION = /\.(webp|png|jpe?g|bin)$/i;
+const SURVEY = /(^|\.)survey\.json$/;
 /** What is opened of a folder: the first of these that it has. */
 const MAIN_FILES = [
   /(^|\/)lod-meta\.json$/,
@@ -52,12 +53,24 @@ async function referToDropped({ items }) {
 /** @param {File[]} files @returns {FileRef[]} */
 function referToLoose(files) {
   const others = files.filter(({ name }) => COMPANION.test(name));
-  const main = files.filter((file) => !others.includes(file));
+  const main = files.filter((file) => !others.includes(file) && !SURVEY.test(file.name));
   return (main.length ? main : files.slice(0, 1)).map((blob) => ({
     name: blob.name,
     blob,
     others,
+    survey: surveyOf(blob, files),
   }));
+}
+
+/** Where splatkit/formats/survey_file.py keeps it. @param {File} model @param {File[]} files */
+function surveyOf({ name }, files) {
+  const named = (/** @type {string} */ wanted) => files.find((file) => file.name === wanted);
+  const isOfARun = named(name.replace(/[^/]*$/, "config.toml"));
+  const sharing = isOfARun ? /(^|\/)scene\.ply$/ : /(^|\/)(scene\.ply|(lod-)?meta\.json)$/;
+  return (
+    named(`${name}.survey.json`) ??
+    (sharing.test(name) ? named(name.replace(sharing, "$1survey.json")) : undefined)
+  );
 }
 
 /** @param {FileSystemEntry} folder @returns {Promise<FileRef[]>} */
@@ -82,7 +95,7 @@ async function referToFolder(folder) {
     const others = files
       .filter(({ name }) => name.startsWith(place))
       .map((file) => new File([file], file.name.slice(place.length)));
-    return { name: `${folder.name}/${blob.name}`, blob, others };
+    return { name: `${folder.name}/${blob.name}`, blob, others, survey: surveyOf(blob, files) };
   });
 }
 

@@ -131,7 +131,7 @@ function assemble(canvas, renderer, manifest) {
   connectSize(stage, settings);
   connectToolbar(app);
   connectEditor(app);
-  connectSharing(app);
+  connectSharing(app, manifest);
   connectCameras(app);
   connectPhotos(app);
   connectPanel(app);

@@ -67,6 +67,9 @@ export async function readManifest() {
   return { ...EMPTY, ...manifest };
 }
 
+/** Whether it is the file that the manifest's map is of. @param {FileRef} file @param {Manifest} manifest */
+export const isFirstOf = ({ name, others }, { files }) => !others && name === files[0]?.name;
+
 /** @param {Manifest["files"][number]} file @returns {FileRef} */
 export function referTo({ name, url }) {
   if (!url.startsWith("#")) return { name, url: new URL(url, location.href).href };

@@ -21,6 +21,8 @@ export const isModel = (item) => item.content instanceof StoredLayer;
 export class Saving {
   /** The work that each item had when it was last saved. @type {WeakMap<Item, unknown[]>} */
   #saved = new WeakMap();
+  /** Resolves once every model's comments have arrived. @type {Promise<unknown>} */
+  ready = Promise.resolve();
 
   /** @param {Stage} stage @param {Edits} edits */
   constructor(stage, edits) {
@@ -29,6 +31,11 @@ export class Saving {
     addEventListener("beforeunload", (event) => {
       if (stage.scene.items.some((item) => this.isUnsaved(item))) event.preventDefault();
     });
+  }
+
+  /** @param {Promise<unknown>} comments */
+  waitFor(comments) {
+    this.ready = Promise.all([this.ready, comments]);
   }
 
   /** @param {Model} model */
@@ -72,6 +79,7 @@ export class Saving {
 
   /** Saves what is on screen: the visible models that were edited, or else all visible ones. */
   async save() {
+    await this.ready;
     const models = this.stage.scene.items.filter(isModel);
     const visible = models.filter(({ content }) => content.visible);
     const edited = visible.filter((model) => this.isEdited(model));

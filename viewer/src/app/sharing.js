@@ -2,6 +2,7 @@
 
 /** @import { Progress } from "../loading/files.js" */
 /** @import { App } from "./main.js" */
+/** @import { Manifest } from "./manifest.js" */
 /** @import { Item } from "./scene.js" */
 import { clamp } from "../core/algebra.js";
 import { InputError } from "../core/errors.js";
@@ -10,7 +11,7 @@ import { isStreamed } from "../formats/lod-meta.js";
 import { download } from "../loading/files.js";
 import { control, onClick, saveAs, setTitle, stemOf } from "./dom.js";
 import { formatView, parseView } from "./link.js";
-import { pageWith } from "./manifest.js";
+import { isFirstOf, pageWith } from "./manifest.js";
 import { copy, showNote, withProgress } from "./notices.js";
 import { isModel } from "./saving.js";
 import { numbersIn } from "./settings.js";
@@ -18,8 +19,8 @@ import { numbersIn } from "./settings.js";
 /** Formats that are small as they are, and in one file. */
 const COMPACT = /\.(skz|spz|sog)$/i;
 
-/** @param {App} app */
-export function connectSharing(app) {
+/** @param {App} app @param {Manifest} manifest */
+export function connectSharing(app, manifest) {
   const { stage, navigation, settings, link } = app;
   const [title, background] = [control("page-title"), control("background")];
   settings.add("title", { get: () => title.value, set: (text) => setTitle(String(text)) });
@@ -57,7 +58,7 @@ export function connectSharing(app) {
     "save-page"() {
       settle();
       const name = `${title.value.trim() || "scene"}.html`;
-      return withProgress(name, (progress) => savePage(app, name, progress));
+      return withProgress(name, (progress) => savePage(app, manifest, name, progress));
     },
     async screenshot() {
       saveAs(await stage.screenshot(), `${stemOf(stage.scene.items[0]?.file.name ?? "view")}.png`);
@@ -66,26 +67,30 @@ export function connectSharing(app) {
 }
 
 /** All that is on screen, as one file. Nothing that was hidden or deleted goes in, and no photo.
- * @param {App} app @param {string} name @param {Progress} progress */
-async function savePage(app, name, progress) {
+ * @param {App} app @param {Manifest} given @param {string} name @param {Progress} progress */
+async function savePage(app, given, name, progress) {
   const { stage, navigation, settings } = app;
   const items = stage.scene.items.filter(({ content }) => content.visible);
   if (!items.length) throw new InputError(name, "would show nothing", "Show a model first");
   const values = settings.values;
+  await app.saving.ready;
   const files = [];
   for (const item of items)
     files.push({ name: item.file.name, ...(await fileOf(app, item, progress)) });
-  const cameras = navigation.cameras.map((camera, index) => ({
+  // The map and the cameras are those of the page's first model, and stay behind if that does.
+  const hasFirst = isFirstOf(items[0].file, given);
+  const map = hasFirst ? given.map : null;
+  const cameras = (hasFirst ? navigation.cameras : []).map((camera, index) => ({
     ...camera,
     name: `Camera ${index + 1}`,
     photo: null,
   }));
   const placements = items.map(({ placement }) => placement);
-  const manifest = { ...values, framing: navigation.home, cameras, placements, hidden: null };
+  const manifest = { ...values, framing: navigation.home, cameras, map, placements, hidden: null };
   const page = await pageWith(manifest, files, progress);
   saveAs(page, name);
   for (const { markSaved } of files) markSaved?.();
-  const isOnAMap = Math.hypot(...navigation.home.target) > 1e4;
+  const isOnAMap = map?.place || Math.hypot(...navigation.home.target) > 1e4;
   const place = isOnAMap ? " Its map coordinates show where it was taken." : "";
   showNote(`Saved ${name} (${(page.size / 1e6).toFixed(1)} MB).${place}`);
 }

@@ -41,15 +41,29 @@ export function toCapture({ turn: [w, ...axis] = IDENTITY.rotation, offset, plac
 /** @param {string[]} comments A file's. @returns {Survey} */
 export function surveyIn(comments) {
   const text = textAfter(SURVEY, comments);
-  if (!text) return NO_SURVEY;
-  /** @type {Survey} */
-  const survey = JSON.parse(atob(text));
-  if (survey.version !== NO_SURVEY.version) throw new Error("its labels are of a newer splatkit");
-  const { calibration, marks, viewpoints } = survey;
+  return text ? checked(JSON.parse(atob(text))) : NO_SURVEY;
+}
+
+/** The survey in a model's survey.json, or null if that is of an earlier file of the model's name.
+ * @param {Blob} file @param {Blob} model */
+export async function surveyBeside(file, model) {
+  const record = JSON.parse(await file.text());
+  return !record.model || record.model === (await fingerprint(model)) ? checked(record) : null;
+}
+
+/** As in splatkit/formats/survey_file.py. @param {Blob} model */
+async function fingerprint(model) {
+  const digest = await crypto.subtle.digest("SHA-256", await model.slice(0, 1 << 20).arrayBuffer());
+  return `${model.size}-${new DataView(digest).getBigUint64(0).toString(16).padStart(16, "0")}`;
+}
+
+/** @param {Survey} record @returns {Survey} */
+function checked({ version, calibration, marks, viewpoints }) {
+  if (version !== NO_SURVEY.version) throw new Error("its labels are of a newer splatkit");
   const isWhole =
     (!calibration || isSimilarity(calibration)) && marks.every(isMark) && viewpoints.every(isView);
   if (!isWhole) throw new Error("the record of its scale, level and labels is malformed");
-  return survey;
+  return { version, calibration, marks, viewpoints };
 }
 
 /** In base64, since a label may hold anything. @param {Survey} survey */

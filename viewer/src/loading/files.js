@@ -9,6 +9,7 @@ import { InputError } from "../core/errors.js";
  * @property {Blob} [blob]
  * @property {string} [url] Absolute. Files that this one names are fetched from beside it.
  * @property {File[]} [others] The files that were dropped with it, named by their paths from it.
+ * @property {File} [survey] Its survey.json, if that was dropped with it.
  */
 
 /** @typedef {(stage: string, fraction: number) => void} Progress */

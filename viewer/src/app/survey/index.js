@@ -9,6 +9,7 @@
 import { length, normalize, subtract } from "../../core/algebra.js";
 import { Layer } from "../../core/layer.js";
 import { commentsOf } from "../../core/survey.js";
+import { isFirstOf } from "../manifest.js";
 import { showError } from "../notices.js";
 import { connectBar } from "./bar.js";
 import { connectLists } from "./lists.js";
@@ -33,8 +34,6 @@ export class Surveyor extends EventTarget {
     this.manifest = manifest;
     this.tool = new SurveyTool(app, () => this.changed());
     app.stage.addEventListener("change", () => this.#followScene());
-    // A link cannot set it, and a saved page gets what this one was given.
-    app.settings.add("map", { get: () => manifest.map, set() {} });
     connectBar(app, this);
     connectLists(app, this);
   }
@@ -77,29 +76,38 @@ export class Surveyor extends EventTarget {
 
   #followScene() {
     const shown = this.app.stage.scene.items.filter(({ body }) => body?.visible);
-    const item = shown.find(({ body }) => body instanceof Layer) ?? shown[0];
-    const notebook = item ? (this.#notebooks.get(item.file) ?? this.#open(item)) : null;
-    if (notebook && notebook.item !== item) {
-      // More of the model has arrived, in place of its preview.
-      item.comments = notebook.item.comments;
-      notebook.item = item;
-      this.#follow(notebook);
-    }
+    // All are opened, since Save and Share must write each one's own survey.
+    const notebooks = shown.map((item) => this.#notebookOf(item));
+    const notebook =
+      notebooks.find(({ item }) => item.body instanceof Layer) ?? notebooks[0] ?? null;
     if (notebook === this.notebook) return this.changed();
     this.tool.notebook = notebook;
     this.tool.start();
   }
 
   /** @param {Item} item */
+  #notebookOf(item) {
+    const notebook = this.#notebooks.get(item.file) ?? this.#open(item);
+    if (notebook.item !== item) {
+      // More of the model has arrived, in place of its preview.
+      item.comments = notebook.item.comments;
+      notebook.item = item;
+      this.#follow(notebook);
+    }
+    return notebook;
+  }
+
+  /** @param {Item} item */
   #open(item) {
-    const { files, map, surveys } = this.manifest;
-    const { name, url, others } = item.file;
-    const isFirst = !others && name === files[0]?.name;
+    const { map, surveys } = this.manifest;
+    const { name, url } = item.file;
+    const isFirst = isFirstOf(item.file, this.manifest);
     const isServed = url && Object.hasOwn(surveys, name);
     const notebook = new Notebook(item, isFirst ? map : null, isServed ? surveys[name] : undefined);
     notebook.addEventListener("error", (event) =>
       showError(/** @type {CustomEvent} */ (event).detail),
     );
+    this.app.saving.waitFor(notebook.opened);
     notebook.addEventListener("change", () => this.#follow(notebook));
     this.#notebooks.set(item.file, notebook);
     return notebook;

@@ -135,6 +135,10 @@ function describeFrame({ frame: { calibration, place } }) {
 
 /** @param {Notebook} notebook */
 function describeKeeping({ survey, kept, storedIn, isAsInFile }) {
-  if (storedIn) return survey === kept ? `Changes are kept in ${storedIn}.` : "Not saved yet.";
-  return isAsInFile ? "" : "Save keeps these in a copy of the model, and Share in a page.";
+  const others = survey.calibration
+    ? " For other programs, splatkit export applies the scale and the level."
+    : "";
+  if (storedIn)
+    return survey === kept ? `Changes are kept in ${storedIn}.${others}` : "Not saved yet.";
+  return isAsInFile ? "" : `Save keeps these in a copy of the model, and Share in a page.${others}`;
 }

@@ -6,7 +6,7 @@
 /** @import { MapReference } from "./frame.js" */
 import { invert, multiply, transform, translation } from "../../core/algebra.js";
 import { blame, InputError } from "../../core/errors.js";
-import { NO_SURVEY, surveyIn, toCapture } from "../../core/survey.js";
+import { NO_SURVEY, surveyBeside, surveyIn, toCapture } from "../../core/survey.js";
 import { Frame, mapOf } from "./frame.js";
 
 /** Its events are "change", and "error" with the cause as `detail`. */
@@ -40,6 +40,13 @@ export class Notebook extends EventTarget {
     /** Nothing is to be changed before this resolves. */
     this.opened = this.#inTurn(async () => {
       this.survey = this.kept = this.#inFile = surveyIn(packed?.place ?? []);
+      const { survey, blob } = item.file;
+      if (survey && blob) {
+        const beside = await surveyBeside(survey, blob).catch((error) => {
+          throw blame(survey.name, error);
+        });
+        this.survey = this.kept = beside ?? this.survey;
+      }
       if (!url) return;
       const state = await this.#ask(url);
       this.map = state.map ?? this.map;
