@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
-from scipy.ndimage import laplace, median_filter
+from scipy.ndimage import laplace
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.terminal import Progress
@@ -98,7 +99,8 @@ def choose_frames(sharpness: np.ndarray, motion: np.ndarray) -> list[int]:
     # Of equally sharp frames, the one in the middle of its stretch is the better spaced.
     merit = sharpness * (1 - 0.2 * np.abs(place % 1 - 0.5))
     best = np.array([stretch[merit[stretch].argmax()] for stretch in stretches])
-    usual = median_filter(sharpness[best], 7, mode="mirror")
+    # SciPy 1.15.0's median_filter writes outside its memory.
+    usual = np.median(sliding_window_view(np.pad(sharpness[best], 3, "reflect"), 7), axis=1)
     return [int(frame) for frame in best[sharpness[best] >= 0.3 * usual]]
 
 

@@ -50,8 +50,8 @@ def as_stored(frame: VideoFrame) -> Image.Image:
     exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
     if frame.colorspace != _YCGCO:
         matrix = "ITU601" if frame.colorspace == _RESERVED else None
-        rgb = frame.to_ndarray(format="rgb24", src_colorspace=matrix, interpolation=exact)
-        return Image.fromarray(rgb)
+        pixels = frame.to_ndarray(format="rgb24", src_colorspace=matrix, interpolation=exact)
+        return Image.fromarray(pixels)
     planes = frame.to_ndarray(format="yuv444p16le", interpolation=exact, **_NO_MATRIX)
     rgb = (planes / np.float32(256) - np.array([0, 128, 128], np.float32)) @ _YCGCO_TO_RGB
     if frame.color_range != _FULL_RANGE:
