@@ -2,6 +2,7 @@
 
     python benchmarks/city_scale.py tiles WORK          PSNR and rays a second, by ranks
     python benchmarks/city_scale.py blocks WORK SCENE   four blocks against one model
+    python benchmarks/city_scale.py disk WORK           the room that many small blocks take
     python benchmarks/city_scale.py larger WORK RUN     a view's cost in a city ten times as large
     python benchmarks/city_scale.py update WORK RUN     a changed area, from photos with no poses
 
@@ -102,9 +103,11 @@ def blocks(
     longer: tuple[int, ...] = (1, 2, 4),
     downscale: float = 4,
     capacity: int = 0,
+    seed: int = 0,
 ) -> None:
     """`capacity` is a block's Gaussians or log2_rows. One model trains `longer` times as long."""
-    settings: dict[str, Any] = {"method": method, "downscale": downscale}
+    settings: dict[str, Any] = {"method": method, "downscale": downscale, "seed": seed}
+    work = work / f"seed-{seed}" if seed else work
     if method == "nerf":
         settings["nerf"] = {"batch": 4096, "grid": {"log2_rows": capacity or 11}}
     else:
@@ -125,6 +128,20 @@ def blocks(
     if method == "splats":
         merged = rows["4 blocks"][1]["ply_psnr"]
         print(f"The blocks merged into one model: {merged:.2f} dB")
+
+
+def disk(work: Path, /, views: int = 160, blocks: int = 40, trim: bool = True) -> None:
+    """Hard links to the scene's photos count as copies."""
+    if not (scene := work / f"city-of-{views}").exists():
+        generate_scene("city", scene, views=views, width=48, height=36)
+    run = work / "disk"
+    splatkit.train(scene, out=run, overwrite=True, blocks=blocks, steps=10, trim_blocks=trim)
+    given, whole, in_blocks = (
+        sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+        for folder in (scene, run, run / "blocks")
+    )
+    print(f"The run takes {whole:.1f} MB, of which {in_blocks:.1f} MB are its blocks.")
+    print(f"That is {whole / given:.1f} times the scene's {given:.1f} MB.")
 
 
 def border_scores(run: Path, blocked: BlockedModel) -> tuple[float, float]:
@@ -174,7 +191,9 @@ def larger(work: Path, run: Path, /) -> None:
             places.append(np.add(centre, (copy * spacing, 0)))
             (city / "blocks" / folders[-1]).mkdir(parents=True)
             splatkit.save(model, city / "blocks" / folders[-1] / "model.safetensors")
-    larger = Manifest(Cells(ground, np.array(places)), manifest.offset, tuple(folders))
+    larger = replace(
+        manifest, cells=Cells(ground, np.array(places)), folders=tuple(folders), alignments={}
+    )
     larger.write_file(city / "blocks.json")
     for folder in (run, city):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
@@ -231,5 +250,5 @@ def update(work: Path, run: Path, /) -> None:
 
 
 if __name__ == "__main__":
-    commands = {each.__name__: each for each in (tiles, blocks, larger, update)}
+    commands = {each.__name__: each for each in (tiles, blocks, disk, larger, update)}
     tyro.extras.subcommand_cli_from_dict(commands, description=__doc__)

@@ -132,6 +132,11 @@ def test_blocks(benchmark, tmp_path):
     assert more - less > blue - red + 10 and "-update-1" in text
 
 
+def test_blocks_on_disk(benchmark, tmp_path):
+    text = benchmark("benchmarks/city_scale.py", "disk", tmp_path, "--views=24", "--blocks=6")
+    assert 1 < figures("# times", text)[0] < 15
+
+
 def test_compression(benchmark, tiny_run, tiny_scene, tmp_path):
     name = "benchmarks/compression.py"
     flags = ["--photos", "30kB", "--no-photos", "30kB", "--formats", "spz", "--steps", "2"]

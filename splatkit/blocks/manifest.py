@@ -42,6 +42,7 @@ class Manifest:
     Attributes:
         folders: of each block's own run, inside the run folder's `blocks`.
         alignments: by folder, the similarity [4, 4] that aligns a block whose poses were refined.
+        is_trimmed: whether the blocks have lost what lies beyond their cells' margins.
     """
 
     cells: Cells
@@ -49,6 +50,7 @@ class Manifest:
     folders: tuple[str, ...]
     updates: tuple[Update, ...] = ()
     alignments: dict[str, np.ndarray] = field(default_factory=dict)
+    is_trimmed: bool = False
 
     @classmethod
     def read(cls, model: Path) -> Manifest:
@@ -74,7 +76,8 @@ class Manifest:
             updates = tuple(
                 Update(str(u["capture"]), dict(u["options"])) for u in stored["updates"]
             )
-            return cls(Cells(ground, centres), (x, y, z), folders, updates, alignments)
+            is_trimmed = bool(stored.get("trimmed"))
+            return cls(Cells(ground, centres), (x, y, z), folders, updates, alignments, is_trimmed)
 
     def write_file(self, path: Path) -> None:
         pairs = zip(self.folders, self.cells.centres.tolist(), strict=True)
@@ -85,6 +88,7 @@ class Manifest:
             "blocks": [{"folder": folder, "centre": centre} for folder, centre in pairs],
             "updates": [vars(update) for update in self.updates],
             "alignments": {name: matrix.tolist() for name, matrix in self.alignments.items()},
+            "trimmed": self.is_trimmed,
         }
         write_text(path, json.dumps(stored, indent=1) + "\n")
 

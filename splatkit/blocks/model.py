@@ -12,12 +12,15 @@ import numpy as np
 import torch
 
 from splatkit.blocks.manifest import Manifest
-from splatkit.blocks.partition import Cells, rays
+from splatkit.blocks.partition import Cells, faded, rays
+from splatkit.blocks.trimming import own_part
 from splatkit.core.camera import Camera
+from splatkit.core.elastic import ordinary
 from splatkit.core.errors import InputError
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import Rendering
+from splatkit.core.transforms import merge
 from splatkit.formats import read_any
 from splatkit.methods.drawing import BLACK, Depth, Renderer, renderer_for
 from splatkit.methods.splats.corrections import settled
@@ -34,7 +37,8 @@ _REACH = 20
 
 
 class BlockedModel(Renderer):
-    """Blocks are drawn apart, and each counts by how far inside its cell a pixel lies.
+    """Trimmed splats are drawn together, as the merged model has them. Other blocks are drawn
+    apart, and each counts by how far inside its cell a pixel lies.
 
     Attributes:
         loads: how many times a block has been read.
@@ -46,8 +50,11 @@ class BlockedModel(Renderer):
         self.folder, self.device, self.loads = folder, device, 0
         self.manifest = manifest or Manifest.read(folder)
         self._lock, first = threading.Lock(), self._read(0)
-        self._held = OrderedDict({0: renderer_for(first.to(device))})
         self.is_splats, self.background = isinstance(first, Gaussians), first.background
+        self._joins = self.is_splats and self.manifest.is_trimmed
+        self._held = OrderedDict({0: self._to_draw(first, 0)})
+        self._nothing: Any = self._held[0][torch.arange(0)] if self._joins else None
+        self._joined: dict[tuple[int, ...], Renderer] = {}
         self.method: str = first.method
         self.vignettes = getattr(first, "vignettes", ())
 
@@ -55,8 +62,11 @@ class BlockedModel(Renderer):
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Rendering:
         cells, local = self.manifest.cells, camera.with_origin(self.manifest.offset)
+        needed = tuple(cells.needed_by(local).tolist())
+        if self._joins:
+            return self._together(needed).draw(camera, background, depth)
         with self._lock:
-            renderers = self._blocks(cells.needed_by(local).tolist())
+            renderers = self._blocks(needed)
         color = self.background if background is None else background
         return blended(renderers, cells, camera, local, color, depth, self.device)
 
@@ -84,21 +94,31 @@ class BlockedModel(Renderer):
         return facts | {"updates": len(manifest.updates), "offset": list(manifest.offset)}
 
     def parts(self) -> Iterator[Gaussians]:
-        """Of splats: the Gaussians that lie in their block's cell, one block at a time."""
-        cells = self.manifest.cells
-        for block in range(len(cells)):
-            model = self._read(block)
-            means = model.means.double().numpy() + np.subtract(model.offset, self.manifest.offset)
-            owners = cells.owners(cells.ground.places(np.nan_to_num(means)))
-            yield model[torch.from_numpy(owners == block)]
+        """Of splats: the merged model, one block at a time."""
+        for block in range(len(self.manifest.cells)):
+            yield own_part(self._read(block), self.manifest, block)
 
-    def _blocks(self, needed: Sequence[int]) -> dict[int, Renderer]:
+    def _together(self, needed: tuple[int, ...]) -> Renderer:
+        with self._lock:
+            if needed not in self._joined:
+                self._joined.clear()
+                parts = list(self._blocks(needed).values())
+                self._joined[needed] = renderer_for(merge(parts or [self._nothing]))
+            return self._joined[needed]
+
+    def _to_draw(self, model: Any, block: int) -> Any:
+        """Gaussians to join with others, or else a renderer."""
+        if self._joins:
+            return ordinary(own_part(model, self.manifest, block)).to(self.device)
+        return renderer_for(model.to(self.device))
+
+    def _blocks(self, needed: Sequence[int]) -> dict[int, Any]:
         spare = [block for block in self._held if block not in needed]
         for block in spare[:-_SPARE_BLOCKS]:
             del self._held[block]
         for block in needed:
             if block not in self._held:
-                self._held[block] = renderer_for(self._read(block).to(self.device))
+                self._held[block] = self._to_draw(self._read(block), block)
             self._held.move_to_end(block)
         return {block: self._held[block] for block in needed}
 
@@ -169,11 +189,11 @@ def _weights(cells: Cells, block: int, camera: Camera, drawn: Rendering) -> torc
     x, y = ((np.arange(side) + 0.5) / side for side in (camera.width, camera.height))
     origins, directions = rays(camera, np.stack(np.meshgrid(x, y), 2).reshape(-1, 2))
     depths = drawn.depth.flatten().cpu().numpy()
-    beyond = cells.beyond(block, cells.ground.places(origins + depths[:, None] * directions))
-    inside = np.clip(0.5 - beyond / (2 * cells.margin), 0, 1)
-    weights = inside**2 * (3 - 2 * inside) * (depths > 0)
+    places = cells.ground.places(origins + depths[:, None] * directions)
+    beyond = torch.from_numpy(cells.beyond(block, places))
+    weights = faded(beyond, cells.margin) * torch.from_numpy(depths > 0)
     weights += _FALLBACK_WEIGHT / (1 + (beyond.clip(0) / cells.margin) ** 2)
-    return torch.from_numpy(weights).float().view(camera.height, camera.width, 1)
+    return weights.float().view(camera.height, camera.width, 1)
 
 
 def _span(is_near: np.ndarray, pixels: int) -> slice:

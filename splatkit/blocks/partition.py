@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.spatial import HalfspaceIntersection, KDTree
+from torch import Tensor
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
@@ -175,6 +176,12 @@ def rays(camera: Camera, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         directions[:, :2] = flat
     pose = np.linalg.inv(camera.world_to_camera.detach().cpu().double().numpy())
     return origins @ pose[:3, :3].T + pose[:3, 3], directions @ pose[:3, :3].T
+
+
+def faded(beyond: Tensor, reach: float) -> Tensor:
+    """Smoothly from 1 at `reach` inside a cell to 0 as far outside. Two neighbours' sum to 1."""
+    inside = (0.5 - beyond / (2 * reach)).clamp(0, 1)
+    return inside**2 * (3 - 2 * inside)
 
 
 class Cells:

@@ -17,6 +17,7 @@ import torch
 from splatkit.blocks.manifest import Manifest, folder_name
 from splatkit.blocks.merging import publish
 from splatkit.blocks.partition import members, part_for, partition
+from splatkit.blocks.trimming import trim
 from splatkit.blocks.updating import keep_update, place_photos, retrained, with_update, with_updates
 from splatkit.core.errors import InputError, log
 from splatkit.core.table import Table
@@ -49,6 +50,7 @@ _ALIKE = (
     "blocks",
     "method",
     "eval",
+    "trim_blocks",
     "splats.sh_degree",
     "splats.antialiased",
     "splats.background",
@@ -89,7 +91,8 @@ def _train(request: Request, team: Team, device: torch.device, stack: ExitStack)
     scene = scene.downscaled(1 if request.scene else config.downscale)
     views, test_views = scene.split(config.eval)
     cells = team.lead(lambda: partition(replace(scene, views=views), config.blocks))
-    manifest = Manifest(cells, scene.offset, tuple(map(folder_name, range(len(cells)))))
+    names = tuple(map(folder_name, range(len(cells))))
+    manifest = Manifest(cells, scene.offset, names, is_trimmed=config.trim_blocks)
     photos, seen = dict(enumerate(members(cells, views))), team.lead(lambda: seen_in(views))
 
     def open_folder() -> None:
@@ -165,6 +168,8 @@ def _train_each(
                 folder = RunFolder(manifest.folder_of(request.folder.path, block))
                 if not _is_finished(folder, views, request):
                     _run(replace(request, folder=folder), part_for(scene, views))
+                if manifest.is_trimmed:
+                    trim(folder, manifest, block)
     except Interrupted:
         was_stopped = True
     return not team.total(torch.tensor(float(was_stopped)))

@@ -92,6 +92,9 @@ class Config:
     blocks: str = ""
     """Train an aerial survey as this many blocks, or auto, each on its own. --steps and
     --max-gaussians then count for each block."""
+    trim_blocks: bool = True
+    """Keep of a finished block only what the model needs. Off: each stays a whole run, and
+    splats merge without fading at the borders."""
     update: str = ""
     """A run of --blocks to change in place: --scene has new photos, which retrain their blocks."""
     rank_timeout: float = 60.0
@@ -136,6 +139,7 @@ class Config:
 VERSION = 1
 # Each setting that release 0.1 did not store, with the value under which its runs trained.
 RELEASE_VALUES = {
+    "trim_blocks": False,
     "splats": {
         "local_tone": False,
         "bundle_adjust": False,

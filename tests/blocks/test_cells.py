@@ -7,11 +7,16 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from splatkit.blocks.manifest import Manifest
 from splatkit.blocks.model import blended
 from splatkit.blocks.partition import Cells, Ground, rays
+from splatkit.blocks.trimming import own_part, trim
 from splatkit.blocks.updating import retrained
 from splatkit.core.camera import Camera
 from splatkit.core.images import Rendering
+from splatkit.formats import read_model, write_model
+from splatkit.raster.checks import sample_model
+from splatkit.training.run_folder import RunFolder
 
 GROUND = Ground(np.zeros(3), np.eye(3), -1.0, 3.0, 10.0)
 
@@ -64,6 +69,27 @@ def test_a_retrained_block_gets_every_added_photo_that_masks_its_old_ones():
     assert list(retrained(cells, views[:-1], 2)) == [0]
     names = {view.name.removeprefix("update-") for view in retrained(cells, views, 2)[1]}
     assert names == {"old", "1/edge", "2/edge", "2/in"}
+
+
+def test_across_a_border_two_blocks_hide_as_much_as_one():
+    cells = Cells(GROUND, np.array([[-5.0, 0], [5.0, 0]]))
+    manifest, model = Manifest(cells, (0, 0, 0), ("000", "001"), is_trimmed=True), sample_model(99)
+    model.means[:, 0], model.opacity_logits[:] = torch.linspace(-1, 1, 99), 1.0
+    model.extras["row"], clear = torch.arange(99), torch.ones(2, 99)
+    for block in range(2):
+        part = own_part(model, manifest, block)
+        clear[block, part.extras["row"]] = 1 - part.opacities
+    assert torch.allclose(clear.prod(0), 1 - model.opacities, atol=0.002)
+    assert clear[0, 75:].eq(1).all() and 0 <= clear[0].diff().min() < clear[0].diff().max() < 0.03
+
+
+def test_a_block_with_nothing_in_its_cell_is_trimmed_to_nothing(tmp_path):
+    cells, run = Cells(GROUND, np.array([[0.0, 0], [50.0, 0]])), RunFolder(tmp_path)
+    manifest = Manifest(cells, (0, 0, 0), ("000", "001"), is_trimmed=True)
+    write_model(sample_model(9), run.model)
+    run.checkpoint.touch()
+    trim(run, manifest, 1)
+    assert len(own_part(read_model(run.model), manifest, 1)) == 0
 
 
 class Flat:

@@ -14,6 +14,7 @@ import splatkit
 from splatkit.blocks import merging, training
 from splatkit.blocks.manifest import Manifest
 from splatkit.blocks.model import BlockedModel
+from splatkit.blocks.trimming import own_part
 from splatkit.cli.main import main
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import load_scene
@@ -94,9 +95,9 @@ def test_the_blended_blocks_and_the_merged_model_look_alike(finished, city, tmp_
     assert len(whole) == metrics["gaussians"] and metrics["psnr"] > metrics_of(one)["psnr"] - 0.3
     capsys.readouterr()
     assert main(["eval", str(finished / "scene.ply"), "--scene", str(city), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["psnr"] == metrics["ply_psnr"] != metrics["psnr"]
+    assert json.loads(capsys.readouterr().out)["psnr"] == metrics["ply_psnr"]
     for camera in world_cameras(load_scene(city))[::9]:
-        assert relative_error(model.draw(camera).rgb, splatkit.render(whole, camera).rgb) < 0.05
+        assert relative_error(model.draw(camera).rgb, splatkit.render(whole, camera).rgb) < 0.01
     assert main(["eval", str(finished), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["psnr"] == metrics_of(finished)["psnr"]
     assert main(["info", str(finished), "--json"]) == 0
@@ -122,6 +123,34 @@ def test_the_blended_blocks_and_the_merged_model_look_alike(finished, city, tmp_
     in_parts = {"steps": 2, "sh_degree": 0, "lod": {"memory": len(whole) // 2}}
     assert splatkit.export(finished, tmp_path / "lod-meta.json", **in_parts)["fitted_levels"]
     assert len(splatkit.load(tmp_path)) == len(whole)
+
+
+def test_a_finished_block_keeps_only_what_the_model_needs(finished, city, tmp_path, monkeypatch):
+    """Also where the run was killed before a block was trimmed."""
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(training, "trim", lambda *_: (_ for _ in ()).throw(Interrupted))
+        splatkit.train(city, out=tmp_path, **SETTINGS)
+    whole, manifest = splatkit.load(tmp_path / "blocks/000"), Manifest.read(finished)
+    kept = splatkit.load(finished / "blocks/000")
+    assert len(kept) < 0.8 * len(whole)
+    assert torch.equal(own_part(whole, manifest, 0).means, own_part(kept, manifest, 0).means)
+    with pytest.raises(splatkit.InputError, match="with --trim-blocks"):
+        splatkit.train(out=tmp_path, resume=True, trim_blocks=False)
+    with pytest.raises(Interrupted):
+        stop_at_block(monkeypatch, 0)
+        splatkit.train(out=tmp_path, resume=True)
+    assert files(tmp_path, "blocks/000/*.safetensors") == files(
+        finished, "blocks/000/*.safetensors"
+    )
+    stored = sum(map(len, files(finished / "blocks").values()))
+    assert stored < 1.5 * (finished / "model.safetensors").stat().st_size
+
+
+def test_a_view_of_no_block_shows_the_background(finished, city):
+    camera = world_cameras(load_scene(city))[40]
+    upward = torch.diag(torch.tensor([1.0, -1, -1, 1])).double() @ camera.world_to_camera
+    drawn = BlockedModel(finished, CPU).draw(camera.replace(world_to_camera=upward), (0, 1, 0))
+    assert not drawn.alpha.any() and drawn.rgb[..., 1].eq(1).all()
 
 
 def test_threads_share_a_blocked_model(finished, city):
@@ -257,9 +286,10 @@ def test_a_loaded_scene_and_a_users_loss_train_every_block(finished, city, tmp_p
         splatkit.train(scene, update=tmp_path / "same")
 
 
-def test_blocks_do_not_resume_over_a_single_model(copied):
+def test_blocks_do_not_resume_over_a_single_model(city, tmp_path):
+    splatkit.train(city, out=tmp_path, **SETTINGS | {"blocks": "", "steps": 1})
     with pytest.raises(splatkit.InputError, match="without --blocks"):
-        splatkit.train(out=copied / "blocks/000", resume=True, blocks="2")
+        splatkit.train(out=tmp_path, resume=True, blocks="2")
 
 
 def test_fields_train_in_blocks(city, tmp_path, capsys):

@@ -31,6 +31,7 @@ METHODS = ["splats", "surface", "reflective", "elastic", "dynamic"]
 RUNS = [*METHODS, "lm", "ranks", "offload", "pooled"]
 # Each setting that is newer than these runs, with the value under which they train as they began.
 NEWER_SETTINGS = {
+    "trim_blocks": False,
     "splats.find_sky": False,
     "splats.clear_floaters": False,
     "splats.stereo_seeds": 0.0,
