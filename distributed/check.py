@@ -18,8 +18,8 @@ from splatkit.training.sharded.placer import ShardPlacer
 from splatkit.training.sharded.start import joined
 
 TOLERANCE = 1e-5
-# Ranks sum a splat's pixels in another order. The rotation's gradient is what is left when
-# large terms cancel, so rounding counts for more in it.
+# Ranks sum a splat's pixels in another order, and a needle's rotation magnifies the last bit of
+# those sums. rounding.py measures that for a model.
 TOLERANCES = {"quaternions": 1e-4}
 
 

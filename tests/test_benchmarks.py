@@ -441,6 +441,15 @@ def test_the_check_of_a_cluster(tiny_run, tiny_scene):
     assert "2 ranks" in text and figures("means +#", text)[0] < 1e-5
 
 
+def test_needles_magnify_rounding(benchmark, tiny_run, tiny_scene, tmp_path):
+    model = splatkit.load(tiny_run)
+    model.log_scales[::200] = torch.tensor([2.0, -8, -8])
+    splatkit.save(model, path := tmp_path / "needles.ply")
+    rows = table(benchmark("distributed/rounding.py", path, tiny_scene, "--views=1"))
+    errors = [[float(row[name]) for name in ("Without needles", "Error")] for row in rows]
+    assert len(errors) == 2 and all(0 < few < min(1e-6, each / 10) for few, each in errors)
+
+
 @pytest.mark.parametrize("seeding", [[], ["--stamp"]])
 def test_paging_a_town(benchmark, tmp_path_factory, seeding):
     work = tmp_path_factory.getbasetemp() / "paged town"
