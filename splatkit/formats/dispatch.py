@@ -150,7 +150,7 @@ def is_model(path: Path) -> bool:
     """Whether `path` is meant as a model, even a damaged one. Reads no more than a header."""
     try:
         path = _model_file(path)
-        if path.name.lower().endswith(SUFFIXES):
+        if path.name.lower().endswith((*SUFFIXES, LOD_META)):
             return path.exists()
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -175,12 +175,13 @@ def _model_file(path: Path) -> Path:
         raise InputError(path, cause, "Use eval, render, view or mesh, or pass a folder of blocks/")
     if checkpoint.is_file():
         raise InputError(path, "is a run that has not saved its model yet", remedy)
-    for description in (path / LOD_META, path / META):
-        # Captures have files named meta.json too.
-        if description.is_file() and (
-            _json_reader(_start(description)) is read_sog or (path / "means_l.webp").exists()
-        ):
-            return description
+    if (path / LOD_META).is_file():
+        return path / LOD_META
+    # Captures have files named meta.json too.
+    if (path / META).is_file() and (
+        _json_reader(_start(path / META)) is read_sog or (path / "means_l.webp").exists()
+    ):
+        return path / META
     cause = f"is a folder with neither a model.safetensors nor a SOG's {META}"
     raise InputError(path, cause, "Pass a model file or the folder of a finished run")
 

@@ -205,6 +205,9 @@ def test_the_commands_print_the_levels(splatkit, source, out):
     assert facts["bounds"] == [end.tolist() for end in load(out).means.aminmax(dim=0)]
     next(out.parent.glob("*/3_0/meta.json")).unlink()
     assert "3_0" in splatkit("info", out, status=2).err
+    for broken in ("", "[]", out.read_text()[:300]):
+        out.write_text(broken)
+        assert "lod-meta.json: is damaged" in splatkit("info", out.parent, status=2).err
 
 
 @pytest.mark.parametrize(
