@@ -25,7 +25,7 @@ from splatkit.scenes.sfm.photos import MIN_PHOTOS, find_photos
 from splatkit.scenes.sfm.program import map_with_program
 from splatkit.scenes.sfm.recognition import look_at
 from splatkit.scenes.sfm.store import cached, looked_up
-from splatkit.scenes.sfm.video import VIDEO_SUFFIXES, extract_frames
+from splatkit.scenes.sfm.video import VIDEO_SUFFIXES, extract_frames, release_misread
 from splatkit.scenes.source import PhotoSource
 
 _ADVICE = (
@@ -112,6 +112,9 @@ class _Job:
             return bool(report["asked"] == self._asked)
         # Release 0.1 took all for pinholes, unmasked. Where it was right, its coordinates stay.
         if options.lens not in ("auto", "pinhole") or (self._masks and report["unregistered"]):
+            return False
+        is_new_video = self._is_video and options.reader_version > 1
+        if is_new_video and any(map(release_misread, self._sources)):
             return False
         pictures = self.pictures(entry)
         return not any(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Generator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from splatkit.scenes.sfm.video_pictures import (
     as_shown,
     as_stored,
     check_colours,
+    is_mirrored_or_ycgco,
     shown_size,
     small_grey,
 )
@@ -46,6 +48,12 @@ def extract_frames(video: Path, folder: Path) -> None:
             _save(as_shown(frame, stretch), folder, index)
         if index == max(chosen):
             break
+
+
+def release_misread(video: Path) -> bool:
+    """Whether the frames that release 0.1 saved from it are wrong."""
+    first = islice(_frames(video, "Reading a frame"), 1)
+    return any(is_mirrored_or_ycgco(frame) for frame, *_ in first)
 
 
 def extract_all_frames(video: Path, folder: Path) -> tuple[int, float]:

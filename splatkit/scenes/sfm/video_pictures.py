@@ -73,6 +73,11 @@ def shown_size(frame: VideoFrame, stretch: float) -> tuple[int, int]:
     return (height, width) if _orientation(frame)[0] else (width, height)
 
 
+def is_mirrored_or_ycgco(frame: VideoFrame) -> bool:
+    is_transposed, x_sign, y_sign = _orientation(frame)
+    return (x_sign != y_sign) != is_transposed or frame.colorspace == _YCGCO
+
+
 def small_grey(frame: VideoFrame, width: int, height: int) -> np.ndarray:
     """Its luma, whatever the colour matrix."""
     return frame.to_ndarray(

@@ -1,10 +1,13 @@
+import json
+
 import av
 import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
 from splatkit.core.errors import InputError
-from splatkit.scenes import describe_capture
+from splatkit.scenes import SceneOptions, describe_capture
+from splatkit.scenes.sfm import solve
 from splatkit.scenes.sfm.video import (
     choose_frames,
     extract_all_frames,
@@ -71,6 +74,19 @@ def test_every_display_matrix_is_followed(rotation, flips, suffix, tmp_path):
     assert describe_capture(video)["sizes"] == {"{1}x{0}".format(*shown.shape): 1}
     extract_stored_frames(video, tmp_path, [0])
     assert np.abs(first_frame(tmp_path)[..., 1] - corners).max() < 4
+
+
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_the_frames_that_the_release_mirrored_serve_only_its_runs(
+    town, tmp_path, rotation, is_mirrored
+):
+    video = write_video(tmp_path / "a.mov", pan(town, 1), rotation, flips=(is_mirrored, False))
+    extract_frames(video, (entry := tmp_path / "entry") / "images")
+    (entry / "solve.json").write_text(json.dumps({"registered": 1, "unregistered": []}))
+    for version, serves in ((1, True), (2, not is_mirrored)):
+        job = solve._Job(video, SceneOptions(reader_version=version), {})
+        assert job._serves(entry) == serves
 
 
 def first_frame(folder):
