@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one under its real name."""
 
 import functools
+import itertools
 import os
 import re
 import secrets
@@ -168,3 +169,9 @@ def _is_in_use(error: OSError) -> bool:
 def _remove(path: Path) -> None:
     with suppress(OSError):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def unused_path(folder: Path, stem: str, suffix: str) -> Path:
+    """`stem`, or with the first number that no file has."""
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not os.path.lexists(path := folder / f"{name}{suffix}"))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from splatkit.core.errors import InputError, log
-from splatkit.core.files import write_text
+from splatkit.core.files import unused_path, write_text
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.reading import parse_json, parsing, reading
 from splatkit.core.survey import Survey
@@ -48,8 +48,12 @@ def read_survey(model: Path) -> Survey | None:
 
 
 def write_survey(model: Path, survey: Survey) -> None:
-    record = survey.to_record() | {"model": fingerprint(model)}
-    write_text(survey_path(model), json.dumps(record) + "\n")
+    """An earlier model's survey is set aside, since it may have been a day's work."""
+    path, record = survey_path(model), survey.to_record() | {"model": fingerprint(model)}
+    if path.is_file() and read_survey(model) is None:
+        aside = unused_path(path.parent, f"{path.stem}-earlier", path.suffix)
+        write_text(aside, path.read_text("utf-8"))
+    write_text(path, json.dumps(record) + "\n")
 
 
 def with_survey(model: Gaussians, beside: Survey | None) -> Gaussians:

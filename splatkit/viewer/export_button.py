@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from pathlib import Path
 import viser
 
 from splatkit.core.errors import InputError, log
+from splatkit.core.files import unused_path
 from splatkit.core.gaussians import Gaussians
 from splatkit.exporting.upright import stood_up
 from splatkit.exporting.whereabouts import check_model
@@ -108,9 +107,3 @@ def _on_host(model: Model) -> Model:
     copy = model.map_columns(lambda column: column.detach().to("cpu", copy=True))
     copy.shared = {name: each.detach().to("cpu", copy=True) for name, each in model.shared.items()}
     return copy
-
-
-def unused_path(folder: Path, stem: str, suffix: str) -> Path:
-    """A button never replaces a file."""
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not os.path.lexists(path := folder / f"{name}{suffix}"))

@@ -247,6 +247,9 @@ def test_a_survey_is_not_applied_to_a_later_file_of_the_same_name(ball_file, cap
     write_model(transforms.scale(ball(400), 3), ball_file)
     assert not read_model(ball_file).survey
     assert "has since been replaced" in caplog.text
+    earlier = survey_path(ball_file).read_bytes()
+    write_survey(ball_file, Survey(viewpoints=(VIEW,)))
+    assert ball_file.with_name("ball.ply.survey-earlier.json").read_bytes() == earlier
 
 
 @pytest.mark.parametrize(
