@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from splatkit.core import clip
@@ -88,8 +89,9 @@ def calibration_between(model: Path, capture: Path) -> Calibration | None:
     with reading(path), parsing(path, "record"):
         applied = Survey.from_record(parse_json(path.read_bytes())).calibration
     survey = read_survey(model)
-    if survey is None and not ((model / "config.toml").is_file() or is_field(model)):
-        survey = next(read_model_parts(model)).survey
+    if survey is None and not (model / "config.toml").is_file():
+        with suppress(InputError):  # A mesh or a field has none.
+            survey = next(read_model_parts(model)).survey
     return applied if survey and survey.calibration == applied else None
 
 

@@ -20,7 +20,7 @@ from splatkit.exporting.upright import stood_up
 from splatkit.formats import dispatch
 from splatkit.formats.survey_file import read_survey, write_survey
 from tests.exporting.worlds import GREEN, RED, dots, pixel_of
-from tests.viewer.browser.pages import camera_of, click, drop, open_files, saved, settle
+from tests.viewer.browser.pages import camera_of, click, drop, open_files, saved, settle, up_of
 from tests.viewer.serving import showing
 
 TEXT = '=<img src=x onerror="alert(1)">, Süd 🌲</script>'
@@ -373,3 +373,16 @@ def test_a_saved_page_has_each_models_own_survey_and_map(open_page, tmp_path):
         assert labels_in(both) == ["Gate"]
         hide_the_run(page)
         assert save_and_open("other").evaluate("app.surveyor.notebook.map") is None
+
+
+def test_an_spz_holds_more_labels_than_its_first_block(page, tmp_path):
+    marks = tuple(Mark("label", f"{number:200}", ((0, 0, 0),)) for number in range(250))
+    model = replace(sheet(2, 5, 0, GREEN), survey=Survey(marks=marks))
+    open_files(page, saved(model, tmp_path / "a.spz"))
+    assert labels_in(page) == [mark.name for mark in marks]
+
+
+def test_a_sog_in_its_captures_axes_is_measured_upright(page, tmp_path):
+    """As the release wrote them."""
+    open_files(page, saved(replace(sheet(2, 40, 0, GREEN), up=None), tmp_path / "a.sog"))
+    assert up_of(page) == pytest.approx([0, 0, 1])
