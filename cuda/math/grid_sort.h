@@ -131,5 +131,10 @@ MATH void arrange(int* order, const int* cells, int arrangement) {
   UNROLL
   for (int i = 0; i < 4; ++i) rows[i] = order[cells[i]];
   UNROLL
-  for (int i = 0; i < 4; ++i) order[cells[i]] = rows[arrangement >> 2 * i & 3];
+  for (int i = 0; i < 4; ++i) {
+    // An index that varies would move `rows` out of a GPU's registers.
+    const bool is_odd = arrangement >> 2 * i & 1, is_high = arrangement >> 2 * i & 2;
+    const int low = is_odd ? rows[1] : rows[0], high = is_odd ? rows[3] : rows[2];
+    order[cells[i]] = is_high ? high : low;
+  }
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from splatkit.compress.cameras import made_up_cameras
 from splatkit.core.errors import log
@@ -51,7 +52,8 @@ class LevelFitter:
         with tuning(model, self._views, steps, _RATE_FACTORS) as tuner:
             tuned = tuner.advance(1.0)[: len(level)]
         self.fitted += 1
-        return turned(replace(model, **tuned.columns()).to("cpu"), self._edited.turn)
+        columns: dict[str, Any] = tuned.columns()
+        return turned(replace(model, **columns).to("cpu"), self._edited.turn)
 
     def _photos(self, model: Gaussians) -> list[View]:
         """The training photos, if the model is meant to look like them."""

@@ -101,7 +101,8 @@ def _as_stored(part: Gaussians, edited: EditedModel) -> Gaussians:
     plain = replace(SplatRenderer.of(part).plain(), extras={}, shared={}, method="splats")
     tidy = tidy_rows(plain, torch.arange(len(plain)))
     tidy.opacity_logits.clamp_(-20, 20)  # Infinite ones are how others store 0 and 1.
-    plain = replace(plain, **tidy.columns())
+    columns: dict[str, Any] = tidy.columns()
+    plain = replace(plain, **columns)
     if plain.offset != edited.model.offset:  # A move may give each part an offset of its own.
         plain = merge([replace(plain[:0], offset=edited.model.offset), plain])
     return turned(plain[placed_rows(plain)], edited.turn)

@@ -19,6 +19,7 @@ import torch
 import splatkit
 from splatkit.core.errors import RankLost
 from splatkit.extend import SplatMethod
+from splatkit.kernels.backend import choose_device
 from splatkit.placements.checkpoint import Checkpoint
 from splatkit.placements.sharded.cluster import Job, find_job
 from splatkit.placements.sharded.watchdog import GRACE_SECONDS
@@ -132,6 +133,7 @@ def test_ranks_that_train_blocks_stop_together(tiny_scene, tmp_path, reaped):
 STALLING = """
 import sys, time
 import splatkit
+from splatkit.kernels.backend import choose_device
 from splatkit.extend import SplatMethod
 
 class SlowToImport:
@@ -238,6 +240,7 @@ def test_bad_requests_start_no_process(tiny_scene, tiny_run, tmp_path, monkeypat
     class Local(SplatMethod):
         name, lock = "local", threading.Lock()
 
+    choose_device("auto")  # This asks the driver for a card, once.
     monkeypatch.setattr(subprocess, "Popen", None)
     for options, message in [
         ({"out": tiny_run}, "already holds a run"),
@@ -289,6 +292,7 @@ def test_the_nccl_path_with_one_rank(tiny_scene, tmp_path):
 NOTEBOOK = """
 import json, os, sys
 import splatkit
+from splatkit.kernels.backend import choose_device
 
 loaded = splatkit.load_scene(sys.argv[1], downscale=2, eval=True)
 scene = splatkit.make_scene(loaded.train[:9], loaded.test[:1])
