@@ -43,14 +43,15 @@ OPEN = """async (url) => {
     return { count, fullCount, matrix, centres: [...centres], up: stage.rig.up,
         background: stage.background };
 }"""
-# Drawing is what software is slow at, so only the last frame of a stop is drawn.
-STOP = """async ([position, target]) => {
+# Drawing is what software is slow at, so a stop draws only its last frame, or none.
+STOP = """async ([position, target, isDrawn]) => {
     const { stage } = app;
     const { draw } = Object.getPrototypeOf(stage.renderer);
     stage.renderer.draw = async () => {};
     stage.rig.goTo({ ...stage.rig.viewpoint, position, target });
     stage.rig.arrive();
     await stage.idle();
+    if (!isDrawn) return {};
     stage.renderer.draw = draw;
     const picture = new Uint8Array(await (await stage.screenshot()).arrayBuffer()).toBase64();
     return { picture, drawn: stage.scene.streams[0].count, view: stage.view };
@@ -113,6 +114,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, default=(640, 360))
     parser.add_argument("--budget", type=int, default=1_000_000)
     parser.add_argument("--stops", type=int, default=24)
+    parser.add_argument("--laps", type=int, default=1, help="with several, only their ends draw")
     parser.add_argument("--playcanvas", action="store_true", help="compare the last picture")
     parser.add_argument("--pictures", type=Path, help="a folder for each stop's picture")
     flags = parser.parse_args()
@@ -144,8 +146,11 @@ def main() -> None:
         print(f"First picture: {files.sent / 1e6:.2f} MB with the page, {scene['count']:,} drawn")
         print(f"Memory then: {browser_megabytes():,.0f} MB")
         print("stop      drawn   downloaded      memory")
-        for number, stop in enumerate(flight(scene, flags.stops), 1):
-            result = page.evaluate(STOP, stop)
+        for number, stop in enumerate(flight(scene, flags.stops) * flags.laps, 1):
+            is_drawn = flags.laps == 1 or number % flags.stops == 0
+            result = page.evaluate(STOP, [*stop, is_drawn])
+            if not is_drawn:
+                continue
             ours = decoded(result, flags.pictures, f"{number:02}")
             costs = f"{files.sent / 1e6:10,.0f} MB{browser_megabytes():9,.0f} MB"
             print(f"{number:4}{result['drawn']:11,}{costs}", flush=True)
