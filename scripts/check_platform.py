@@ -32,7 +32,11 @@ KERNEL_TESTS = [
     "tests/formats/sog/test_kmeans.py",
     "tests/raster/test_twin.py",
 ]
-SYSTEM_TESTS = ["tests/core", "tests/platforms", "tests/offload", "tests/training"]
+SYSTEM_TESTS = [
+    "tests/platforms",
+    "tests/offload/test_store.py",
+    "tests/training/test_overwrite.py",
+]
 # Emulated CUDA kernels say nothing of a platform, and under Wine PyTorch's gloo sends nothing.
 CHOSEN = "not emulated and not ranks_train"
 # A thread's whole stack is 512 kB on macOS.

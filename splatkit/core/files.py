@@ -126,6 +126,17 @@ def lock_open_file(file: BinaryIO, shared: bool) -> None:
     fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
+def narrow_path(folder: Path) -> Path:
+    """On Windows, its 8.3 name: C++ libraries lose the letters that the code page lacks."""
+    if sys.platform == "win32":
+        import ctypes
+
+        name = ctypes.create_unicode_buffer(2**15)
+        if ctypes.windll.kernel32.GetShortPathNameW(str(folder), name, len(name)):
+            return Path(name.value)
+    return folder
+
+
 def is_same_file(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
 

@@ -18,7 +18,7 @@ import torch
 import splatkit
 from splatkit.core import files
 from splatkit.kernels.failures import plain_failure
-from splatkit.placements.sharded.cluster import Job, meet
+from splatkit.placements.sharded.cluster import Job, file_store, meet
 
 
 def windows_error(code, number=errno.EINVAL):
@@ -109,6 +109,14 @@ def test_ranks_train_for_a_user_with_an_accent(tiny_scene, tmp_path, monkeypatch
     monkeypatch.setattr(tempfile, "tempdir", str(home))
     model = splatkit.train(tiny_scene, out=home / "run", steps=8, ranks=2, device="cpu")
     assert len(model) > 100 and not list(home.glob("splatkit-*"))
+
+
+def test_libraries_reach_a_folder_whose_name_the_code_page_lacks(tmp_path):
+    (folder := tmp_path / "José 庭").mkdir()
+    store = file_store(folder)
+    store.set("word", "hello")
+    assert (folder / "store").exists() and files.narrow_path(folder).samefile(folder)
+    assert sys.platform != "win32" or str(files.narrow_path(folder)).isascii()
 
 
 def test_the_ranks_of_a_launcher_meet():

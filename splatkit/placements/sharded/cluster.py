@@ -20,6 +20,7 @@ from typing import Any
 import torch.distributed as dist
 
 from splatkit.core.errors import InputError, RankLost
+from splatkit.core.files import narrow_path
 from splatkit.placements.sharded.watchdog import GRACE_SECONDS
 
 JOIN_SECONDS = 600
@@ -64,7 +65,7 @@ def find_job(environment: Mapping[str, str]) -> Job | None:
 def file_store(folder: Path) -> dist.Store:
     """Where the ranks of one machine meet."""
     # On Windows, torch takes the path for one in the system's code page, as of a user named José.
-    path: Any = str(folder / "store")
+    path: Any = str(narrow_path(folder) / "store")
     return dist.FileStore(path.encode("mbcs", "replace") if sys.platform == "win32" else path)
 
 

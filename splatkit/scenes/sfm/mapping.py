@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from splatkit.core.errors import InputError, log
+from splatkit.core.files import narrow_path
 from splatkit.core.terminal import Progress
 from splatkit.scenes.sfm.backend import colmap, database_errors, thread_count
 from splatkit.scenes.sfm.georeference import Placement
@@ -76,7 +77,7 @@ class _Attempt:
 def map_photos(pictures: Pictures, scratch: Path) -> Mapping:
     graph, model = MatchGraph(pictures, scratch), None
     if len(graph.names) >= MIN_PHOTOS:
-        model = _Mapper(graph, scratch / "database.db").solve()
+        model = _Mapper(graph, narrow_path(scratch) / "database.db").solve()
     facts = {name: photo for name, photo in graph.facts.items() if name not in graph.unreadable}
     return Mapping(model_of(model) if model else None, facts, graph.unreadable)
 
