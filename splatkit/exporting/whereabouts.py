@@ -41,7 +41,7 @@ def check_coordinates(path: Path, position: np.ndarray | None, remedy: str = "")
 
 def check_model(path: Path, model: Gaussians) -> bool:
     """`check_coordinates` for the model that `path` holds."""
-    centres = model[:: len(model) // _MOST_POINTS + 1].means.detach().cpu().double() .numpy()
+    centres = model[:: len(model) // _MOST_POINTS + 1].means.detach().cpu().double().numpy()
     position = map_position(model.survey.calibrated(centres + model.offset))
     if position is None:
         # The record of a calibration leads back to the capture's coordinates.

@@ -74,7 +74,10 @@ def test_a_full_disk_is_reported_and_costs_nothing(url, model, monkeypatch):
     monkeypatch.setattr(files.os, "fsync", fail)
     assert "No space left" in put(url, change(url, THRICE))[1]
     assert read_survey(model) == TWICE
-    assert sorted(path.name for path in model.parent.iterdir()) == ["ball.ply", "ball.ply.survey.json"]
+    assert sorted(path.name for path in model.parent.iterdir()) == [
+        "ball.ply",
+        "ball.ply.survey.json",
+    ]
 
 
 def test_measuring_does_not_outdate_a_streamed_copy(model, monkeypatch, tmp_path):
