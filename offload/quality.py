@@ -41,6 +41,8 @@ class Flags:
     block_rows: int = 512
     seeds: tuple[int, ...] = (0,)
     """The runs in memory are repeated for each; the paged one uses the first."""
+    paged: bool = True
+    """Off: only the orders are compared."""
     device: str = "auto"
 
 
@@ -115,10 +117,17 @@ def main(flags: Flags) -> None:
         shown = "psnr", "ssim", "gaussians", "cpu_seconds", "offload"
         print(name, json.dumps({key: metrics[key] for key in shown if key in metrics}), flush=True)
 
+    scores = []
     for seed in flags.seeds[::-1]:
         for order in ("shuffled", "trajectory"):
             metrics = train(flags, order, order, seed=seed)[1]
             report(f"in memory, {order}, seed {seed}", metrics)
+            scores.append(metrics["psnr"])
+    costs = np.subtract(scores[::2], scores[1::2])
+    spread = f"from {costs.min():.2f} to {costs.max():.2f}"
+    print(f"The trajectory costs {costs.mean():.2f} dB, {spread}.", flush=True)
+    if not flags.paged:
+        return
     rows = metrics["gaussians"]
     print("gradient errors", gradient_errors(flags, flags.work / "trajectory", rows), flush=True)
     report("paged, trajectory", train(flags, "paged", "trajectory", rows, seed=seed)[1])

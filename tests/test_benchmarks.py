@@ -472,7 +472,8 @@ def test_paging_a_town(benchmark, tmp_path_factory, seeding):
 def test_the_quality_of_paging(benchmark, tiny_scene, tmp_path):
     flags = ["--downscale", "1", "--steps", "16", "--max-gaussians", "6000", "--block-rows", "64"]
     text = benchmark("offload/quality.py", tiny_scene, tmp_path, *flags)
-    _, in_memory, paged = figures('"psnr": #', text)
+    shuffled, in_memory, paged = figures('"psnr": #', text)
+    assert figures("costs # dB", text) == pytest.approx([shuffled - in_memory], abs=0.01)
     assert paged == pytest.approx(in_memory, abs=0.3) and figures("'means': #", text)[0] < 1e-4
 
 

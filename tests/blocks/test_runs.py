@@ -92,7 +92,8 @@ def test_the_blended_blocks_and_the_merged_model_look_alike(finished, city, tmp_
     whole, model = splatkit.load(finished / "scene.ply"), BlockedModel(finished, CPU)
     metrics, one = metrics_of(finished), tmp_path / "one"
     splatkit.train(city, out=one, **SETTINGS | {"blocks": ""})
-    assert len(whole) == metrics["gaussians"] and metrics["psnr"] > metrics_of(one)["psnr"] - 0.3
+    assert len(whole) == metrics["gaussians"] and metrics["psnr"] > metrics_of(one)["psnr"] - 0.2
+    assert metrics["ply_psnr"] > metrics_of(one)["psnr"] - 0.2
     capsys.readouterr()
     assert main(["eval", str(finished / "scene.ply"), "--scene", str(city), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["psnr"] == metrics["ply_psnr"]
