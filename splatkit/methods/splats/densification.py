@@ -34,6 +34,7 @@ class Densification:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.settings = setup, setup.settings.growth
         self.limit = setup.max_gaussians or sys.maxsize
+        self.most_seeds = self.limit
         self.interval = self.settings.interval
 
     def is_active(self, clock: Clock) -> bool:
@@ -180,6 +181,8 @@ _CATCH_UP_STEPS, _MOST_SPLITS = 500, 6
 _RAMP_SHARE = 0.9
 # A round needs to have seen a fair share of the photos.
 _SEEN_SHARE = 0.25
+# Seeds that fill a cap would leave no room for the splits that put detail where it is needed.
+_SEEDS_SHARE = 0.6
 
 
 class BudgetedDensification(ScoredDensification):
@@ -197,6 +200,9 @@ class BudgetedDensification(ScoredDensification):
         self._unlimited = round(self.settings.density * math.sqrt(pixels))
         self.budget = min(self.limit, self._unlimited)
         self.most_splits = _MOST_SPLITS if self.settings.catch_up else 1
+        grows_to_cap = self.budget == self.limit and self.settings.catch_up and self.settings.end
+        if grows_to_cap and setup.initial is None:
+            self.most_seeds = math.ceil(_SEEDS_SHARE * self.limit)
 
     def judge(self, table: Table, clock: Clock) -> tuple[Tensor, Tensor]:
         scores = score_rows(table, table.row_state(STATISTICS, 2), self.settings)

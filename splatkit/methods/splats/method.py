@@ -82,7 +82,7 @@ class SplatMethod(Method):
         return any(getattr(type(self), h, None) is not getattr(SplatMethod, h, None) for h in hooks)
 
     def initial_table(self) -> Table:
-        columns = initial_model(self.setup, self.densification.limit).columns()
+        columns = initial_model(self.setup, self.densification.most_seeds).columns()
         return Table(columns, shared=self.corrections.initial_tensors(self.setup.device))
 
     def rates(self, clock: Clock) -> dict[str, float]:

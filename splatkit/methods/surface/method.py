@@ -39,7 +39,7 @@ class SurfaceMethod(SplatMethod):
             seeds = None
             if self.setup.parts > 1:  # A shard's own seeds are too far apart to show a surface.
                 whole = dataclasses.replace(self.setup, part=0, parts=1, device=torch.device("cpu"))
-                seeds = initial_model(whole, self.densification.limit).means
+                seeds = initial_model(whole, self.densification.most_seeds).means
             columns["quaternions"] = shapes.facing(shapes.cloud_normals(columns["means"], seeds))
         else:
             columns["log_scales"], columns["quaternions"] = shapes.shortest_axis_last(

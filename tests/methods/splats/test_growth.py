@@ -105,6 +105,16 @@ def test_the_budget_is_reached_however_few_the_seeds(tiny_scene, seeds, steps):
     assert 19_800 < len(table) <= 20_000
 
 
+@pytest.mark.parametrize(
+    ("growth", "seeds"),
+    [({}, 180), ({"end": 0}, 300), ({"catch_up": False}, 300), ({"strategy": "none"}, 300)],
+)
+def test_seeds_leave_room_under_a_cap_that_growth_will_fill(tiny_scene, growth, seeds):
+    settings = SplatSettings(growth=GrowthSettings(**growth))
+    setup = Setup(load_scene(tiny_scene), settings, torch.device("cpu"), max_gaussians=300)
+    assert len(SplatMethod(setup).initial_table()) == seeds
+
+
 def test_parts_catch_up_as_the_whole_does(grow):
     parts = [tagged(rows) for rows in (slice(5), slice(5, 390), slice(390, 400))]
     late = {"limit": 2000, "density": 1e4, "clock": Clock(551, 0.55)}
