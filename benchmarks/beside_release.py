@@ -10,7 +10,6 @@ holds are not repeated, so empty FOLDER/this after a change.
 
 import argparse
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -95,7 +94,6 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="of the runs at default lengths")
     parser.add_argument("--steps", type=int, default=4000)
     options = parser.parse_args()
-    logging.disable(logging.INFO)
     this, other = (options.runs.absolute() / name for name in ("this", "other"))
     print("| Capture | Other | This | ply_psnr | Other, long | Its CPU s | Ours to that |")
     print("|---" * 7 + "|")

@@ -94,7 +94,8 @@ export const errorOf = (url) =>
 export const frame = async (url) => frameSample(sampleOf((await read(url)).packed));
 
 export async function save({ url, count }) {
-  const blob = await ask(worker, "save", { file: refer(url), keep: new Uint8Array(count).fill(1) });
+  const changes = { format: "ply", keep: new Uint8Array(count).fill(1), comments: [] };
+  const blob = await ask(worker, "save", { file: refer(url), changes });
   return new Uint8Array(await blob.arrayBuffer()).toBase64();
 }
 

@@ -51,7 +51,8 @@ def page(site, visit, scene, tmp_path, monkeypatch):
     served = site_module.Site(exhibits, scene, tmp_path, PageOptions(title="Mine"))
     manifest = json.loads(served.find("/scene.json"))
     urls = [manifest["files"][0]["url"], *(each["photo"] for each in manifest["cameras"])]
-    site.files |= {f"/{url}": served.find(f"/{url}") for url in ("scene.json", *urls)}
+    site.files |= {f"/{url}": served.find(f"/{url}") for url in urls}
+    site.files["/scene.json"] = json.dumps(manifest | {"surveys": {}}).encode()
     return visit(site.url)
 
 
