@@ -32,6 +32,7 @@ class Setup:
         max_gaussians: the user's limit, or 0 for none.
         initial: the model to start from, if any; with several `parts`, this part of it.
         part, parts: `initial_table` makes this one of so many equal parts of the rows.
+        steps: the run's length, or 0 where that is not known beforehand.
         region: where a scene is seeded a region at a time, its number.
         densification: the user's rule, in place of that which the settings name.
         depth_maps: gives coarse ones of some training photos, which it makes when first called.
@@ -48,6 +49,7 @@ class Setup:
     part: int = 0
     parts: int = 1
     dynamic: DynamicSettings = field(default_factory=DynamicSettings, kw_only=True)
+    steps: int = field(default=0, kw_only=True)
     region: int = field(default=0, kw_only=True)
     densification: Callable[[Setup], Any] | None = field(default=None, kw_only=True)
     depth_maps: Callable[[], DepthMaps | None] = field(default=lambda: None, kw_only=True)

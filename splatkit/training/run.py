@@ -149,6 +149,7 @@ class Run:
             initial,
             self._team.rank,
             self._team.size,
+            steps=config.steps,
             dynamic=config.dynamic,
             densification=request.additions.densification,
             depth_maps=cache(partial(find_depth_maps, self._scene, self._device)),

@@ -200,8 +200,9 @@ class BudgetedDensification(ScoredDensification):
         self._unlimited = round(self.settings.density * math.sqrt(pixels))
         self.budget = min(self.limit, self._unlimited)
         self.most_splits = _MOST_SPLITS if self.settings.catch_up else 1
-        grows_to_cap = self.budget == self.limit and self.settings.catch_up and self.settings.end
-        if grows_to_cap and setup.initial is None:
+        is_brief = 0 < setup.steps < _CATCH_UP_STEPS
+        fills_budget = self.settings.catch_up and self.settings.end and not is_brief
+        if fills_budget and self.budget == self.limit and setup.initial is None:
             self.most_seeds = math.ceil(_SEEDS_SHARE * self.limit)
 
     def judge(self, table: Table, clock: Clock) -> tuple[Tensor, Tensor]:

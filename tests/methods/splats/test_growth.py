@@ -113,6 +113,7 @@ def test_seeds_leave_room_under_a_cap_that_growth_will_fill(tiny_scene, growth, 
     settings = SplatSettings(growth=GrowthSettings(**growth))
     setup = Setup(load_scene(tiny_scene), settings, torch.device("cpu"), max_gaussians=300)
     assert len(SplatMethod(setup).initial_table()) == seeds
+    assert len(SplatMethod(dataclasses.replace(setup, steps=499)).initial_table()) == 300
 
 
 def test_parts_catch_up_as_the_whole_does(grow):
