@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from splatkit.fields.field import FittedField
     from splatkit.fields.radiance import RadianceField
     from splatkit.methods.drawing import Player
+    from splatkit.methods.merging import merge
     from splatkit.raster.render import Frame
     from splatkit.scenes.own_views import make_scene
     from splatkit.scenes.scene import Scene, View
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "load_scene",
     "make_scene",
+    "merge",
     "render",
     "save",
     "trace",
@@ -56,6 +58,7 @@ _HOMES = dict.fromkeys(__all__, "splatkit.api") | {
     **dict.fromkeys(("export", "export_frames", "export_mesh"), "splatkit.api.exports"),
     "load_scene": "splatkit.api.inputs",
     "make_scene": "splatkit.scenes.own_views",
+    "merge": "splatkit.methods.merging",
 }
 
 

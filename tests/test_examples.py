@@ -3,7 +3,9 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import splatkit
 
@@ -47,3 +49,12 @@ def test_a_densification_rule_from_a_paper(example, tiny_scene, tmp_path):
     count, psnr = example("05_densification.py", tiny_scene, tmp_path)
     seeds = splatkit.train(tiny_scene, out=tmp_path / "seeds", eval=True, steps=1)
     assert count < 1.06 * len(seeds) and psnr > 23
+
+
+def test_a_robot_sees_an_object_slide_by_in_front_of_the_scene(example, tiny_run, tmp_path):
+    numbers = example("06_robot_camera.py", tiny_run, tmp_path)
+    columns, depths = numbers[::2], numbers[1::2]
+    assert columns == sorted(columns) and columns[-1] - columns[0] > 150
+    depth, mask = (np.array(Image.open(tmp_path / f"{name}_2.png")) for name in ("depth", "mask"))
+    assert np.median(depth[mask]) == pytest.approx(1000 * depths[2], rel=0.01)
+    assert np.median(depth[~mask & (depth > 0)]) > 1.5 * np.median(depth[mask])

@@ -123,6 +123,18 @@ def subset(model: Model, count: int) -> Model:
     return rows
 
 
+def with_levels_mapped(model: Model, linear: Tensor) -> Model:
+    """For rows that have been through `linear` [3, 3]. Only a level's shifts have world axes."""
+    shared, steps = dict(model.shared), model.shared[STEPS].clone()
+    for number in range(len(_level_lengths(model))):
+        name, step = level_names(number)[0], steps[number, POSITION]
+        shifts = (shared[name] * step) @ linear.T.to(step)
+        finest = step.min() * float(linear.det().abs()) ** (1 / 3)
+        step[:] = torch.cat([shifts.abs() / 32767, finest.expand(1, 3)]).amax(0)
+        shared[name] = (shifts / step).round().to(torch.int16)
+    return dataclasses.replace(model, shared=shared | {STEPS: steps})
+
+
 def without_ranks(model: Model) -> Model:
     """A model as files hold it: if elastic, in the order of its ranks, which then go unsaid."""
     if not is_elastic(model):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from splatkit.core import clip, elastic
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from splatkit.core import clip, elastic, transforms
 from splatkit.core.columns import STANDARD_COLUMNS, GaussianColumns
 from splatkit.core.sizes import Keep
 from splatkit.core.survey import Vector
@@ -22,6 +25,14 @@ class Gaussians(GaussianColumns):
         count = Keep.parse("budget", budget).rows(len(self), self.sh_degree, self.seen)
         choose = elastic.subset if elastic.is_elastic(self) else elastic.largest_rows
         return choose(self, count)
+
+    def transformed(self, matrix: Tensor | ArrayLike) -> Gaussians:
+        """A copy that is moved, turned and scaled by a 4x4 similarity, harmonics and motion too.
+
+        Gradients reach this model's columns and the matrix. A matrix that stretches is taken for
+        an ordinary model, without gradients.
+        """
+        return transforms.transform(self, matrix)
 
     def at_time(self, time: float) -> Gaussians:
         """An instant of a clip, from 0 to 1, as an ordinary model. Any other model is itself."""

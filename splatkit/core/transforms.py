@@ -1,8 +1,8 @@
 """Moving, rotating, scaling and merging models. All of it is about the world's origin.
 
-Each function returns a new model and carries `extras` and `shared` over as they are, but for
-any further set of Gaussians among the shared tensors, which moves along. A model
-that has moved is on no map any more. Its marks and viewpoints move along.
+Each function returns a new model. A clip's motion, an elastic model's levels, any further set of
+Gaussians among the shared tensors, and marks and viewpoints move along; other `extras` and `shared`
+stay as they are. A model that has moved is on no map any more.
 """
 
 import dataclasses
@@ -14,8 +14,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from splatkit.core import clip, elastic
+from splatkit.core.columns import STANDARD_COLUMNS, Model
 from splatkit.core.errors import InputError, log
-from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.geometry import matrix_to_quaternion, quaternion_to_matrix
 from splatkit.core.harmonics import sh_basis
 from splatkit.core.survey import Similarity
@@ -23,17 +24,16 @@ from splatkit.core.survey import Similarity
 # Stands for a scale of 0. Its square is still a normal float32.
 SMALLEST_LOG_SCALE = -40.0
 _FAR = 2**13  # From here on, float32's steps are a thousandth of a unit or more.
+_ROUNDING = 2e-3  # A map that stretches less is a similarity, written with few digits.
 
 
-def move(model: Gaussians, translation: Tensor | ArrayLike) -> Gaussians:
+def move(model: Model, translation: Tensor | ArrayLike) -> Model:
     """Shift by [3] world units. A shift too large for float32 goes into `offset`."""
     shift = _numbers("translation", translation, (3,))
-    moved = _placed(model, model.means.double(), shift + _offset(model))
-    moved.survey = model.survey.moved(np.eye(3), shift.numpy())
-    return _with_further_sets(moved, model, lambda further: move(further, translation))
+    return transform(model, torch.cat([torch.eye(3), shift[:, None]], 1))
 
 
-def rotate(model: Gaussians, rotation: Tensor | ArrayLike) -> Gaussians:
+def rotate(model: Model, rotation: Tensor | ArrayLike) -> Model:
     """Turn by a 3x3 rotation matrix, or by a quaternion (w, x, y, z)."""
     matrix = _numbers("rotation", rotation, (3, 3), (4,))
     if matrix.ndim == 1 and matrix.any():
@@ -43,7 +43,7 @@ def rotate(model: Gaussians, rotation: Tensor | ArrayLike) -> Gaussians:
     return transform(model, matrix)
 
 
-def scale(model: Gaussians, factor: Tensor | ArrayLike) -> Gaussians:
+def scale(model: Model, factor: Tensor | ArrayLike) -> Model:
     """Scale by one factor, or by one per axis. Negative factors mirror."""
     factors = _numbers("scale", factor, (), (3,))
     if not factors.all():
@@ -51,25 +51,38 @@ def scale(model: Gaussians, factor: Tensor | ArrayLike) -> Gaussians:
     return transform(model, torch.diag(factors.expand(3)))
 
 
-def transform(model: Gaussians, matrix: Tensor | ArrayLike) -> Gaussians:
+def transform(model: Model, matrix: Tensor | ArrayLike) -> Model:
     """Apply an invertible affine map (3x3, 3x4 or 4x4) to positions, shapes and harmonics.
 
-    Under a map that stretches, shapes are exact and the harmonics turn by its rotation.
+    A similarity has gradients, to the model and to the matrix. Under a map that stretches, shapes
+    are exact and the harmonics turn by its rotation.
     """
-    matrix = _numbers("transform", matrix, (3, 3), (3, 4), (4, 4))
-    linear = matrix[:3, :3]
-    stretch = torch.linalg.svdvals(linear)
-    if stretch[2] <= 1e-12 * stretch[0] or matrix[3:].tolist() not in ([], [[0, 0, 0, 1]]):
-        remedy = "Pass an invertible matrix whose last row is 0 0 0 1"
-        raise InputError("transform", "is singular or projective", remedy)
-    shift = matrix[:3, 3:].sum(1)
+    matrix = checked_affine("The transform", matrix)
+    linear, shift = matrix[:, :3], matrix[:, 3]
     means = model.means.double() @ linear.T.to(model.device)
-    moved = _placed(_reshaped(model, linear), means, linear @ _offset(model) + shift)
-    moved.survey = model.survey.moved(linear.numpy(), shift.numpy())
+    origin = linear @ _offset(model) + shift
+    moved = _placed(_reshaped(model, linear), means, origin)
+    moved.survey = model.survey.moved(linear.detach().numpy(), shift.detach().numpy())
+    if elastic.is_elastic(model):
+        moved = elastic.with_levels_mapped(moved, linear.detach())
+    if clip.is_clip(model):
+        moved = _with_motion_mapped(moved, linear, origin - _offset(moved))
     return _with_further_sets(moved, model, lambda further: transform(further, matrix))
 
 
-def calibrated(model: Gaussians) -> Gaussians:
+def checked_affine(name: str, matrix: Tensor | ArrayLike) -> Tensor:
+    """A user's 3x3, 3x4 or 4x4 matrix as float64 [3, 4] on the host, differentiably."""
+    matrix = _numbers(name, matrix, (4, 4), (3, 4), (3, 3))
+    values = matrix.detach().numpy()
+    stretch = np.linalg.svd(values[:3, :3], compute_uv=False)
+    is_projective = len(values) == 4 and abs(values[3] - (0, 0, 0, 1)).max() > 1e-5
+    if stretch[2] <= 1e-12 * stretch[0] or is_projective:
+        remedy = "Pass an invertible matrix whose last row is 0 0 0 1; check if it is transposed"
+        raise InputError(name, "is singular or projective", remedy)
+    return torch.nn.functional.pad(matrix[:3], (0, 4 - matrix.shape[1]))
+
+
+def calibrated(model: Model) -> Model:
     """The model at the scale and the level that were set for it, which its cameras do not have."""
     known = model.survey.calibration
     if known is None or np.array_equal(known.matrix, np.eye(4)):
@@ -80,18 +93,18 @@ def calibrated(model: Gaussians) -> Gaussians:
     return dataclasses.replace(moved, survey=survey, crs=model.crs * known.on_map)
 
 
-def places(model: Gaussians) -> np.ndarray:
+def places(model: Model) -> np.ndarray:
     """The float64 centres [N, 3], in the coordinates that a user measures in."""
     return model.survey.calibrated(model.means.detach().cpu().double().numpy() + model.offset)
 
 
-def in_box(model: Gaussians, corners: ArrayLike) -> Tensor:
+def in_box(model: Model, corners: ArrayLike) -> Tensor:
     """A mask of the rows whose `places` lie between two corners."""
     (low, high), centres = np.sort(np.reshape(corners, (2, 3)), axis=0), places(model)
     return torch.from_numpy(((centres >= low) & (centres <= high)).all(1)).to(model.device)
 
 
-def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
+def turned(model: Model, rotation: np.ndarray | None) -> Model:
     """Plain splats as a file stores them, with a record of that: calibrated, and then turned
     about their offset. The parts of one model get one offset."""
     if known := model.survey.calibration:
@@ -108,13 +121,13 @@ def turned(model: Gaussians, rotation: np.ndarray | None) -> Gaussians:
     return dataclasses.replace(_about_the_offset(model, matrix), turn=turn)
 
 
-def turned_points(points: Tensor, model: Gaussians, rotation: np.ndarray | None) -> Tensor:
+def turned_points(points: Tensor, model: Model, rotation: np.ndarray | None) -> Tensor:
     """Where `turned` would put rows of `model` that have these centres [N, 3]."""
     rows = model[:1].to(points.device)[torch.zeros(len(points), dtype=torch.long)]
     return turned(dataclasses.replace(rows, means=points), rotation).means
 
 
-def turned_back(model: Gaussians) -> Gaussians:
+def turned_back(model: Model) -> Model:
     if model.turn is not None:
         matrix = quaternion_to_matrix(torch.tensor(model.turn, dtype=torch.float64))
         model = _about_the_offset(model, matrix.round(decimals=14).T)
@@ -123,7 +136,7 @@ def turned_back(model: Gaussians) -> Gaussians:
     return dataclasses.replace(model, turn=None, baked=None)
 
 
-def _under(model: Gaussians, similarity: np.ndarray, far: float) -> Gaussians:
+def _under(model: Model, similarity: np.ndarray, far: float) -> Model:
     """Rows and offset alone. Other programs ignore an offset, so only a `far` one is kept."""
     matrix = torch.from_numpy(similarity)
     linear, origin = matrix[:3, :3], matrix[:3, :3] @ _offset(model) + matrix[:3, 3]
@@ -133,33 +146,62 @@ def _under(model: Gaussians, similarity: np.ndarray, far: float) -> Gaussians:
     return dataclasses.replace(moved, means=means.to(model.means), offset=tuple(offset.tolist()))
 
 
-def _about_the_offset(model: Gaussians, rotation: Tensor) -> Gaussians:
+def _about_the_offset(model: Model, rotation: Tensor) -> Model:
     means = model.means.double() @ rotation.T.to(model.device)
     return dataclasses.replace(_reshaped(model, rotation), means=means.to(model.means.dtype))
 
 
-def _reshaped(model: Gaussians, linear: Tensor) -> Gaussians:
+def _reshaped(model: Model, linear: Tensor) -> Model:
     """Shapes, harmonics and `up` under a linear map. The positions stay."""
-    left, stretch, right = torch.linalg.svd(linear)
-    turn = (left @ right).round(decimals=14)  # Keeps quarter turns exact.
-    if stretch[2] > (1 - 1e-6) * stretch[0]:
-        log_scales = model.log_scales + math.log(stretch[1])
-        # A Gaussian is its own image through its centre, so mirrored, it is merely turned.
-        own_turn = matrix_to_quaternion(turn * turn.det().sign()).to(model.quaternions)
-        quaternions = quaternion_product(own_turn, model.quaternions)
-    else:
+    turn, log_size = _polar(linear)
+    if log_size is None:
         log_scales, quaternions = _stretched_shapes(model, linear)
+    else:
+        log_scales = model.log_scales + log_size.to(model.log_scales)
+        quaternions = _turned_quaternions(turn, model.quaternions)
     sh_rest = _harmonics_rotation(turn, model.sh_degree).to(model.sh_rest) @ model.sh_rest
     up = None
     if model.up:  # It is the ground's normal.
-        normal = torch.linalg.solve(linear.T, linear.new_tensor(model.up))
+        normal = torch.linalg.solve(linear.detach().T, linear.new_tensor(model.up))
         up = tuple(((normal / normal.norm()).round(decimals=12) + 0.0).tolist())
     return dataclasses.replace(
         model, log_scales=log_scales, quaternions=quaternions, sh_rest=sh_rest, up=up
     )
 
 
-def flip_axes(model: Gaussians, signs: Sequence[int]) -> Gaussians:
+def _polar(linear: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A map's rotation, and the logarithm of its scale unless it stretches."""
+    left, stretch, right = torch.linalg.svd(linear.detach())
+    turn = (left @ right).round(decimals=14)  # Keeps quarter turns exact.
+    if stretch[2] < (1 - _ROUNDING) * stretch[0]:
+        return turn, None
+    # The SVD has no gradient where its values are equal. This is zero, and carries the right one.
+    change = turn.T @ (linear - linear.detach()) / stretch[1]
+    return turn + turn @ (change - change.T) / 2, stretch[1].log() + change.trace() / 3
+
+
+def _turned_quaternions(turn: Tensor, quaternions: Tensor) -> Tensor:
+    # A Gaussian is its own image through its centre, so mirrored, it is merely turned.
+    own_turn = matrix_to_quaternion(turn * turn.detach().det().sign())
+    return quaternions @ quaternion_product(own_turn, torch.eye(4).double()).to(quaternions)
+
+
+def _with_motion_mapped(model: Model, linear: Tensor, shift: Tensor) -> Model:
+    """A clip whose centres have become `linear @ centre + shift`, with the rest following."""
+    clip.check(model)
+    (turn, _), extras, shared = _polar(linear), dict(model.extras), dict(model.shared)
+    extras[clip.MOTION] = extras[clip.MOTION] @ linear.T.to(extras[clip.MOTION])
+    extras[clip.SPIN] = _turned_quaternions(turn, extras[clip.SPIN])
+    if clip.FEATURES in extras:  # The decoder reads each ray's origin and direction.
+        weights = shared[clip.HIDDEN]
+        by_feature, by_origin, by_direction, bias = weights.cpu().double().split([6, 3, 3, 1])
+        by_origin = torch.linalg.solve(linear.T, by_origin)
+        parts = [by_feature, by_origin, turn @ by_direction, bias - shift @ by_origin]
+        shared[clip.HIDDEN] = torch.cat(parts).to(weights.device, torch.float32)
+    return dataclasses.replace(model, extras=extras, shared=shared)
+
+
+def flip_axes(model: Model, signs: Sequence[int]) -> Model:
     """Negate the axes whose sign is -1: how conventions differ. Exact, and its own inverse."""
     flips = torch.tensor(signs, dtype=torch.float64)
     sh_signs = _harmonics_rotation(torch.diag(flips), model.sh_degree).diagonal()
@@ -176,7 +218,7 @@ def flip_axes(model: Gaussians, signs: Sequence[int]) -> Gaussians:
     )
 
 
-def merge(models: Sequence[Gaussians]) -> Gaussians:
+def merge(models: Sequence[Model]) -> Model:
     """All rows of `models`, each where it stands in the world, at the highest SH degree.
 
     The first model gives the device, the offset and every setting. Models of different methods
@@ -211,14 +253,14 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
         settings["survey"] |= model.survey
     if lost or any(model.method != first.method for model in models):
         settings["method"] = "splats"
-    return Gaussians.from_columns(columns, **settings)
+    return first.from_columns(columns, **settings)
 
 
-def further_sets(model: Gaussians) -> dict[str, Gaussians]:
+def further_sets(model: Model) -> dict[str, Model]:
     """Sets of Gaussians whose columns are shared tensors named PREFIXmeans and so on, by prefix."""
     prefixes = [name.removesuffix("means") for name in model.shared if name.endswith("means")]
     return {
-        prefix: Gaussians(
+        prefix: type(model)(
             *(model.shared[prefix + n] for n in STANDARD_COLUMNS), offset=model.offset
         )
         for prefix in prefixes
@@ -262,10 +304,15 @@ def _harmonics_rotation(turn: Tensor, degree: int) -> Tensor:
     """The matrix [K, K] that turns higher harmonics. Each degree is closed, so the fit is exact."""
     directions = even_directions(48)
     fit = torch.linalg.pinv(sh_basis(directions, degree)) @ sh_basis(directions @ turn, degree)
-    return fit[1:, 1:].round(decimals=12)
+    return (fit.detach().round(decimals=12) + (fit - fit.detach()))[1:, 1:]
 
 
-def _stretched_shapes(model: Gaussians, linear: Tensor) -> tuple[Tensor, Tensor]:
+def _stretched_shapes(model: Model, linear: Tensor) -> tuple[Tensor, Tensor]:
+    inputs = linear, model.log_scales, model.quaternions
+    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    if learns or clip.is_clip(model) or elastic.is_elastic(model):
+        cause = "stretches, which only an ordinary model without gradients can follow"
+        raise InputError("The transform", cause, "Pass a rotation, one scale and a translation")
     scales = model.log_scales.detach().cpu().double().exp()
     axes = quaternion_to_matrix(model.quaternions.detach().cpu().double()) * scales[:, None]
     is_finite = axes.isfinite().flatten(1).all(1, keepdim=True)
@@ -275,7 +322,7 @@ def _stretched_shapes(model: Gaussians, linear: Tensor) -> tuple[Tensor, Tensor]
     return log_scales.to(model.log_scales), matrix_to_quaternion(rotations).to(model.quaternions)
 
 
-def _placed(model: Gaussians, means: Tensor, offset: Tensor) -> Gaussians:
+def _placed(model: Model, means: Tensor, offset: Tensor) -> Model:
     # Other programs ignore offsets, so one is kept only where float32 needs it.
     world = means + offset.to(means.device)
     origin = origin_near(world)
@@ -284,10 +331,8 @@ def _placed(model: Gaussians, means: Tensor, offset: Tensor) -> Gaussians:
     return dataclasses.replace(moved, crs="", map_comments=())
 
 
-def _with_further_sets(
-    moved: Gaussians, model: Gaussians, change: Callable[[Gaussians], Gaussians]
-) -> Gaussians:
-    shared = dict(model.shared)
+def _with_further_sets(moved: Model, model: Model, change: Callable[[Model], Model]) -> Model:
+    shared = dict(moved.shared)
     for prefix, further in further_sets(model).items():
         further = change(further)
         shift = (_offset(further) - _offset(moved)).to(further.device)
@@ -296,7 +341,7 @@ def _with_further_sets(
     return dataclasses.replace(moved, shared=shared)
 
 
-def _offset(model: Gaussians) -> Tensor:
+def _offset(model: Model) -> Tensor:
     return torch.tensor(model.offset, dtype=torch.float64)
 
 
@@ -308,4 +353,4 @@ def _numbers(name: str, value: Tensor | ArrayLike, *shapes: tuple[int, ...]) -> 
         raise InputError(name, "is not an array of numbers", remedy) from error
     if array.shape not in shapes or not np.isfinite(array).all():
         raise InputError(name, f"is {array.tolist()}", remedy)
-    return torch.from_numpy(array)
+    return value.cpu().double() if isinstance(value, Tensor) else torch.from_numpy(array)

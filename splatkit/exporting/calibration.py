@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from splatkit.core import clip, elastic, transforms
+from splatkit.core import transforms
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError
 from splatkit.core.framing import Framing
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.geometry import matrix_to_quaternion
@@ -32,9 +31,6 @@ def calibrated_with(model: Gaussians, scene: Scene | None) -> tuple[Gaussians, S
     """Both at the scale and the level that were set for the model."""
     if (known := model.survey.calibration) is None:
         return model, scene
-    if clip.is_clip(model) or elastic.is_elastic(model):
-        cause = "cannot move a clip or an elastic model whose scale or level was set"
-        raise InputError("--move", cause, "Choose one instant with --time, or a size with --keep")
     model = transforms.calibrated(model)
     if scene is not None:
         georeference = calibrated_georeference(scene.georeference, scene.offset, known)

@@ -12,7 +12,7 @@ import numpy as np
 from splatkit.compress.cameras import made_up_cameras
 from splatkit.compress.parts import placed_rows
 from splatkit.compress.pruning import find_floaters
-from splatkit.core import transforms
+from splatkit.core import clip, elastic, transforms
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
@@ -23,6 +23,7 @@ from splatkit.exporting.scoring import score_on_photos, score_on_renders
 from splatkit.exporting.views import evenly, rendered_views
 from splatkit.formats import read_model
 from splatkit.methods.drawing import renderer_for
+from splatkit.methods.merging import merge
 from splatkit.raster.project import project
 from splatkit.scenes import Scene, View
 from splatkit.scenes.capture import Split
@@ -139,15 +140,18 @@ def is_shown_by(model: Gaussians, scene: Scene) -> bool:
 
 
 def apply_edits(model: Gaussians, edits: Edits, scene: Scene | None = None) -> EditedModel:
-    others = [(path, read_model(path).at_time(0)) for path in edits.merge]
+    others = [(path, read_model(path)) for path in edits.merge]
+    if not clip.is_clip(model):
+        others = [(path, other.at_time(0)) for path, other in others]
     added = [replace(other, seen=seen_by(path, scene, other.seen)) for path, other in others]
     if edits.moves or added:  # They start from the coordinates that the user measures in.
         model, scene = calibrated_with(model, scene)
-    model = transforms.merge([model, *(calibrated_with(other, None)[0] for other in added)])
+    model = merge([model, *(calibrated_with(other, None)[0] for other in added)])
     if edits.crop is not None:
         model = _cropped(model, edits.crop)
     if edits.moves:
-        if (model.extras or model.shared) and edits.reshapes and not transforms.further_sets(model):
+        known = clip.is_clip(model) or elastic.is_elastic(model) or transforms.further_sets(model)
+        if (model.extras or model.shared) and edits.reshapes and not known:
             log.warning("The method's own tensors are not turned or scaled with the model.")
         matrix = _similarity(edits)
         model = transforms.transform(model, matrix)

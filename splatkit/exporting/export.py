@@ -119,8 +119,8 @@ def _chosen(model: Gaussians, request: Request, scene: Scene | None) -> tuple[Ed
         return replace(edited, whole=whole, is_subset=True), remaining
     if request.out.suffix.lower() not in _WHOLE_SUFFIXES and not budget.most_bytes():
         model = elastic.ordinary(model)
-    elif edits.reshapes or edits.merge:
-        cause = "is elastic, and its levels cannot follow --scale, --rotate or --merge"
+    elif edits.merge:
+        cause = "is elastic, and its levels cannot follow --merge"
         raise InputError(request.name, cause, "Choose one size with --keep, such as 100%")
     return apply_edits(model, edits, scene), request
 
@@ -131,8 +131,8 @@ def _of_clip(model: Gaussians, request: Request, scene: Scene | None) -> EditedM
     if clip.FEATURES in model.extras and (suffix == ".html" or not is_whole):
         log.warning(f"{request.out} will show the full model's base colours, without its decoder.")
     if is_whole:
-        if edits.moves or edits.merge or edits.drop_floaters or request.budget.steps:
-            cause = "is a clip, which cannot be moved, merged, rid of floaters or tuned"
+        if edits.drop_floaters or request.budget.steps:
+            cause = "is a clip, which cannot be rid of floaters or tuned"
             raise InputError(request.name, cause, "Choose one instant with --time")
         return apply_edits(model, edits, scene)
     if request.time is None:

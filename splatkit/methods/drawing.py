@@ -9,28 +9,33 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from splatkit.core import clip
 from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError, log
+from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.framing import Framing, frame_model
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import Rendering
+from splatkit.core.transforms import checked_affine
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import frame_field, render_field
 from splatkit.methods.dynamic.drawing import draw_clip, refuse_rays
 from splatkit.methods.reflective import drawing as reflective
 from splatkit.methods.reflective.baking import baked
 from splatkit.methods.surface.drawing import normal_view
-from splatkit.raster.playback import ClipSource, Playback, StillSource
+from splatkit.raster.blend import Depth as BlendedDepth
+from splatkit.raster.playback import ClipSource, Placed, Playback, Source, StillSource
 from splatkit.raster.render import Frame, background_color, render_view
 from splatkit.raster.surfels.render import render_surfels
 from splatkit.tracing.rays import ModelTracer, trace_splats
 
 Depth = Literal["expected", "median", "surface"]
 ExtraViews = Mapping[str, Callable[[Camera], Rendering]]
+Poses = Sequence[Tensor | ArrayLike] | Tensor | np.ndarray
 BLACK: Vector = (0.0, 0.0, 0.0)
 _THICKENING = 3
 _FORMATS_WITH_METHODS = (".safetensors", ".skz")
@@ -243,31 +248,78 @@ def _as_dots(model: Gaussians) -> Gaussians:
 
 
 class Player:
-    """Draws the colours that `render` draws, a little less exactly, without depth or gradients.
+    """Draws the colours that `render` draws, a little less exactly, without gradients.
 
-    It takes plain splats and lite clips, and keeps a copy: later changes to the model do not show.
+    It takes plain splats and lite clips, and keeps a copy: later changes to a model do not show.
+
+    Args:
+        model: what stands still.
+        background: red, green and blue. The default is the model's own.
+        objects: further models, which each frame places anew by its `poses`.
     """
 
     # Its buffers outlive the caller's mode, and those of inference mode are read-only outside it.
     @torch.inference_mode(False)
     def __init__(
-        self, model: Gaussians, background: Tensor | Sequence[float] | None = None
+        self,
+        model: Gaussians,
+        background: Tensor | Sequence[float] | None = None,
+        *,
+        objects: Sequence[Gaussians] = (),
     ) -> None:
-        if not _can_play(model):
+        if not isinstance(objects, Sequence):
+            raise wrong_type("objects", objects, "Pass a list of models")
+        if not all(_can_play(each) for each in (model, *objects)):
             cause = "draws only plain splats and lite clips"
             raise InputError("Player", cause, "Draw this model with splatkit.render")
-        moves = model.method == "dynamic" and clip.is_clip(model)
-        source = ClipSource(model) if moves else StillSource(model)
+        self._sources = [_source(each.to(model.device)) for each in (model, *objects)]
         color = background_color(model, background).detach()
-        self._playback = Playback(source, color.to(model.device, torch.float32, copy=True))
+        self._playback = Playback(color.to(model.device, torch.float32, copy=True))
 
     @torch.inference_mode(False)
-    def draw(self, camera: Camera) -> Tensor:
-        """RGB [H, W, 3], at the camera's time."""
-        if not isinstance(camera, Camera):
-            cause = f"was given a {type(camera).__name__}"
-            raise InputError("Player.draw", cause, "Pass one splatkit.Camera")
-        return self._playback.draw(camera)
+    def draw(self, camera: Camera, poses: Poses | None = None) -> Tensor:
+        """RGB [H, W, 3], at the camera's time.
+
+        Args:
+            poses: a 4x4 for each of the objects, as `Gaussians.transformed` takes it. Without
+                them, the objects stand where they are.
+        """
+        return self._playback.draw(_one_camera(camera), self._placed(poses))
+
+    @torch.inference_mode(False)
+    def render(
+        self, camera: Camera, poses: Poses | None = None, *, depth: BlendedDepth = "expected"
+    ) -> Frame:
+        """As `draw`, but a `Frame`. Its `features` [H, W, K] are the K objects' soft masks.
+
+        Args:
+            depth: `expected`, `median` or `accumulated`, as for `splatkit.render`.
+        """
+        return self._playback.render(_one_camera(camera), self._placed(poses), depth)
+
+    def _placed(self, poses: Poses | None) -> list[Placed]:
+        still, *objects = self._sources
+        if poses is None:
+            return [(source, None) for source in self._sources]
+        if not isinstance(poses, Sequence | Tensor | np.ndarray) or len(poses) != len(objects):
+            remedy = f"Pass a list of {len(objects)} matrices, in the order of the Player's objects"
+            raise InputError("poses", "are not one for each object", remedy)
+        matrices = np.tile(np.eye(4), (len(objects), 1, 1))
+        for number, pose in enumerate(poses):
+            matrices[number, :3] = checked_affine(f"poses[{number}]", pose).detach().numpy()
+        return [(still, None), *zip(objects, matrices, strict=True)]
+
+
+def _one_camera(camera: Camera) -> Camera:
+    if not isinstance(camera, Camera):
+        cause = f"was given a {type(camera).__name__}"
+        raise InputError("Player.draw", cause, "Pass one splatkit.Camera")
+    return camera
+
+
+def _source(model: Gaussians) -> Source:
+    moves = model.method == "dynamic" and clip.is_clip(model)
+    return ClipSource(model) if moves else StillSource(model)
 
 
 def _can_play(model: object) -> bool:

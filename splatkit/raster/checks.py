@@ -92,7 +92,7 @@ def rasterizer_errors(model: Gaussians, camera: Camera, device: torch.device) ->
 
 def playback_errors(model: Gaussians, camera: Camera, device: torch.device) -> dict[str, float]:
     background = torch.tensor([0.2, 0.5, 0.9])
-    found = Playback(StillSource(model.to(device)), background.to(device)).draw(camera)
+    found = Playback(background.to(device)).draw(camera, [(StillSource(model.to(device)), None)])
     twin = reference.render(model.map_columns(Tensor.double), camera, background.double())[0]
     return {"rgb": relative_error(found, twin)}
 

@@ -1,11 +1,14 @@
-"""Playback: colours alone, of a model that does not change, with little work for the host."""
+"""Playback: models whose rows do not change, with little work for the host."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from splatkit.core import clip
 from splatkit.core.camera import Camera
@@ -13,7 +16,9 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 from splatkit.raster import spacetime, structs
-from splatkit.raster.blend import Workspaces, blend_whole
+from splatkit.raster.blend import Depth, Workspaces, blend_whole
+from splatkit.raster.project import Splats
+from splatkit.raster.render import Frame, blended_frame
 
 _ROWS_AT_ONCE = 1 << 18
 
@@ -24,13 +29,16 @@ class Source(Protocol):
     def count(self, camera: Camera) -> int:
         """How many splats it has for this camera."""
 
-    def state(self, camera: Camera) -> Tensor:
+    def state(self, camera: Camera, pose: np.ndarray | None) -> Tensor:
         """On the host, the bytes that tell its kernel of a camera in world coordinates."""
 
     def projection(
         self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
     ) -> tuple[str, Arguments]:
         """The operation that fills `splats` and `colors`, and its arguments."""
+
+
+Placed = tuple[Source, np.ndarray | None]  # with its 4x4 pose, unless it stands as it is
 
 
 class StillSource:
@@ -47,8 +55,8 @@ class StillSource:
     def count(self, camera: Camera) -> int:
         return len(self._harmonics)
 
-    def state(self, camera: Camera) -> Tensor:
-        return structs.camera_state(camera, self._offset)
+    def state(self, camera: Camera, pose: np.ndarray | None) -> Tensor:
+        return structs.camera_state(camera, self._offset, pose)
 
     def projection(
         self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
@@ -89,8 +97,8 @@ class ClipSource:
         rows = self._rows(camera)
         return len(self._columns[0] if rows is None else rows)
 
-    def state(self, camera: Camera) -> Tensor:
-        return spacetime.moment_state(camera, self._offset)
+    def state(self, camera: Camera, pose: np.ndarray | None) -> Tensor:
+        return spacetime.moment_state(camera, self._offset, pose)
 
     def projection(
         self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
@@ -110,22 +118,53 @@ def _copy(column: Tensor) -> Tensor:
 class Playback:
     """Any number of threads may draw at once: each borrows buffers of its own."""
 
-    def __init__(self, source: Source, background: Tensor) -> None:
-        """`background` is [3], float32, and on the model's device."""
-        self._source, self._background = source, background
+    def __init__(self, background: Tensor) -> None:
+        """`background` is [3], float32, and on the models' device."""
+        self._background = background
         self._backend, self._workspaces = backend_for(background.device), Workspaces()
 
-    def draw(self, camera: Camera) -> Tensor:
+    def draw(self, camera: Camera, placed: Sequence[Placed]) -> Tensor:
         """RGB [H, W, 3]."""
-        source, size = self._source, (camera.height, camera.width)
-        state = source.state(camera).to(self._background.device, non_blocking=True)
-        workspace = self._workspaces.lend(state.device, state)  # until this call ends, as `state`
-        buffer, count = workspace.buffers, source.count(camera)
-        splats, colors = buffer("splats", count, structs.SPLAT_FLOATS), buffer("colors", count, 3)
-        self._backend.run(*source.projection(camera, state, splats, colors))
+        size, states = (camera.height, camera.width), self._states(camera, placed)
+        workspace = self._workspaces.lend(states.device, states)  # until this call ends
+        buffer, counts = workspace.buffers, [source.count(camera) for source, _ in placed]
+        splats = buffer("splats", sum(counts), structs.SPLAT_FLOATS)
+        colors = buffer("colors", sum(counts), 3)
+        self._project(camera, placed, states, counts, splats, colors)
         image = self._background.new_empty(*size, 3)
         frame = structs.blend_arguments(
             splats, colors, self._background, image, buffer("alpha", *size)
         )
         blend_whole(workspace.blender, frame, workspace.status, playback=True)
         return image
+
+    def render(self, camera: Camera, placed: Sequence[Placed], depth: Depth) -> Frame:
+        """With depth and alpha. Its features are the shares of all models but the first."""
+        counts = [source.count(camera) for source, _ in placed]
+        rows = self._background.new_empty(sum(counts), structs.SPLAT_FLOATS)
+        colors = self._background.new_empty(sum(counts), 3)
+        self._project(camera, placed, self._states(camera, placed), counts, rows, colors)
+        features = torch.nn.functional.pad(colors, (0, len(placed) - 1))
+        for channel, part in enumerate(features.split(counts)[1:], 3):
+            part[:, channel] = 1
+        splats = Splats(rows, features, camera.width, camera.height)
+        return blended_frame(splats, self._background, depth)
+
+    def _states(self, camera: Camera, placed: Sequence[Placed]) -> Tensor:
+        """A row for each model, sent to the device at once."""
+        states = [source.state(camera, pose) for source, pose in placed]
+        table = states[0][None] if len(states) == 1 else pad_sequence(states, batch_first=True)
+        return table.to(self._background.device, non_blocking=True)
+
+    def _project(
+        self,
+        camera: Camera,
+        placed: Sequence[Placed],
+        states: Tensor,
+        counts: list[int],
+        splats: Tensor,
+        colors: Tensor,
+    ) -> None:
+        parts = zip(placed, states, splats.split(counts), colors.split(counts), strict=True)
+        for (source, _), *own in parts:
+            self._backend.run(*source.projection(camera, *own))

@@ -44,7 +44,15 @@ def render_view(
     check_features(model, features)
     if features is not None:
         splats.features = torch.cat([splats.features, features.to(splats.features)], 1)
-        color = torch.nn.functional.pad(color, (0, features.shape[1]))
+    return blended_frame(splats, color, depth, absolute_gradients)
+
+
+def blended_frame(
+    splats: Splats, color: Tensor, depth: Depth, absolute_gradients: bool = False
+) -> Frame:
+    """The splats' first three features are RGB, and `color` [3] lies behind those."""
+    if others := splats.features.shape[1] - 3:
+        color = torch.nn.functional.pad(color, (0, others))
     out = blend(splats, background=color, depth=depth, absolute_gradients=absolute_gradients)
     if out.depth is None:
         raise InputError("depth", "is None", "Use expected, accumulated or median")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -40,10 +41,12 @@ def project_clip(model: Gaussians, camera: Camera, rows: Tensor | None = None) -
     return Splats(splats, colors, camera.width, camera.height)
 
 
-def moment_state(camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0)) -> Tensor:
+def moment_state(
+    camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0), pose: np.ndarray | None = None
+) -> Tensor:
     """The bytes of a CameraState and then of the time, on the host."""
     time = torch.tensor([camera.time or 0.0], dtype=torch.float32).view(torch.uint8)
-    return torch.cat([structs.camera_state(camera, origin), time])
+    return torch.cat([structs.camera_state(camera, origin, pose), time])
 
 
 def clip_arguments(

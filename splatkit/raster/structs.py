@@ -54,13 +54,23 @@ def aligned_rows(rows: Tensor) -> Tensor:
     return rows.clone() if rows.data_ptr() % 16 else rows
 
 
-def camera_state(camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0)) -> Tensor:
-    """The bytes of a CameraState, on the host, for a model that is stored less `origin`."""
-    return camera_arguments(camera, origin).to_tensor()
+def camera_state(
+    camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0), pose: np.ndarray | None = None
+) -> Tensor:
+    """The bytes of a CameraState, on the host, for a model that is stored less `origin`.
+
+    `pose` is a 4x4 from the model to the world. The kernels take the camera into the model's own
+    axes, scale and all, so no row has to move and the harmonics turn by themselves.
+    """
+    return camera_arguments(camera, origin, pose).to_tensor()
 
 
-def camera_arguments(camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0)) -> Arguments:
+def camera_arguments(
+    camera: Camera, origin: Sequence[float] = (0.0, 0.0, 0.0), pose: np.ndarray | None = None
+) -> Arguments:
     rows = camera.world_to_camera.tolist()[:3]
+    if pose is not None:
+        rows = (rows @ pose).tolist()
     for row in rows:
         row[3] += row[0] * origin[0] + row[1] * origin[1] + row[2] * origin[2]
     (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()

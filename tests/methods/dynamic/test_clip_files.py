@@ -54,7 +54,7 @@ def test_any_instant_is_an_ordinary_file(source, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(["--time", "2"], "--time: is 2.0"), (["--scale", "2"], "Choose one instant with --time")],
+    [(["--time", "2"], "--time: is 2.0"), (["--drop-floaters"], "Choose one instant with --time")],
 )
 def test_export_refuses_by_name(source, tmp_path, capsys, flags, words):
     assert main(["export", str(source), str(tmp_path / "a.skz"), *flags]) == 2

@@ -157,7 +157,7 @@ def test_a_size_is_met_in_the_format_of_the_file(source, tmp_path, capsys):
     [
         (["--keep", "10B"], "--keep: is 10 B, and a file of one Gaussian takes"),
         (["--keep", "1MB", "--size", "1MB"], "Pass one of them"),
-        (["--rotate", "90", "0", "0"], "Choose one size with --keep"),
+        (["--merge", "other.ply"], "Choose one size with --keep"),
         (["--keep", "10%", "--steps", "5"], "--steps"),
     ],
 )
