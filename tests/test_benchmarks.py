@@ -285,6 +285,11 @@ def test_reflections_and_their_rays(benchmark, tmp_path):
     )
 
 
+def test_moving(benchmark, tiny_run, tiny_scene):
+    text = benchmark("benchmarks/moving.py", tiny_run, tiny_scene, "--rounds", 1)
+    assert figures("moved camera: # dB", text)[0] > 50 and len(figures(": # ms", text)) == 5
+
+
 def test_tracing(benchmark, tiny_run, tiny_scene):
     flags = ["--counts", "500", "5000", "--pixels", "200"]
     rows = table(benchmark("benchmarks/tracing.py", tiny_run, tiny_scene, *flags))

@@ -159,7 +159,9 @@ def _reshaped(model: Model, linear: Tensor) -> Model:
     else:
         log_scales = model.log_scales + log_size.to(model.log_scales)
         quaternions = _turned_quaternions(turn, model.quaternions)
-    sh_rest = _harmonics_rotation(turn, model.sh_degree).to(model.sh_rest) @ model.sh_rest
+    # One product over whole rows is several times as fast as one for each row.
+    by_channel = torch.kron(_harmonics_rotation(turn, model.sh_degree).contiguous(), torch.eye(3))
+    sh_rest = (model.sh_rest.flatten(1) @ by_channel.T.to(model.sh_rest)).view(model.sh_rest.shape)
     up = None
     if model.up:  # It is the ground's normal.
         normal = torch.linalg.solve(linear.detach().T, linear.new_tensor(model.up))
@@ -242,7 +244,8 @@ def merge(models: Sequence[Model]) -> Model:
         log.warning("Of the merged models' shared tensors, only the first one's are kept")
     parts = []
     for model in models:
-        part = model.to(first.device).with_sh_degree(degree)
+        part = model.to(first.device)
+        part = part if part.sh_degree == degree else part.with_sh_degree(degree)
         shift = (_offset(model) - _offset(first)).to(first.device)
         parts.append(part.columns() | {"means": (part.means + shift).to(first.means.dtype)})
     names = [*STANDARD_COLUMNS, *(name for name in first.extras if name not in lost)]
