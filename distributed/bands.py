@@ -24,7 +24,7 @@ from splatkit.placements.sharded.partition import share_out
 from splatkit.raster.project import Splats
 from splatkit.raster.spans import PIXEL_LOAD, ROW_LOAD, SPLAT_LOAD, Spans, find_spans
 from splatkit.raster.stages import LOSS_MARGIN, Band, Margins
-from splatkit.training.step import Step, StepView
+from splatkit.training.step import Step
 
 CLOCK = Clock(1, 0.0)
 # Out: a row and a colour. Back: their gradients, and the absolute ones while the model grows.
@@ -43,7 +43,7 @@ class Projection:
         count, device = len(self.table), self.table.device
         self.splats = [torch.empty(count, width, device=device) for width in (8, 3)]
         self.step = Step(self.method, Placement(self.table))
-        self.view = StepView(self.sample, CLOCK, self.sample.camera, 1.0)
+        (self.view,) = self.step.views_of([self.sample], CLOCK)
         weights = self.method.loss_weights(CLOCK)
         self.step.stages.begin(self.method.background(CLOCK), weights, None, waits=True)
         self.step.project(self.view, self.table, self.splats)

@@ -13,7 +13,7 @@ from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 
 # Costs in units of one splat over one pixel; distributed/bands.py fits them to measured times.
-SPLAT_LOAD, ROW_LOAD, PIXEL_LOAD = 210.0, 1.0, 35.0
+SPLAT_LOAD, ROW_LOAD, PIXEL_LOAD = 250.0, 0.0, 46.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,10 @@ class Spans:
         """The indices of the splats that reach each range of rows, one range after another."""
         firsts, lasts = torch.tensor(ranges).T[..., None].to(self.tops, non_blocking=True)
         reached = (self.tops < lasts).logical_and_(self.bottoms > firsts)
-        return reached.nonzero()[:, 1]
+        if reached.is_cuda:
+            return reached.nonzero()[:, 1]
+        # On the host, NumPy finds them seven times as fast.
+        return torch.from_numpy(np.concatenate([np.flatnonzero(row) for row in reached.numpy()]))
 
 
 def find_spans(

@@ -102,7 +102,7 @@ class Step(Stepper):
         if self._is_void or (waits and self.is_void()):
             return
         shared = adam.track_shared(placement.table)
-        views = self._views(batch, clock)
+        views = self.views_of(batch, clock)
         self._lookout.begin(batch, clock, waits)
         cameras = [method.camera(placement.table, sample) for sample in batch if placement.culls]
         with placement.resident(cameras, rates):
@@ -170,7 +170,7 @@ class Step(Stepper):
         is_counting = self.method.densification.statistics(rows, view.clock) is not None
         return is_counting and self.method.settings.growth.absolute_gradients
 
-    def _views(self, batch: Sequence[Sample], clock: Clock) -> list[StepView]:
+    def views_of(self, batch: Sequence[Sample], clock: Clock) -> list[StepView]:
         method, table, views = self.method, self.placement.table, []
         corrector = method.corrections.corrector(table)
         for slot, sample in enumerate(batch):

@@ -59,7 +59,9 @@ def assert_alike(size, trained, batch, device=CPU, kind=SplatMethod, owners=None
     errors = on_ranks(size, lambda ranks: step_errors(ranks, method, table, dealt, batch), device)
     assert {"images", "loss", "means", "sh_rest", *table.columns, *table.shared} <= set(errors[0])
     for each in errors:
-        assert not {name: error for name, error in each.items() if not error < 1e-5}
+        # One needle can magnify the rounding of its rotation's gradient: distributed/rounding.py.
+        most = dict.fromkeys(each, 1e-5) | ({"quaternions": 1e-4} if len(model) > 1e5 else {})
+        assert not {name: error for name, error in each.items() if not error < most[name]}
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])

@@ -6,6 +6,7 @@ Rows go over NCCL where every rank has a GPU of its own, and otherwise over gloo
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import os
 import pickle
@@ -33,6 +34,8 @@ T = TypeVar("T")
 # Rank 0 may solve poses or sit paused in the viewer for any time. The watchdog finds lost ranks.
 _PATIENCE = timedelta(days=20)
 _FIRST_MESSAGE_BYTES = 1024
+# gloo sums in a ring, over many hops. Up to this size, sending each rank a copy is quicker.
+_MOST_BYTES_IN_ONE_HOP = 1 << 19
 
 
 # Waits for a transfer, and gives what arrived.
@@ -118,7 +121,12 @@ class Ranks(Team):
     def total(self, values: Tensor) -> Tensor:
         on_gpu = self._uses_nccl and values.is_cuda
         summed = (values if on_gpu else values.cpu()).contiguous()
-        if summed.numel():
+        if not on_gpu and 0 < summed.nbytes * (self.size - 1) <= _MOST_BYTES_IN_ONE_HOP:
+            copies = summed.detach().expand(self.size, *summed.shape).contiguous()
+            arrived = torch.empty_like(copies)
+            self._wait(self._control.alltoall_base(arrived, copies, [], []))
+            summed = functools.reduce(Tensor.add_, arrived.unbind())
+        elif summed.numel():
             self._wait((self._data if on_gpu else self._control).allreduce([summed.view(-1)]))
         return summed.to(values.device)
 
