@@ -1,5 +1,6 @@
 """Every benchmark, through its command line, at a toy size on generated scenes."""
 
+import inspect
 import json
 import re
 import runpy
@@ -12,8 +13,10 @@ import pytest
 import torch
 
 import splatkit
+from benchmarks.commands.cases import CASES
 from benchmarks.recipe.search import Knob, Search
-from splatkit.cli.main import main
+from splatkit import compat, extend, tcnn
+from splatkit.cli.main import COMMANDS, main
 from splatkit.scenes.synth import generate_scene
 from splatkit.scenes.synth.clip import generate_clip
 from tests.conftest import CPU, ROOT
@@ -96,6 +99,22 @@ def test_every_benchmark_is_run():
     names = {path.relative_to(ROOT).as_posix() for path in paths} - HELPERS
     source = (ROOT / "tests/test_benchmarks.py").read_text()
     assert len(names) > 20 and not [name for name in names if f'"{name}"' not in source]
+
+
+def test_commands(benchmark, tmp_path):
+    cases = ["--cases", "(info ply|load .spz|export .splat, small, P)", "--against", sys.executable]
+    rows = benchmark("benchmarks/commands", tmp_path, *cases).splitlines()[-3:]
+    assert len(json.loads((tmp_path / "against.json").read_text())) == 3
+    assert all(float(cell) > 0 for row in rows for cell in row.split("|")[2:5])
+
+
+def test_every_command_and_public_function_is_timed():
+    assert {case.command.split()[0] for case in CASES if case.command} == set(COMMANDS)
+    called = set(re.findall(r"(\w+)\(", " ".join(case.call for case in CASES)))
+    for module in (splatkit, compat, extend, tcnn):
+        functions = {name for name in module.__all__ if inspect.isfunction(getattr(module, name))}
+        assert functions <= called
+    assert {"Camera", "Player", "Encoding", "Network", "NetworkWithInputEncoding"} <= called
 
 
 def test_tiles(benchmark, tmp_path):
