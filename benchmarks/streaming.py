@@ -28,6 +28,7 @@ from splatkit.core.harmonics import rgb_to_sh0
 from splatkit.core.images import write_png
 from splatkit.core.memory import peak_bytes
 from splatkit.core.transforms import merge, turned_back
+from splatkit.formats.packing import as_gaussians
 from splatkit.formats.ply import write_ply_parts
 from splatkit.formats.sog.reader import read_sog_parts
 from splatkit.methods.drawing import renderer_for
@@ -125,7 +126,8 @@ def tenth(
     ):
         began = time.process_time()
         splatkit.export(source, index, **options)
-        report(name, level := turned_back(merge(list(read_sog_parts(index, _TENTH)))), began)
+        parts = [*map(as_gaussians, read_sog_parts(index, _TENTH))]
+        report(name, level := turned_back(merge(parts)), began)
     for name, given in (("Dropped, no scene", None), ("Dropped, scene", capture)):
         began = time.process_time()
         splatkit.export(bare, pruned, keep=len(level), scene=given)

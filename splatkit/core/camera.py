@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,12 +12,11 @@ from torch import Tensor
 
 from splatkit.core.clip import checked_time
 from splatkit.core.errors import InputError
+from splatkit.core.geometry import rotation_fault
+from splatkit.core.limits import MAX_IMAGE_SIDE
 
 Lens = Literal["pinhole", "orthographic", "fisheye"]
 LENSES: tuple[Lens, ...] = get_args(Lens)
-MAX_IMAGE_SIDE = 32_768
-# Of a rotation's squared axes. It admits poses kept to three digits, and finite differences.
-_ROUNDING = 0.02
 
 
 class Camera:
@@ -87,21 +85,6 @@ class Camera:
 
     def __repr__(self) -> str:
         return f"Camera({self.width}x{self.height}, {self.lens})"
-
-
-def rotation_fault(rows: Sequence[Sequence[float]]) -> str | None:
-    """What keeps a 3x3 matrix from being a rotation. In plain floats, which take a microsecond."""
-    (a, b, c), (d, e, f), (g, h, i) = rows
-    determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
-    squares = a * a + b * b + c * c, d * d + e * e + f * f, g * g + h * h + i * i
-    products = a * d + b * e + c * f, a * g + b * h + c * i, d * g + e * h + f * i
-    if not determinant > 0:
-        return "mirrored" if determinant < 0 else "singular"
-    if not max(map(abs, products)) < _ROUNDING * max(squares):
-        return "sheared"
-    if not 1 - _ROUNDING < min(squares) <= max(squares) < 1 + _ROUNDING:
-        return f"scaled by {math.sqrt(max(squares, key=lambda square: abs(square - 1))):.3g}"
-    return None
 
 
 def _matrix(name: str, value: Tensor | ArrayLike) -> Tensor:

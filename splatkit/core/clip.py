@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from splatkit.core.columns import GaussianColumns, Model
 from splatkit.core.errors import InputError
+from splatkit.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 PREFIX = "clip."
 TIME, LOG_DURATION, MOTION, SPIN = TEMPORAL_COLUMNS = (

@@ -1,30 +1,39 @@
 """The data of a splat model: named per-row columns, and what is needed to draw it as trained.
 
+Readers fill them as numpy arrays, which need no torch, and all else works on them as tensors.
 Clips and elastic models are layouts of these columns. `Gaussians` adds what needs those layouts.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from splatkit.core.errors import InputError
+from splatkit.core.geometry import Array
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
+from splatkit.core.lazy import torch
 from splatkit.core.seen import Seen
 from splatkit.core.survey import Similarity, Survey, Vector
 from splatkit.core.vignette import Vignette
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
 STANDARD_COLUMNS = ("means", "log_scales", "quaternions", "opacity_logits", "sh0", "sh_rest")
+# Stands for a scale of 0. Its square is still a normal float32.
+SMALLEST_LOG_SCALE = -40.0
 _DEGREE_OF_REST_COUNT = {rest_count(degree): degree for degree in range(MAX_SH_DEGREE + 1)}
 
 
 @dataclass(eq=False, repr=False)
-class GaussianColumns:
+class Columns(Generic[Array]):
     """N Gaussians, as the float32 values that are stored and optimised.
 
     Attributes:
@@ -53,15 +62,15 @@ class GaussianColumns:
         vignettes: of those photos' lenses. Scores apply them, and renders and splat files do not.
     """
 
-    means: Tensor
-    log_scales: Tensor
-    quaternions: Tensor
-    opacity_logits: Tensor
-    sh0: Tensor
-    sh_rest: Tensor
+    means: Array
+    log_scales: Array
+    quaternions: Array
+    opacity_logits: Array
+    sh0: Array
+    sh_rest: Array
     _: dataclasses.KW_ONLY
-    extras: dict[str, Tensor] = field(default_factory=dict)
-    shared: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Array] = field(default_factory=dict)
+    shared: dict[str, Array] = field(default_factory=dict)
     antialiased: bool = False
     offset: Vector = (0.0, 0.0, 0.0)
     background: Vector = (0.0, 0.0, 0.0)
@@ -80,26 +89,27 @@ class GaussianColumns:
         count = self.means.shape[0] if self.means.ndim else 0
         rest = self.sh_rest.shape[1] if self.sh_rest.ndim == 3 else 0
         widths = [(3,), (3,), (4,), (), (3,), (rest if rest in _DEGREE_OF_REST_COUNT else 15, 3)]
-        expected = dict(zip(STANDARD_COLUMNS, widths, strict=True))
-        for name, column in self.columns().items():
+        expected: dict[str, Any] = dict(zip(STANDARD_COLUMNS, widths, strict=True))
+        columns: dict[str, Any] = self.columns()
+        for name, column in columns.items():
             shape = (count, *expected.get(name, column.shape[1:]))
             if column.shape != shape:
                 cause = f"has shape {tuple(column.shape)}"
                 raise InputError(f"Gaussians {name}", cause, f"Pass a tensor of shape {shape}")
 
     @classmethod
-    def from_columns(cls, columns: Mapping[str, Tensor], **attributes: Any) -> Self:
+    def from_columns(cls, columns: Mapping[str, Array], **attributes: Any) -> Self:
         """Build a model from its standard columns; any others become `extras`."""
         extras = {name: column for name, column in columns.items() if name not in STANDARD_COLUMNS}
         standard = {name: columns[name] for name in STANDARD_COLUMNS}
         fields: dict[str, Any] = {**standard, **attributes, "extras": extras}
         return cls(**fields)
 
-    def columns(self) -> dict[str, Tensor]:
+    def columns(self) -> dict[str, Array]:
         """Every per-row column by name, the extras included."""
         return {name: getattr(self, name) for name in STANDARD_COLUMNS} | self.extras
 
-    def map_columns(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def map_columns(self, change: Callable[[Array], Array]) -> Self:
         """A model with `change` applied to every per-row column."""
         standard: dict[str, Any] = {name: change(getattr(self, name)) for name in STANDARD_COLUMNS}
         extras = {name: change(column) for name, column in self.extras.items()}
@@ -108,17 +118,42 @@ class GaussianColumns:
     def __len__(self) -> int:
         return self.means.shape[0]
 
-    def __getitem__(self, rows: Tensor | slice) -> Self:
+    def __getitem__(self, rows: Array | slice) -> Self:
         """The rows picked by a slice, a mask or indices."""
         return self.map_columns(lambda column: column[rows])
 
     @property
-    def device(self) -> torch.device:
-        return self.means.device
-
-    @property
     def sh_degree(self) -> int:
         return _DEGREE_OF_REST_COUNT[self.sh_rest.shape[1]]
+
+    @np.errstate(invalid="ignore")
+    def finite_rows(self) -> Array:
+        """A mask of the rows whose standard columns hold neither NaN nor infinity."""
+        columns = (getattr(self, name) for name in STANDARD_COLUMNS)
+        rows = (column.reshape(len(self), math.prod(column.shape[1:])) for column in columns)
+        zeros: Any = sum((row * 0).sum(1) for row in rows)  # Infinity times 0 is NaN.
+        return zeros == 0
+
+
+StoredModel = Columns[np.ndarray]
+
+
+@dataclass(eq=False, repr=False)
+class GaussianColumns(Columns["Tensor"]):
+    """The columns as tensors. They are named again for mypy, which loses `Array` in `replace`."""
+
+    means: Tensor
+    log_scales: Tensor
+    quaternions: Tensor
+    opacity_logits: Tensor
+    sh0: Tensor
+    sh_rest: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    shared: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self.means.device
 
     @property
     def scales(self) -> Tensor:
@@ -127,13 +162,6 @@ class GaussianColumns:
     @property
     def opacities(self) -> Tensor:
         return self.opacity_logits.sigmoid()
-
-    def finite_rows(self) -> Tensor:
-        """A mask of the rows whose standard columns hold neither NaN nor infinity."""
-        finite = torch.ones(len(self), dtype=torch.bool, device=self.device)
-        for name in STANDARD_COLUMNS:
-            finite &= getattr(self, name).isfinite()[..., None].flatten(1).all(1)
-        return finite
 
     def to(self, device: torch.device | str) -> Self:
         moved = self.map_columns(lambda column: column.to(device))

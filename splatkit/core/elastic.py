@@ -10,13 +10,18 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from splatkit.core.columns import GaussianColumns, Model
+from splatkit.core.columns import GaussianColumns, Model, StoredModel
 from splatkit.core.errors import InputError, log
 from splatkit.core.geometry import morton_order
+from splatkit.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 PREFIX = "elastic."
 RANK, TOTAL, STEPS = (PREFIX + name for name in ("rank", "total", "steps"))
@@ -150,11 +155,11 @@ def without_ranks(model: Model) -> Model:
     return model
 
 
-def with_ranks(model: Model) -> Model:
+def with_ranks(model: StoredModel) -> StoredModel:
     """The inverse of `without_ranks`."""
     if TOTAL not in model.shared or RANK in model.extras:
         return model
-    ranks = torch.arange(len(model), dtype=torch.int32, device=model.device)
+    ranks = np.arange(len(model), dtype=np.int32)
     return dataclasses.replace(model, extras=model.extras | {RANK: ranks})
 
 

@@ -15,8 +15,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
-
 from splatkit.core.errors import InputError
 
 # Eight random digits, and then eight of the host's name, which release 0.1 did not write.
@@ -61,6 +59,8 @@ def partial_path(folder: Path, suffix: str = "") -> Iterator[Path]:
 
     A lock beside it shows that its writer lives. After a kill, the next writer here removes both.
     """
+    from filelock import FileLock
+
     folder.mkdir(parents=True, exist_ok=True)
     _tidy(folder, int(time.monotonic()))
     stem = f".partial-{secrets.token_hex(4)}{_HOST}"
@@ -143,6 +143,8 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 def remove_partial_files(folder: Path, idle_seconds: float = 0) -> None:
     """Delete what killed writers left. Those of other hosts must have lain for `idle_seconds`."""
+    from filelock import FileLock
+
     writers: dict[tuple[str, str], list[Path]] = {}
     for path in folder.glob(".partial-*"):
         if match := _PARTIAL.match(path.name):

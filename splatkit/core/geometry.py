@@ -1,19 +1,40 @@
 """Rotations and spatial order."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
 import numpy as np
-import torch
-from torch import Tensor
+
+from splatkit.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def quaternion_to_matrix(quaternions: Tensor) -> Tensor:
+Array = TypeVar("Array", np.ndarray, "Tensor")
+# Of a rotation's squared axes. It admits poses kept to three digits, and finite differences.
+_ROUNDING = 0.02
+
+
+def library_of(values: np.ndarray | Tensor) -> Any:
+    """For maths that is written once, in the words that numpy and torch share."""
+    return np if isinstance(values, np.ndarray) else torch
+
+
+def quaternion_to_matrix(quaternions: Array) -> Array:
     """Quaternions [..., 4] as (w, x, y, z), of any length, to rotations [..., 3, 3]."""
-    w, x, y, z = torch.nn.functional.normalize(quaternions, dim=-1).unbind(-1)
+    library = library_of(quaternions)
+    lengths = library.linalg.norm(quaternions, axis=-1, keepdims=True)
+    w, x, y, z = library.moveaxis(quaternions / lengths.clip(min=1e-12), -1, 0)
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
         [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)],
         [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)],
     ]
-    return torch.stack([torch.stack(row, -1) for row in rows], -2)
+    return library.stack([library.stack(row, -1) for row in rows], -2)
 
 
 def matrix_to_quaternion(rotations: Tensor) -> Tensor:
@@ -29,6 +50,21 @@ def matrix_to_quaternion(rotations: Tensor) -> Tensor:
     products = torch.stack([torch.stack(row, -1) for row in rows], -2)
     largest = products.diagonal(dim1=-2, dim2=-1).argmax(-1)[..., None, None]
     return torch.nn.functional.normalize(products.take_along_dim(largest, -2)[..., 0, :], dim=-1)
+
+
+def rotation_fault(rows: Sequence[Sequence[float]]) -> str | None:
+    """What keeps a 3x3 matrix from being a rotation. In plain floats, which take a microsecond."""
+    (a, b, c), (d, e, f), (g, h, i) = rows
+    determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+    squares = a * a + b * b + c * c, d * d + e * e + f * f, g * g + h * h + i * i
+    products = a * d + b * e + c * f, a * g + b * h + c * i, d * g + e * h + f * i
+    if not determinant > 0:
+        return "mirrored" if determinant < 0 else "singular"
+    if not max(map(abs, products)) < _ROUNDING * max(squares):
+        return "sheared"
+    if not 1 - _ROUNDING < min(squares) <= max(squares) < 1 + _ROUNDING:
+        return f"scaled by {math.sqrt(max(squares, key=lambda square: abs(square - 1))):.3g}"
+    return None
 
 
 def morton_order(points: Tensor) -> Tensor:

@@ -1,7 +1,16 @@
 """Real spherical harmonics up to degree 3, in the basis that all splat formats share."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from splatkit.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.geometry import Array
+
 
 MAX_SH_DEGREE = 3
 SH_C0 = 0.28209479177387814
@@ -12,11 +21,11 @@ def rest_count(degree: int) -> int:
     return (degree + 1) ** 2 - 1
 
 
-def rgb_to_sh0(rgb: Tensor) -> Tensor:
+def rgb_to_sh0(rgb: Array) -> Array:
     return (rgb - 0.5) / SH_C0
 
 
-def sh0_to_rgb(sh0: Tensor) -> Tensor:
+def sh0_to_rgb(sh0: Array) -> Array:
     return sh0 * SH_C0 + 0.5
 
 

@@ -3,7 +3,22 @@
 import importlib
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+
+class _OnFirstUse:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._module), name)
+
+
+# For modules of which `splatkit info` needs a part, and only another part needs torch.
+if TYPE_CHECKING:
+    import torch as torch
+else:
+    torch = _OnFirstUse("torch")
 
 
 def lazy_attribute(package: str, name: str, homes: Mapping[str, str]) -> Any:

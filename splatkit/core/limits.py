@@ -6,6 +6,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from splatkit.core.errors import InputError
 
+MAX_IMAGE_SIDE = 32_768
+
 
 def check_fields(settings: Any, **ranges: tuple[float, float]) -> None:
     """Check a dataclass: choices are among those typed, and numbers finite and within `ranges`.

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from splatkit.core.geometry import quaternion_to_matrix
 
@@ -42,7 +41,7 @@ class Similarity:
 
     @property
     def axes(self) -> np.ndarray:
-        return quaternion_to_matrix(torch.tensor(self.rotation, dtype=torch.float64)).numpy()
+        return quaternion_to_matrix(np.array(self.rotation, np.float64))
 
     @property
     def matrix(self) -> np.ndarray:

@@ -15,14 +15,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from splatkit.core import clip, elastic
-from splatkit.core.columns import STANDARD_COLUMNS, Model
+from splatkit.core.columns import SMALLEST_LOG_SCALE, STANDARD_COLUMNS, Model
 from splatkit.core.errors import InputError, log
 from splatkit.core.geometry import matrix_to_quaternion, quaternion_to_matrix
 from splatkit.core.harmonics import sh_basis
 from splatkit.core.survey import Similarity
 
-# Stands for a scale of 0. Its square is still a normal float32.
-SMALLEST_LOG_SCALE = -40.0
 _FAR = 2**13  # From here on, float32's steps are a thousandth of a unit or more.
 _ROUNDING = 2e-3  # A map that stretches less is a similarity, written with few digits.
 

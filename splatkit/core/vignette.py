@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+from splatkit.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 # Focal lengths within this share of each other are taken to be of one lens.
 SAME_LENS = 0.1

@@ -1,5 +1,8 @@
 """Models in and out. docs/formats.md says what each format keeps."""
 
+from typing import TYPE_CHECKING, Any
+
+from splatkit.core.lazy import lazy_attribute
 from splatkit.formats.dispatch import (
     SUFFIXES,
     is_model,
@@ -8,9 +11,11 @@ from splatkit.formats.dispatch import (
     read_model,
     write_model,
 )
-from splatkit.formats.skz.writer import write_skz
-from splatkit.formats.sog.writer import write_sog
 from splatkit.formats.spz import write_spz
+
+if TYPE_CHECKING:
+    from splatkit.formats.skz.writer import write_skz
+    from splatkit.formats.sog.writer import write_sog
 
 __all__ = [
     "SUFFIXES",
@@ -23,3 +28,8 @@ __all__ = [
     "write_sog",
     "write_spz",
 ]
+_HOMES = {"write_skz": "splatkit.formats.skz.writer", "write_sog": "splatkit.formats.sog.writer"}
+
+
+def __getattr__(name: str) -> Any:
+    return lazy_attribute(__name__, name, _HOMES)

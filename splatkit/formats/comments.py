@@ -1,19 +1,24 @@
 """All of a model but its rows, as lines of text that formats can carry."""
 
+from __future__ import annotations
+
 import base64
 import json
 import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from splatkit.core.errors import log
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.ply_file import parse_number
 from splatkit.core.reading import parse_json, parsing
 from splatkit.core.seen import Seen
 from splatkit.core.survey import Similarity, Survey
+
+if TYPE_CHECKING:
+    from splatkit.core.gaussians import Gaussians
+
 
 SEEN = "Seen: "
 _SURVEY, _BAKED = "SplatkitSurvey: ", "Calibrated: "

@@ -1,21 +1,29 @@
 """PlayCanvas compressed PLY: 16 bytes a Gaussian, relative to the bounds of its chunk of 256."""
 
+from __future__ import annotations
+
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from splatkit.core.columns import StoredModel
 from splatkit.core.files import atomic_path
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
+from splatkit.core.lazy import torch
 from splatkit.core.ply_file import BLOCK_ROWS, PlyFile, ply_header
 from splatkit.core.reading import damaged
 from splatkit.formats import packing
 from splatkit.formats.comments import PLAYCANVAS_UP, from_comments, to_comments
-from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows
+from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, floats
 from splatkit.formats.ply import numbered, rest_names, table
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.gaussians import Gaussians
+
 
 _CHUNK = 256
 _VECTOR_BITS, _ROTATION_BITS, _COLOUR_BITS = (11, 10, 11), (2, 10, 10, 10), (8, 8, 8, 8)
@@ -56,15 +64,13 @@ def write_compressed_ply(model: Gaussians, path: Path) -> None:
                 file.seek(positions[index])
                 positions[index] += file.write(section.tobytes())
             clipped += packing.count_outside(block.sh_rest, -_SH_RANGE, _SH_RANGE)
-            stored = _from_bounds(
-                _fractions(vertices[:, 0], _VECTOR_BITS), torch.from_numpy(chunks[:, :6])
-            )
-            displaced += packing.count_displaced(block, stored)
+            stored = _from_bounds(_fractions(vertices[:, 0], _VECTOR_BITS), chunks[:, :6])
+            displaced += packing.count_displaced(block, torch.from_numpy(stored))
     packing.warn_clipped(path, len(rows), harmonics=clipped)
     packing.warn_displaced(path, len(rows), displaced)
 
 
-def read_compressed_ply(ply: PlyFile) -> Gaussians:
+def read_compressed_ply(ply: PlyFile) -> StoredModel:
     vertex, chunk, sh = (ply.elements.get(name) for name in ("vertex", "chunk", "sh"))
     if not (vertex and chunk):
         raise damaged(ply.path, "it is a compressed PLY without chunks")
@@ -82,7 +88,7 @@ def read_compressed_ply(ply: PlyFile) -> Gaussians:
         chunks = all_chunks[start // _CHUNK : (start + BLOCK_ROWS) // _CHUNK]
         positions, rotations, scales, colours = (rows[name] for name in _PACKED)
         rotation = packing.unpack_bits(rotations, _ROTATION_BITS)
-        rgb, alpha = _fractions(colours, _COLOUR_BITS).split([3, 1], 1)
+        rgb, alpha = np.hsplit(_fractions(colours, _COLOUR_BITS), [3])
         if set(_COLOUR) <= set(chunk.names):
             rgb = _from_bounds(rgb, table(chunks, _COLOUR))
         fill_rows(
@@ -90,15 +96,18 @@ def read_compressed_ply(ply: PlyFile) -> Gaussians:
             start,
             means=_from_bounds(_fractions(positions, _VECTOR_BITS), table(chunks, _POSITION)),
             log_scales=_from_bounds(_fractions(scales, _VECTOR_BITS), table(chunks, _SCALE)),
-            quaternions=packing.from_smallest_three(rotation[:, 0], rotation[:, 1:] / 511.5 - 1),
+            quaternions=packing.from_smallest_three(
+                rotation[:, 0], floats(rotation[:, 1:]) / 511.5 - 1
+            ),
             opacity_logits=alpha_to_logit(alpha[:, 0]),
             sh0=rgb_to_sh0(rgb),
         )
     for start, rows in ply.blocks("sh") if rest else ():
         codes = table(rows, rest)
-        centred = codes + 0.5 - 0.5 * (codes == 0) + 0.5 * (codes == 255)
+        centred = codes + 0.5
+        centred[codes == 0], centred[codes == 255] = 0, 256
         sh_rest = (centred / 128 - 1) * _SH_RANGE
-        fill_rows(model, start, sh_rest=sh_rest.view(len(rows), 3, -1).transpose(1, 2))
+        fill_rows(model, start, sh_rest=sh_rest.reshape(len(rows), 3, -1).swapaxes(1, 2))
     return model
 
 
@@ -143,10 +152,11 @@ def _to_bounds(values: Tensor) -> tuple[Tensor, Tensor]:
     return fractions.view(-1, 3)[: len(values)], torch.cat([low, high], 2)[:, 0].float()
 
 
-def _from_bounds(fractions: Tensor, bounds: Tensor) -> Tensor:
-    low, high = bounds.double()[torch.arange(len(fractions)) // _CHUNK].split(3, 1)
-    return (low + fractions * (high - low)).float()
+def _from_bounds(fractions: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    ends = np.hsplit(bounds.astype(np.float64), 2)
+    low, high = (end.repeat(_CHUNK, 0)[: len(fractions)] for end in ends)
+    return floats(low + fractions * (high - low))
 
 
-def _fractions(words: np.ndarray, widths: tuple[int, ...]) -> Tensor:
-    return packing.unpack_bits(words, widths) / (2 ** torch.tensor(widths) - 1)
+def _fractions(words: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
+    return floats(packing.unpack_bits(words, widths)) / floats(2 ** np.array(widths) - 1)

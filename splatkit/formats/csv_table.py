@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from splatkit.core.columns import StoredModel
 from splatkit.core.errors import InputError
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.ply_file import (
     BLOCK_ROWS,
     PlyElement,
@@ -31,7 +31,7 @@ def looks_like_csv(start: bytes) -> bool:
     return _HEADER.search(decode(start)) is not None
 
 
-def read_csv(path: Path) -> Gaussians:
+def read_csv(path: Path) -> StoredModel:
     with parsing(path, "table"):
         lines = _lines(path)
         names = [*map(_column_name, next(lines, (0, []))[1])]

@@ -1,45 +1,58 @@
-"""Choosing the reader from a file's content, and the writer from its name."""
+"""Choosing the reader from a file's content, and the writer from its name.
 
+Readers fill numpy arrays, so what needs torch is imported where it is used.
+"""
+
+from __future__ import annotations
+
+import pkgutil
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from splatkit.core import clip
+from splatkit.core.columns import StoredModel
+from splatkit.core.elastic import with_ranks
 from splatkit.core.errors import InputError, log
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.ply_file import BLOCK_ROWS, looks_like_ply, open_ply
 from splatkit.core.reading import damaged, parse_json, parsing, reading
 from splatkit.core.survey import Calibration, Survey
 from splatkit.core.text import decode
-from splatkit.core.transforms import turned_back
-from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply, write_compressed_ply
+from splatkit.formats.compressed_ply import is_compressed, read_compressed_ply
 from splatkit.formats.csv_table import looks_like_csv, read_csv
-from splatkit.formats.field_file import Field, holds_field, read_field_file, write_field
-from splatkit.formats.gltf import GLB_MAGIC, read_gltf, write_gltf
+from splatkit.formats.gltf import GLB_MAGIC, read_gltf
 from splatkit.formats.ksplat import looks_like_ksplat, read_ksplat
-from splatkit.formats.native import count_native_rows, read_native, read_native_parts, write_native
-from splatkit.formats.ply import holds_splats, is_plain, read_ply, read_ply_parts, write_ply
+from splatkit.formats.native import count_native_rows, read_native, read_native_parts
+from splatkit.formats.packing import as_gaussians
+from splatkit.formats.ply import holds_splats, is_plain, read_ply, read_ply_parts
 from splatkit.formats.skz.container import MAGIC as SKZ_MAGIC
 from splatkit.formats.skz.reader import read_skz
-from splatkit.formats.skz.writer import write_skz
 from splatkit.formats.sog.bundle import LOD_META, META, ZIP_MAGIC, find_description
 from splatkit.formats.sog.reader import read_sog, read_sog_parts, streamed_levels
-from splatkit.formats.sog.writer import write_sog
-from splatkit.formats.splat import read_splat, write_splat
-from splatkit.formats.spz import looks_like_spz, read_spz, write_spz
+from splatkit.formats.splat import read_splat
+from splatkit.formats.spz import looks_like_spz, read_spz
 from splatkit.formats.survey_file import CALIBRATION_NAME, read_survey, with_survey
+from splatkit.formats.tensor_file import kind_of
 
-_WRITERS: dict[str, Callable[[Gaussians, Path], None]] = {
-    ".compressed.ply": write_compressed_ply,  # Before .ply, in which it also ends.
-    ".ply": write_ply,
-    ".splat": write_splat,
-    ".spz": write_spz,
-    ".sog": write_sog,
-    ".skz": write_skz,
-    ".glb": write_gltf,
-    ".gltf": write_gltf,
-    ".safetensors": write_native,
+if TYPE_CHECKING:
+    from splatkit.core.gaussians import Gaussians
+    from splatkit.formats.field_file import Field
+
+
+_WRITERS = {
+    ".compressed.ply": "compressed_ply:write_compressed_ply",  # Before .ply, in which it also ends.
+    ".ply": "ply:write_ply",
+    ".splat": "splat:write_splat",
+    ".spz": "spz:write_spz",
+    ".sog": "sog.writer:write_sog",
+    ".skz": "skz.writer:write_skz",
+    ".glb": "gltf:write_gltf",
+    ".gltf": "gltf:write_gltf",
+    ".safetensors": "native:write_native",
 }
 SUFFIXES = tuple(_WRITERS)
 # These hold all of a model, and keep its capture's coordinates.
@@ -52,20 +65,37 @@ def read_model(path: Path) -> Gaussians:
 
     One that splatkit stood upright or calibrated comes back in its original coordinates.
     """
+    return restored(read_stored(path), read_survey(path))
+
+
+@np.errstate(all="ignore")  # Files may hold any numbers.
+def read_stored(path: Path) -> StoredModel:
+    """The rows as the file has them, which may be turned and calibrated."""
     with reading(path):
         file = _model_file(path)
-        return with_survey(turned_back(_reader(file)(file)), read_survey(path))
+        return with_ranks(_reader(file)(file))
+
+
+def restored(stored: StoredModel, beside: Survey | None) -> Gaussians:
+    """In its original coordinates, and with the survey that lies beside it."""
+    from splatkit.core.transforms import turned_back
+
+    return with_survey(turned_back(as_gaussians(stored)), beside)
 
 
 def is_field(path: Path) -> bool:
     """Whether a file or a run folder holds a neural field. Reads no more than a header."""
-    return holds_field(path / "model.safetensors") or holds_field(path)
+    return "field" in (kind_of(path / "model.safetensors"), kind_of(path))
 
 
 def read_field(path: Path) -> Field | None:
     """The neural field in a file or a run folder, on the CPU; None where it holds anything else."""
     with reading(path):
-        return read_field_file(_model_file(path)) if is_field(path) else None
+        if not is_field(path):
+            return None
+        from splatkit.formats.field_file import read_field_file
+
+        return read_field_file(_model_file(path))
 
 
 def read_any(path: Path) -> Gaussians | Field:
@@ -79,7 +109,7 @@ def read_model_parts(path: Path) -> Iterator[Gaussians]:
     decoded whole first.
     """
     survey = read_survey(path)
-    return (with_survey(part, survey) for part in _parts(path))
+    return (restored(part, survey) for part in stored_parts(path))
 
 
 def calibration_between(model: Path, capture: Path) -> Calibration | None:
@@ -95,18 +125,25 @@ def calibration_between(model: Path, capture: Path) -> Calibration | None:
     return applied if survey and survey.calibration == applied else None
 
 
-def _parts(path: Path) -> Iterator[Gaussians]:
+def stored_parts(path: Path) -> Iterator[StoredModel]:
+    """`read_stored`, in the parts of `read_model_parts`."""
+    parts = _parts(path)
+    while (part := np.errstate(all="ignore")(next)(parts, None)) is not None:
+        yield part
+
+
+def _parts(path: Path) -> Iterator[StoredModel]:
     with reading(path):
         path = _model_file(path)
         reader = _reader(path)
         if reader is read_native:
             yield from read_native_parts(path, BLOCK_ROWS)
         elif path.name == LOD_META and reader is read_sog:
-            yield from map(turned_back, read_sog_parts(path))
+            yield from read_sog_parts(path)
         elif reader is _read_any_ply and is_plain(ply := open_ply(path)):
-            yield from map(turned_back, read_ply_parts(ply))
+            yield from read_ply_parts(ply)
         else:
-            model = turned_back(reader(path))
+            model = read_stored(path)
             for start in range(0, max(1, len(model)), BLOCK_ROWS):
                 yield model[start : start + BLOCK_ROWS]
 
@@ -132,6 +169,8 @@ def levels_of(path: Path) -> list[int]:
 
 def write_model(model: Gaussians | Field, path: Path) -> None:
     """Write `model` atomically, in the format that `path`'s suffix names."""
+    from splatkit.formats.field_file import Field, write_field
+
     if isinstance(model, Field):
         if path.suffix.lower() != ".safetensors":
             cause = "is not a format that can hold a neural field"
@@ -141,9 +180,9 @@ def write_model(model: Gaussians | Field, path: Path) -> None:
     if clip.is_clip(model) and not path.name.lower().endswith(OWN_SUFFIXES):
         log.info(f"{path} gets the clip's first instant; .skz holds all of it.")
         model = clip.instant(model, 0.0)
-    for suffix, write in _WRITERS.items():
+    for suffix, writer in _WRITERS.items():
         if path.name.lower().endswith(suffix):
-            return write(model, path)
+            return pkgutil.resolve_name(f"splatkit.formats.{writer}")(model, path)
     remedy = f"End the name with one of {', '.join(SUFFIXES)}"
     raise InputError(path, "has no suffix that names a model format", remedy)
 
@@ -188,7 +227,7 @@ def _model_file(path: Path) -> Path:
     raise InputError(path, cause, "Pass a model file or the folder of a finished run")
 
 
-def _reader(path: Path) -> Callable[[Path], Gaussians]:
+def _reader(path: Path) -> Callable[[Path], StoredModel]:
     start, suffix = _start(path), path.suffix.lower()
     if not start:
         raise damaged(path, "it is empty")
@@ -205,7 +244,7 @@ def _reader(path: Path) -> Callable[[Path], Gaussians]:
     if looks_like_ksplat(start) or suffix == ".ksplat":
         return read_ksplat
     if start[4:10] == b'\0\0\0\0{"' and (suffix != ".splat" or b"__metadata__" in start):
-        return _refuse_field if holds_field(path) else read_native
+        return _refuse_field if is_field(path) else read_native
     if reader := _json_reader(start):
         return reader
     if looks_like_csv(start):
@@ -221,7 +260,7 @@ def _reader(path: Path) -> Callable[[Path], Gaussians]:
     raise InputError(path, "is not in a splat format that splatkit reads", remedy)
 
 
-def _refuse_field(path: Path) -> Gaussians:
+def _refuse_field(path: Path) -> StoredModel:
     cause = "holds a neural field, where Gaussians are needed"
     remedy = "To get splats, train them from it with --init, and no --ranks or --offload"
     raise InputError(path, cause, remedy)
@@ -232,7 +271,7 @@ def _start(path: Path) -> bytes:
         return file.read(_START_BYTES)
 
 
-def _json_reader(start: bytes) -> Callable[[Path], Gaussians] | None:
+def _json_reader(start: bytes) -> Callable[[Path], StoredModel] | None:
     text = decode(start).lstrip("\xef\xbb\xbf \t\r\n")
     if not text.startswith("{"):
         return None
@@ -241,6 +280,6 @@ def _json_reader(start: bytes) -> Callable[[Path], Gaussians] | None:
     return read_gltf if '"asset"' in text or '"accessors"' in text else None
 
 
-def _read_any_ply(path: Path) -> Gaussians:
+def _read_any_ply(path: Path) -> StoredModel:
     ply = open_ply(path)
     return read_compressed_ply(ply) if is_compressed(ply) else read_ply(ply)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +27,6 @@ from splatkit.formats.tensor_file import read_tensor_file, write_tensor_file
 
 Field = RadianceField | FittedField
 _KIND, _VERSION = "field", 1
-_LONGEST_HEADER = 1 << 20
-
-
-def holds_field(path: Path) -> bool:
-    """Reads no more than the header."""
-    try:
-        with path.open("rb") as file:
-            header = file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))
-        return json.loads(json.loads(header)["__metadata__"]["splatkit"])["kind"] == _KIND
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return False
 
 
 def write_field(model: Field, path: Path) -> None:

@@ -3,6 +3,8 @@
 glTF has y up, so models turn half a turn about z.
 """
 
+from __future__ import annotations
+
 import base64
 import dataclasses
 import itertools
@@ -10,18 +12,17 @@ import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from splatkit.core.columns import Columns, StoredModel
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count, sh0_to_rgb, sh_basis
+from splatkit.core.lazy import torch
 from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import (
     damaged,
@@ -31,17 +32,19 @@ from splatkit.core.reading import (
     require_plausible,
     whole_number,
 )
-from splatkit.core.transforms import (
-    even_directions,
-    flip_axes,
-    merge,
-    move,
-    quaternion_product,
-    transform,
-)
 from splatkit.formats import packing
 from splatkit.formats.comments import custom_of, from_comments, to_comments
-from splatkit.formats.packing import alpha_to_logit, from_array, model_bytes, scale_to_log
+from splatkit.formats.packing import (
+    alpha_to_logit,
+    as_gaussians,
+    as_stored,
+    model_bytes,
+    scale_to_log,
+)
+
+if TYPE_CHECKING:
+    from splatkit.core.gaussians import Gaussians
+
 
 GLB_MAGIC = b"glTF"
 COMPONENT_TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
@@ -82,7 +85,7 @@ class GltfFile:
         """The bytes that the buffers really hold."""
         return sum(len(self._buffer(index)) for index in range(len(self.document["buffers"])))
 
-    def accessor(self, index: Any, width: int, dtype: type = np.float32) -> Tensor:
+    def accessor(self, index: Any, width: int, dtype: type = np.float32) -> np.ndarray:
         """An accessor's values [count, width], with normalisation and sparse changes applied."""
         accessor = self.item("accessors", index)
         if WIDTHS[accessor["type"]] != width:
@@ -90,22 +93,22 @@ class GltfFile:
         stored = np.dtype(COMPONENT_TYPES[accessor["componentType"]])
         shape = (whole_number(accessor["count"]), width)
         if "bufferView" in accessor:
-            values = from_array(self._array(accessor, shape, stored), dtype)
+            values: np.ndarray = self._array(accessor, shape, stored).astype(dtype)
         else:
-            values = torch.from_numpy(np.zeros(shape, dtype))
+            values = np.zeros(shape, dtype)
         if sparse := accessor.get("sparse"):
             count = whole_number(sparse["count"])
             index_type = np.dtype(COMPONENT_TYPES[sparse["indices"]["componentType"]])
-            rows = from_array(self._array(sparse["indices"], (count, 1), index_type), np.int64)
+            rows = self._array(sparse["indices"], (count, 1), index_type).astype(np.int64)
             changes = self._array(sparse["values"], (count, width), stored)
-            values[rows[:, 0]] = from_array(changes, dtype)
+            values[rows[:, 0]] = changes
         if accessor.get("normalized") and stored.kind != "f":
-            values = (values / np.iinfo(stored).max).clamp_min(-1)
+            values = (values / np.iinfo(stored).max).clip(min=-1)
         return values
 
-    def placed_meshes(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
+    def placed_meshes(self) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
         """Each mesh of the default scene, with its float64 4x4 transform to the world."""
-        identity = torch.eye(4, dtype=torch.float64)
+        identity = np.eye(4)
         nodes = self.document.get("nodes", [])
         if not nodes:
             yield from ((mesh, identity) for mesh in self.document.get("meshes", []))
@@ -191,47 +194,48 @@ def _glb_chunks(path: Path, content: memoryview) -> dict[bytes, memoryview]:
     return chunks
 
 
-def _local_transform(node: dict[str, Any]) -> Tensor:
-    def numbers(name: str, default: list[int]) -> Tensor:
+def _local_transform(node: dict[str, Any]) -> np.ndarray:
+    def numbers(name: str, default: list[int]) -> np.ndarray:
         values = np.array(node.get(name, default), np.float64).reshape(len(default))
         if not np.isfinite(values).all():
             raise ValueError(f"a node's {name} is not finite")
-        return torch.from_numpy(values)
+        return values
 
     if "matrix" in node:
-        return numbers("matrix", [0] * 16).view(4, 4).T
-    rotation = quaternion_to_matrix(numbers("rotation", [0, 0, 0, 1]).roll(1))
-    matrix = torch.eye(4, dtype=torch.float64)
+        return numbers("matrix", [0] * 16).reshape(4, 4).T
+    rotation = quaternion_to_matrix(np.roll(numbers("rotation", [0, 0, 0, 1]), 1))
+    matrix = np.eye(4)
     matrix[:3, :3] = rotation * numbers("scale", [1, 1, 1])
     matrix[:3, 3] = numbers("translation", [0, 0, 0])
     return matrix
 
 
 def write_gltf(model: Gaussians, path: Path) -> None:
-    turned = _half_turned(packing.tidy_rows(model, packing.drawable_rows(model, path)), 1)
+    tidy = packing.tidy_rows(model, packing.drawable_rows(model, path))
+    turned, opacities = _half_turned(as_stored(tidy), 1), tidy.opacities[:, None].numpy()
     # Viewers without the extension draw points, whose colours glTF defines as linear.
-    fallback = torch.cat([_to_linear(sh0_to_rgb(turned.sh0)), turned.opacities[:, None]], 1)
+    fallback = np.hstack([_to_linear(sh0_to_rgb(turned.sh0)), opacities])
     attributes = {
         "POSITION": turned.means,
-        "COLOR_0": packing.to_bytes(fallback * 255),
-        _ROTATION: turned.quaternions.roll(-1, 1),
-        _SCALE: turned.scales,
-        _OPACITY: turned.opacities[:, None],
-    } | dict(zip(_HARMONICS, [turned.sh0, *turned.sh_rest.unbind(1)], strict=False))
+        "COLOR_0": packing.to_bytes(torch.from_numpy(fallback * 255)).numpy(),
+        _ROTATION: np.roll(turned.quaternions, -1, 1),
+        _SCALE: tidy.scales.numpy(),
+        _OPACITY: opacities,
+    } | dict(zip(_HARMONICS, [turned.sh0, *turned.sh_rest.swapaxes(0, 1)], strict=False))
     views: list[dict[str, int]] = []
     accessors: list[dict[str, Any]] = []
     size = 0
     for values in attributes.values():
         kind = "SCALAR" if values.shape[1] == 1 else f"VEC{values.shape[1]}"
         accessor = {"bufferView": len(views), "count": len(values), "type": kind}
-        if values.is_floating_point():
+        if values.dtype.kind == "f":
             accessors.append(accessor | {"componentType": _FLOAT})
         else:
             accessors.append(accessor | {"componentType": _UNSIGNED_BYTE, "normalized": True})
         view = {"byteOffset": size, "byteLength": values.nbytes, "target": _ARRAY_BUFFER}
         views.append({"buffer": 0} | view)
         size += values.nbytes
-    accessors[0] |= {"min": turned.means.amin(0).tolist(), "max": turned.means.amax(0).tolist()}
+    accessors[0] |= {"min": turned.means.min(0).tolist(), "max": turned.means.max(0).tolist()}
     primitive = {
         "attributes": {name: index for index, name in enumerate(attributes)},
         "mode": _POINTS,
@@ -250,42 +254,69 @@ def write_gltf(model: Gaussians, path: Path) -> None:
     # An offset could be the node's translation, but splat-transform refuses node transforms.
     if comments := to_comments(model):
         document["extras"] = {"splatkit": {"comments": comments}}
-    write_gltf_file(path, document, size, (v.numpy().tobytes() for v in attributes.values()))
+    write_gltf_file(path, document, size, map(_bytes_of, attributes.values()))
 
 
-def read_gltf(path: Path) -> Gaussians:
+def _bytes_of(values: np.ndarray) -> bytes:
+    """Whole rows are gathered, which is several times as fast as their numbers one by one."""
+    return values.view(f"V{values[0].nbytes}").tobytes()
+
+
+def read_gltf(path: Path) -> StoredModel:
     with parsing(path, "glTF description"):
         file = GltfFile(path)
         placed = list(itertools.islice(_placed_primitives(file), _MOST_PRIMITIVES + 1))
         _check_primitives(file, [primitive for primitive, _ in placed])
-        parts = []
-        for primitive, to_world in placed:
-            part = _read_primitive(file, primitive)
-            if not torch.equal(to_world, torch.eye(4, dtype=torch.float64)):
-                try:
-                    part = transform(part, to_world)
-                except InputError:
-                    log.warning("%s: a node whose transform has no inverse is left out", path)
-                    part = part[:0]
-            parts.append(part)
+        parts = [(_read_primitive(file, primitive), to_world) for primitive, to_world in placed]
         extras = file.document.get("extras")
         own = extras.get("splatkit", {}) if isinstance(extras, dict) else {}
         # glTF's y is up, and is -y after the half turn.
         attributes = custom_of(file.document) | from_comments(path, own.get("comments", []))
-    model = _half_turned(merge(sorted(parts, key=lambda part: len(part) == 0)), -1)
+    if len(parts) == 1 and np.array_equal(parts[0][1], np.eye(4)):
+        model = _half_turned(parts[0][0], -1)
+    else:
+        model = _assembled(path, parts, attributes)
+    return dataclasses.replace(model, **attributes).map_columns(np.ascontiguousarray)
+
+
+def _assembled(
+    path: Path, parts: list[tuple[StoredModel, np.ndarray]], attributes: dict[str, Any]
+) -> StoredModel:
+    """Parts where their nodes put them. An offset of their own takes up that in `attributes`."""
+    from splatkit.core.transforms import merge, move, transform
+
+    placed = []
+    for stored, to_world in parts:
+        part = as_gaussians(stored)
+        try:
+            placed.append(
+                part if np.array_equal(to_world, np.eye(4)) else transform(part, to_world)
+            )
+        except InputError:
+            log.warning("%s: a node whose transform has no inverse is left out", path)
+            placed.append(part[:0])
+    model = _half_turned(as_stored(merge(sorted(placed, key=lambda part: len(part) == 0))), -1)
     if any(model.offset) and "offset" in attributes:
-        model = move(model, attributes.pop("offset"))
-    return dataclasses.replace(model, **attributes).map_columns(Tensor.contiguous)
+        model = as_stored(move(as_gaussians(model), attributes.pop("offset")))
+    return model
 
 
-def _half_turned(model: Gaussians, direction: int) -> Gaussians:
-    """Half a turn about z, of each Gaussian's own axes too, as splat-transform makes it."""
-    turn = model.quaternions.new_tensor([0, 0, 0, direction])
-    quaternions = quaternion_product(turn, model.quaternions)
-    return dataclasses.replace(flip_axes(model, (-1, -1, 1)), quaternions=quaternions)
+def _half_turned(model: StoredModel, direction: int) -> StoredModel:
+    """Half a turn about z, of each Gaussian's own axes too, as splat-transform makes it.
+
+    It negates the harmonics of odd order, which are every other one. The model is changed in place.
+    """
+    model.means[:, :2] *= -1
+    model.sh_rest[:, ::2] *= -1
+    model.quaternions = model.quaternions[:, ::-1] * packing.floats(
+        direction * np.array([-1, -1, 1, 1])
+    )
+    x, y, z = model.offset
+    model.offset = (0.0 - x, 0.0 - y, z)
+    return model
 
 
-def _placed_primitives(file: GltfFile) -> Iterator[tuple[dict[str, Any], Tensor]]:
+def _placed_primitives(file: GltfFile) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
     for mesh, to_world in file.placed_meshes():
         for primitive in mesh["primitives"]:
             if _EXTENSION in primitive.get("extensions", {}):
@@ -323,43 +354,49 @@ def _check_primitives(file: GltfFile, primitives: list[dict[str, Any]]) -> None:
     require_plausible(file.path, total, size, file.stored_size())
 
 
-def _read_primitive(file: GltfFile, primitive: dict[str, Any]) -> Gaussians:
+def _read_primitive(file: GltfFile, primitive: dict[str, Any]) -> StoredModel:
     attributes = primitive["attributes"]
     scales = file.accessor(attributes[_SCALE], 3)
-    if ((scales < 0) & scales.isfinite()).float().mean() > 0.01:
+    if ((scales < 0) & np.isfinite(scales)).sum() > 0.01 * scales.size:
         cause = f"follows the draft of {_EXTENSION} that stored logarithmic scales"
         raise InputError(file.path, cause, _REEXPORT)
     count = len(attributes.keys() & _HARMONICS)
     if count - 1 not in map(rest_count, range(MAX_SH_DEGREE + 1)):
         raise damaged(file.path, f"its {count} harmonics make no whole degree")
-    sh = torch.stack([file.accessor(attributes[name], 3) for name in _HARMONICS[:count]], 1)
+    sh0, *rest = (file.accessor(attributes[name], 3) for name in _HARMONICS[:count])
+    sh_rest = np.empty((len(sh0), count - 1, 3), np.float32)
+    for index, coefficient in enumerate(rest):
+        sh_rest.view("V12")[:, index] = coefficient.view("V12")  # As in `_bytes_of`.
     if primitive["extensions"][_EXTENSION].get("colorSpace") == _LINEAR:
         log.warning("%s: its linear colours become sRGB, and so blend differently", file.path)
-        sh = _refitted(sh, _to_srgb)
-    model = Gaussians(
+        sh = _refitted(np.hstack([sh0[:, None], sh_rest]), _to_srgb)
+        sh0, sh_rest = sh[:, 0], sh[:, 1:]
+    model = Columns(
         file.accessor(attributes["POSITION"], 3),
         scale_to_log(scales),
-        file.accessor(attributes[_ROTATION], 4).roll(1, 1),
+        np.roll(file.accessor(attributes[_ROTATION], 4), 1, 1),
         alpha_to_logit(file.accessor(attributes[_OPACITY], 1)[:, 0]),
-        sh[:, 0],
-        sh[:, 1:],
+        sh0,
+        sh_rest,
     )
     if "indices" in primitive:
-        return model[file.accessor(primitive["indices"], 1, np.int64)[:, 0].long()]
+        return model[file.accessor(primitive["indices"], 1, np.int64)[:, 0].astype(np.int64)]
     return model
 
 
-def _refitted(sh: Tensor, recolour: Callable[[Tensor], Tensor]) -> Tensor:
+def _refitted(sh: np.ndarray, recolour: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Harmonics [N, K + 1, 3] whose colours best match `recolour` of the given ones."""
-    basis = sh_basis(even_directions(48), MAX_SH_DEGREE)[:, : sh.shape[1]].float()
-    fit = torch.linalg.pinv(basis)
-    return torch.cat([fit @ (recolour(basis @ b + 0.5) - 0.5) for b in sh.split(BLOCK_ROWS)])
+    from splatkit.core.transforms import even_directions
+
+    basis = sh_basis(even_directions(48), MAX_SH_DEGREE)[:, : sh.shape[1]].float().numpy()
+    fit, blocks = np.linalg.pinv(basis), np.split(sh, range(BLOCK_ROWS, len(sh), BLOCK_ROWS))
+    return np.concatenate([fit @ (recolour(basis @ block + 0.5) - 0.5) for block in blocks])
 
 
-def _to_linear(srgb: Tensor) -> Tensor:
-    return torch.where(srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92)
+def _to_linear(srgb: np.ndarray) -> np.ndarray:
+    return np.where(srgb > 0.04045, ((srgb.clip(min=0) + 0.055) / 1.055) ** 2.4, srgb / 12.92)
 
 
-def _to_srgb(linear: Tensor) -> Tensor:
-    dark = 12.92 * linear.clamp_min(0)
-    return torch.where(linear > 0.0031308, 1.055 * linear ** (1 / 2.4) - 0.055, dark)
+def _to_srgb(linear: np.ndarray) -> np.ndarray:
+    dark = 12.92 * linear.clip(min=0)
+    return np.where(linear > 0.0031308, 1.055 * linear ** (1 / 2.4) - 0.055, dark)

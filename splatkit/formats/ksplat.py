@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from splatkit.core.columns import StoredModel
 from splatkit.core.errors import InputError
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count, rgb_to_sh0
 from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import damaged, parsing
@@ -19,7 +19,7 @@ from splatkit.formats.packing import (
     alpha_to_logit,
     empty_model,
     fill_rows,
-    from_array,
+    floats,
     scale_to_log,
 )
 
@@ -60,7 +60,7 @@ def looks_like_ksplat(start: bytes) -> bool:
     return len(header) == _HEADER_BYTES and header[:4] == b"\0\1\0\0" and not any(header[64:])
 
 
-def read_ksplat(path: Path) -> Gaussians:
+def read_ksplat(path: Path) -> StoredModel:
     with path.open("rb") as file, parsing(path, "header"):
         major, minor, section_count, level, low, high = _HEADER.unpack(file.read(_HEADER.size))
         if major or not minor or level > 2:
@@ -86,7 +86,7 @@ def read_ksplat(path: Path) -> Gaussians:
 
 
 def _read_section(
-    file: BinaryIO, section: _Section, level: int, sh_range: tuple[float, float], into: Gaussians
+    file: BinaryIO, section: _Section, level: int, sh_range: tuple[float, float], into: StoredModel
 ) -> None:
     partial = np.frombuffer(file.read(4 * section.partial_buckets), "<u4")
     centres = np.frombuffer(file.read(section.bucket_bytes * section.buckets), "<f4").reshape(-1, 3)
@@ -96,23 +96,23 @@ def _read_section(
     for start in range(0, section.rows, BLOCK_ROWS):
         count = min(BLOCK_ROWS, section.rows - start)
         rows = np.frombuffer(file.read(count * row_type.itemsize), row_type)
-        means, rgba, stored = (from_array(rows[name]) for name in ("mean", "rgba", "sh"))
+        means, rgba, stored = (floats(rows[name]) for name in ("mean", "rgba", "sh"))
         if level:
             buckets = np.searchsorted(bucket_ends, np.arange(start, start + count), "right")
-            means = (means / steps - 1) * section.bucket_side / 2 + from_array(centres[buckets])
+            means = (means / steps - 1) * section.bucket_side / 2 + floats(centres[buckets])
         if level == 2:
             stored = low + stored * (high - low) / 255
         fill_rows(
             into,
             start,
             means=means,
-            log_scales=scale_to_log(from_array(rows["scale"])),
-            quaternions=from_array(rows["rotation"]),
+            log_scales=scale_to_log(floats(rows["scale"])),
+            quaternions=floats(rows["rotation"]),
             opacity_logits=alpha_to_logit(rgba[:, 3] / 255),
             sh0=rgb_to_sh0(rgba[:, :3] / 255),
         )
         # Each degree has all its red values, then green, then blue.
         for degree in range(1, section.degree + 1):
             first, end = rest_count(degree - 1), rest_count(degree)
-            by_channel = stored[:, 3 * first : 3 * end].view(count, 3, -1)
-            into.sh_rest[start : start + count, first:end] = by_channel.transpose(1, 2)
+            by_channel = stored[:, 3 * first : 3 * end].reshape(count, 3, -1)
+            into.sh_rest[start : start + count, first:end] = by_channel.swapaxes(1, 2)

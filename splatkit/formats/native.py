@@ -1,20 +1,28 @@
 """model.safetensors: splatkit's own model file, which keeps everything exactly."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import numpy as np
 
-from splatkit.core.elastic import with_ranks, without_ranks
-from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
+from splatkit.core.columns import STANDARD_COLUMNS, Columns, StoredModel
+from splatkit.core.elastic import without_ranks
 from splatkit.core.reading import damaged
 from splatkit.core.seen import Seen
 from splatkit.core.vignette import Vignette
 from splatkit.formats.comments import from_comments, place_comments
-from splatkit.formats.tensor_file import TensorFile, read_tensor_file, write_tensor_parts
+from splatkit.formats.tensor_file import TensorFile, as_tensor, write_tensor_parts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.gaussians import Gaussians
+
 
 _KIND, _VERSION = "model", 1
 _GROUPS = ("extras", "shared")
@@ -50,9 +58,9 @@ def _tensors(model: Gaussians) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     return columns, {f"shared/{name}": tensor for name, tensor in model.shared.items()}
 
 
-def read_native(path: Path) -> Gaussians:
-    tensors, metadata, _ = read_tensor_file(path, _KIND, _VERSION)
-    return with_ranks(_model(path, tensors, metadata))
+def read_native(path: Path) -> StoredModel:
+    with closing(TensorFile(path, _KIND, _VERSION)) as file:
+        return _model(path, {name: file.read_array(name) for name in file.shapes}, file.metadata)
 
 
 def count_native_rows(path: Path) -> int:
@@ -60,17 +68,19 @@ def count_native_rows(path: Path) -> int:
         return len(_model(path, file.shapes, file.metadata))
 
 
-def read_native_parts(path: Path, rows: int) -> Iterator[Gaussians]:
+def read_native_parts(path: Path, rows: int) -> Iterator[StoredModel]:
     """The model in one or more parts of at most `rows` rows."""
     with closing(TensorFile(path, _KIND, _VERSION)) as file:
-        shared = {name: file.read(name) for name in file.shapes if name.startswith("shared/")}
+        shared = {name: file.read_array(name) for name in file.shapes if name.startswith("shared/")}
         for start in range(0, max(1, len(_model(path, file.shapes, file.metadata))), rows):
             part = slice(start, start + rows)
-            columns = {name: file.read(name, part) for name in file.shapes if name not in shared}
+            columns = {
+                name: file.read_array(name, part) for name in file.shapes if name not in shared
+            }
             yield _model(path, columns | shared, file.metadata)
 
 
-def _model(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> Gaussians:
+def _model(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, Any]) -> StoredModel:
     extras, shared = (
         {
             name.removeprefix(f"{group}/"): tensor
@@ -88,7 +98,11 @@ def _model(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> 
             "seen": Seen.from_lines(metadata.get("seen", ())),
             "vignettes": tuple(Vignette(*map(float, v)) for v in metadata.get("vignettes", ())),
         }
-        columns = (tensors[name].float() for name in STANDARD_COLUMNS)
-        return Gaussians(*columns, extras=extras, shared=shared, **attributes)
+        columns = (_as_float32(tensors[name]) for name in STANDARD_COLUMNS)
+        return Columns(*columns, extras=extras, shared=shared, **attributes)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"the model in it is incomplete ({error})") from error
+
+
+def _as_float32(column: np.ndarray) -> np.ndarray:
+    return column if column.dtype == np.float32 else as_tensor(column.copy()).float().numpy()

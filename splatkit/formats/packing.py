@@ -1,23 +1,46 @@
 """Between a model's columns and what formats store: choosing rows, rounding, saying what hurt."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from splatkit.core.columns import SMALLEST_LOG_SCALE, STANDARD_COLUMNS, Columns, StoredModel
 from splatkit.core.errors import InputError, log
-from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.harmonics import MAX_SH_DEGREE, rest_count
+from splatkit.core.lazy import torch
 from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import damaged, require_memory
-from splatkit.core.transforms import SMALLEST_LOG_SCALE
+from splatkit.formats.tensor_file import as_array, as_tensor
 
-_OTHER_THREE = torch.tensor([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.gaussians import Gaussians
+
+
+_OTHER_THREE = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
 _LARGEST_LOG_SCALE = 40.0
+
+
+def as_gaussians(stored: StoredModel) -> Gaussians:
+    """On the same memory."""
+    from splatkit.core.gaussians import Gaussians
+
+    return Gaussians(**_converted(stored, as_tensor))
+
+
+def as_stored(model: Gaussians) -> StoredModel:
+    return Columns(**_converted(model, as_array))
+
+
+def _converted(model: Columns, convert: Callable) -> dict[str, Any]:
+    shared = {name: convert(values) for name, values in model.shared.items()}
+    return vars(model.map_columns(convert)) | {"shared": shared}
 
 
 def model_bytes(count: int, rest: int) -> int:
@@ -25,7 +48,7 @@ def model_bytes(count: int, rest: int) -> int:
     return 4 * count * (14 + 3 * rest)
 
 
-def empty_model(path: Path, count: int, stored_rest: int, **attributes: Any) -> Gaussians:
+def empty_model(path: Path, count: int, stored_rest: int, **attributes: Any) -> StoredModel:
     """A model of zeros for a reader to fill, given the file's coefficients per colour channel."""
     degree = math.isqrt(stored_rest + 1) - 1
     if rest_count(degree) != stored_rest:
@@ -34,11 +57,10 @@ def empty_model(path: Path, count: int, stored_rest: int, **attributes: Any) -> 
         log.warning("%s: harmonics above degree %d are dropped", path, MAX_SH_DEGREE)
     shapes = [(3,), (3,), (4,), (), (3,), (rest_count(min(degree, MAX_SH_DEGREE)), 3)]
     require_memory(path, model_bytes(count, stored_rest))
-    columns = [torch.from_numpy(np.zeros((count, *shape), np.float32)) for shape in shapes]
-    return Gaussians(*columns, **attributes)
+    return Columns(*(np.zeros((count, *shape), np.float32) for shape in shapes), **attributes)
 
 
-def fill_rows(model: Gaussians, start: int, **columns: Tensor) -> None:
+def fill_rows(model: StoredModel, start: int, **columns: np.ndarray) -> None:
     """Copy decoded columns into `model`, from row `start` on."""
     for name, values in columns.items():
         kept = values[:, : model.sh_rest.shape[1]] if name == "sh_rest" else values
@@ -48,16 +70,17 @@ def fill_rows(model: Gaussians, start: int, **columns: Tensor) -> None:
 def standard_rows(model: Gaussians, rows: Tensor | slice) -> Gaussians:
     """Some rows of a model on any device, as plain float32 on the CPU and without extras."""
     columns = (getattr(model, name).detach()[rows] for name in STANDARD_COLUMNS)
-    return Gaussians(*(column.to("cpu", torch.float32) for column in columns))
+    return type(model)(*(column.to("cpu", torch.float32) for column in columns))
 
 
-def alpha_to_logit(alpha: Tensor) -> Tensor:
+def alpha_to_logit(alpha: np.ndarray) -> np.ndarray:
     """Finite for alphas of 0, of 1 and beyond, so that a loaded model can be trained."""
-    return torch.logit(alpha.double(), eps=1e-9).float()
+    alpha = alpha.astype(np.float64).clip(1e-9, 1 - 1e-9)
+    return np.log(alpha / (1 - alpha)).astype(np.float32)
 
 
-def scale_to_log(scales: Tensor) -> Tensor:
-    return scales.abs().log().clamp_min(SMALLEST_LOG_SCALE)
+def scale_to_log(scales: np.ndarray) -> np.ndarray:
+    return np.log(np.abs(scales)).clip(min=SMALLEST_LOG_SCALE)
 
 
 def drawable_rows(model: Gaussians, path: Path) -> Tensor:
@@ -92,10 +115,8 @@ def to_bytes(values: Tensor) -> Tensor:
     return values.round().clamp(0, 255).to(torch.uint8)
 
 
-def from_array(array: np.ndarray, dtype: type = np.float32) -> Tensor:
-    """A tensor that owns a converted copy of `array`, which may be read-only or unaligned."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return torch.from_numpy(np.array(array, dtype, order="C"))
+def floats(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32)
 
 
 def pack_bits(fields: Tensor, widths: Sequence[int]) -> np.ndarray:
@@ -104,23 +125,29 @@ def pack_bits(fields: Tensor, widths: Sequence[int]) -> np.ndarray:
     return (fields.long() << shifts).sum(1).numpy().astype("<u4")
 
 
-def unpack_bits(words: np.ndarray, widths: Sequence[int]) -> Tensor:
-    shifts = torch.tensor([sum(widths[index + 1 :]) for index in range(len(widths))])
-    return (from_array(words, np.int64)[:, None] >> shifts) & (2 ** torch.tensor(widths) - 1)
+def unpack_bits(words: np.ndarray, widths: Sequence[int]) -> np.ndarray:
+    """The inverse of `pack_bits`."""
+    words, fields = words.astype(np.uint32), np.empty((len(widths), len(words)), np.int16)
+    for index, width in enumerate(widths):
+        fields[index] = (words >> sum(widths[index + 1 :])) & (2**width - 1)
+    return fields.T
 
 
 def smallest_three(quaternions: Tensor) -> tuple[Tensor, Tensor]:
     """The index [N] of each unit quaternion's largest part, and the others [N, 3] in -1..1."""
     largest = quaternions.abs().argmax(1)
     positive = quaternions * quaternions.gather(1, largest[:, None]).sign()
-    others = positive.gather(1, _OTHER_THREE.to(largest.device)[largest])
+    others = positive.gather(1, largest.new_tensor(_OTHER_THREE)[largest])
     return largest, (others * math.sqrt(2)).clamp(-1, 1)
 
 
-def from_smallest_three(largest: Tensor, others: Tensor) -> Tensor:
-    others = others / math.sqrt(2)
-    missing = (1 - others.square().sum(1, keepdim=True)).clamp_min(0).sqrt()
-    return missing.repeat(1, 4).scatter_(1, _OTHER_THREE[largest], others)
+def from_smallest_three(largest: np.ndarray, others: np.ndarray) -> np.ndarray:
+    a, b, c = others.T / np.float32(math.sqrt(2))
+    missing = np.sqrt((1 - (a * a + b * b + c * c)).clip(min=0))
+    # Each part is the one in its place, the missing one, or the one before it.
+    places = enumerate([(a, a), (b, a), (c, b), (c, c)])
+    parts = [np.where(largest == i, missing, np.where(largest > i, *pair)) for i, pair in places]
+    return np.stack(parts, 1)
 
 
 def count_outside(values: Tensor, low: float, high: float) -> int:

@@ -1,24 +1,25 @@
 """Splat PLY: written in the original 3DGS layout, read by property name in any dialect."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.lib.recfunctions import structured_to_unstructured
-from torch import Tensor
 
 from splatkit.core import clip
+from splatkit.core.columns import StoredModel
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0
+from splatkit.core.lazy import torch
 from splatkit.core.ply_file import BLOCK_ROWS, PlyElement, PlyFile, ply_header
 from splatkit.core.reading import damaged
-from splatkit.core.transforms import origin_near
 from splatkit.formats.comments import from_comments, to_comments
 from splatkit.formats.packing import (
     alpha_to_logit,
@@ -26,6 +27,10 @@ from splatkit.formats.packing import (
     fill_rows,
     standard_rows,
 )
+
+if TYPE_CHECKING:
+    from splatkit.core.gaussians import Gaussians
+
 
 _XYZ, _RGB = ("x", "y", "z"), ("red", "green", "blue")
 # The thickness given to a 2D Gaussian, as the logarithm of its share of the shorter side.
@@ -36,12 +41,11 @@ def numbered(prefix: str, count: int) -> list[str]:
     return [f"{prefix}_{index}" for index in range(count)]
 
 
-def table(rows: np.ndarray, names: Sequence[str], dtype: type = np.float32) -> Tensor:
-    """Some fields of a structured array as one tensor [rows, names]."""
+def table(rows: np.ndarray, names: Sequence[str], dtype: type = np.float32) -> np.ndarray:
+    """Some fields of a structured array as [rows, names]. It may be a view of them."""
     if not names:
-        return torch.zeros(len(rows), 0)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return torch.from_numpy(np.array(structured_to_unstructured(rows[list(names)]), dtype))
+        return np.zeros((len(rows), 0), dtype)
+    return np.asarray(structured_to_unstructured(rows[list(names)]), dtype)
 
 
 def rest_names(path: Path, names: Sequence[str]) -> list[str]:
@@ -90,7 +94,7 @@ def _as_stored(block: Gaussians) -> memoryview:
     return torch.cat(columns, 1).contiguous().numpy().data
 
 
-def read_ply(ply: PlyFile) -> Gaussians:
+def read_ply(ply: PlyFile) -> StoredModel:
     if not holds_splats(ply):
         is_mesh = "face" in ply.elements and ply.elements["face"].count > 0
         cause = f"is a {'mesh' if is_mesh else 'point cloud'}, not a Gaussian splat model"
@@ -106,7 +110,7 @@ def is_plain(ply: PlyFile) -> bool:
     return vertex.count > 0 and vertex.dtype["x"] != np.float64
 
 
-def read_ply_parts(ply: PlyFile) -> Iterator[Gaussians]:
+def read_ply_parts(ply: PlyFile) -> Iterator[StoredModel]:
     for _, rows in ply.blocks("vertex"):
         block = dataclasses.replace(ply.elements["vertex"], count=len(rows))
         yield model_from_rows(ply.path, block, [(0, rows)], ply.comments)
@@ -114,7 +118,7 @@ def read_ply_parts(ply: PlyFile) -> Iterator[Gaussians]:
 
 def model_from_rows(
     path: Path, vertex: PlyElement, blocks: Iterable[tuple[int, np.ndarray]], comments: list[str]
-) -> Gaussians:
+) -> StoredModel:
     """Decode blocks of rows whose fields carry the property names of a splat PLY."""
     _require_properties(path, vertex.names)
     rest = rest_names(path, vertex.names)
@@ -124,12 +128,12 @@ def model_from_rows(
     if "scale_2" not in vertex.names:
         log.warning("%s: its 2D Gaussians are loaded as thin 3D ones", path)
     model = empty_model(path, vertex.count, len(rest) // 3, **attributes)
-    origin = torch.zeros(3, dtype=torch.float64)
+    origin = np.zeros(3)
     for start, rows in blocks:
         if vertex.dtype["x"] == np.float64:
             means = table(rows, _XYZ, np.float64)
-            origin = origin_near(means) if start == 0 else origin
-            means -= origin
+            origin = _origin_near(means) if start == 0 else origin
+            means = means - origin
         else:
             means = table(rows, _XYZ)
         log_scales, opacity_logits = _scales_and_opacities(rows, vertex.names)
@@ -141,10 +145,16 @@ def model_from_rows(
             quaternions=table(rows, numbered("rot", 4)),
             opacity_logits=opacity_logits,
             sh0=_base_colours(rows, vertex.names),
-            sh_rest=table(rows, rest).view(len(rows), 3, len(rest) // 3).transpose(1, 2),
+            sh_rest=table(rows, rest).reshape(len(rows), 3, len(rest) // 3).swapaxes(1, 2),
         )
-    model.offset = tuple((origin + origin.new_tensor(model.offset)).tolist())
+    model.offset = tuple((origin + model.offset).tolist())
     return model
+
+
+def _origin_near(means: np.ndarray) -> np.ndarray:
+    from splatkit.core.transforms import origin_near
+
+    return origin_near(torch.tensor(means)).numpy()
 
 
 def _require_properties(path: Path, names: Sequence[str]) -> None:
@@ -156,26 +166,26 @@ def _require_properties(path: Path, names: Sequence[str]) -> None:
         raise InputError(path, cause, "Export it as a standard 3D Gaussian splatting PLY")
 
 
-def _base_colours(rows: np.ndarray, names: Sequence[str]) -> Tensor:
+def _base_colours(rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
     if "f_dc_0" in names:
         return table(rows, numbered("f_dc", 3))
     stored = rows.dtype["red"]
     return rgb_to_sh0(table(rows, _RGB) / (1 if stored.kind == "f" else np.iinfo(stored).max))
 
 
-def _scales_and_opacities(rows: np.ndarray, names: Sequence[str]) -> tuple[Tensor, Tensor]:
+def _scales_and_opacities(rows: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     log_scales = table(rows, numbered("scale", 3 if "scale_2" in names else 2))
     if "scale_2" not in names:
-        thickness = log_scales.amin(1, keepdim=True) + _FLAT_LOG_THICKNESS
-        log_scales = torch.cat([log_scales, thickness], 1)
+        thickness = log_scales.min(1, keepdims=True) + _FLAT_LOG_THICKNESS
+        log_scales = np.hstack([log_scales, thickness])
     if "opacity" in names:
         logits = table(rows, ["opacity"])[:, 0]
     else:
         logits = alpha_to_logit(table(rows, ["opacity_linear"])[:, 0])
     if "filter_3d" in names:
         # Mip-Splatting keeps its smoothing filter apart: it widens a Gaussian and dims it to match.
-        log_filter = table(rows, ["filter_3d"]).abs().log()
-        widened = torch.logaddexp(2 * log_scales, 2 * log_filter) / 2
-        logits = alpha_to_logit(logits.sigmoid() * (log_scales - widened).sum(1).exp())
+        log_filter = np.log(np.abs(table(rows, ["filter_3d"])))
+        widened = np.logaddexp(2 * log_scales, 2 * log_filter) / 2
+        logits = alpha_to_logit(np.exp((log_scales - widened).sum(1)) / (1 + np.exp(-logits)))
         log_scales = widened
     return log_scales, logits

@@ -1,19 +1,26 @@
 """The headerless .splat of antimatter15's viewer: 32 bytes a Gaussian, base colour only."""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
+from splatkit.core.columns import StoredModel
 from splatkit.core.errors import log
 from splatkit.core.files import atomic_path
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh0_to_rgb
+from splatkit.core.lazy import torch
 from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import damaged
 from splatkit.formats import packing
 from splatkit.formats.comments import drawing_comments
-from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, scale_to_log
+from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, floats, scale_to_log
+
+if TYPE_CHECKING:
+    from splatkit.core.gaussians import Gaussians
+
 
 _ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("rotation", "u1", 4)])
 
@@ -42,7 +49,7 @@ def write_splat(model: Gaussians, path: Path) -> None:
         log.warning("%s: .splat cannot store %s; .spz and .sog can", path, ", ".join(lost))
 
 
-def read_splat(path: Path) -> Gaussians:
+def read_splat(path: Path) -> StoredModel:
     count, remainder = divmod(path.stat().st_size, _ROW.itemsize)
     if remainder:
         raise damaged(path, f"its size is no multiple of {_ROW.itemsize} bytes")
@@ -51,17 +58,17 @@ def read_splat(path: Path) -> Gaussians:
         for start in range(0, count, BLOCK_ROWS):
             content = file.read(BLOCK_ROWS * _ROW.itemsize)
             rows = np.frombuffer(content, _ROW)
-            scales, rgba = packing.from_array(rows["scale"]), packing.from_array(rows["rgba"]) / 255
+            scales, rgba = floats(rows["scale"]), floats(rows["rgba"]) / 255
             # With no header to check, text and noise show only in the values.
             is_text = len(rows) > 1 and content.isascii() and b"\0" not in content
-            if is_text or ((scales < 0) & scales.isfinite()).float().mean() > 0.25:
+            if is_text or ((scales < 0) & np.isfinite(scales)).mean() > 0.25:
                 raise damaged(path, "its bytes are not Gaussians")
             fill_rows(
                 model,
                 start,
-                means=packing.from_array(rows["mean"]),
+                means=floats(rows["mean"]),
                 log_scales=scale_to_log(scales),
-                quaternions=packing.from_array(rows["rotation"]) / 128 - 1,
+                quaternions=floats(rows["rotation"]) / 128 - 1,
                 opacity_logits=alpha_to_logit(rgba[:, 3]),
                 sh0=rgb_to_sh0(rgba[:, :3]),
             )

@@ -5,29 +5,35 @@ The comments go in gzip's own header, since older readers refuse any byte after 
 version 4 in an extension record. Release 0.1 wrote that record in every version.
 """
 
+from __future__ import annotations
+
 import gzip
 import math
 import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from splatkit.core.columns import StoredModel
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import atomic_path
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import morton_order
 from splatkit.core.harmonics import rest_count
+from splatkit.core.lazy import torch
 from splatkit.core.ply_file import BLOCK_ROWS
 from splatkit.core.reading import damaged, parsing, require_plausible
-from splatkit.core.transforms import flip_axes, rotate
 from splatkit.formats import packing
 from splatkit.formats.comments import SEEN, from_comments, to_comments
-from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, model_bytes
+from splatkit.formats.packing import alpha_to_logit, empty_model, fill_rows, floats, model_bytes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.gaussians import Gaussians
+
 
 VERSIONS = (2, 3, 4)
 _MAGIC, _GZIP_MAGIC = b"NGSP", b"\x1f\x8b\x08"
@@ -234,7 +240,7 @@ def write_spz(model: Gaussians, path: Path, version: int = 3) -> None:
     packing.warn_displaced(path, len(rows), displaced)
 
 
-def read_spz(path: Path) -> Gaussians:
+def read_spz(path: Path) -> StoredModel:
     content = read_spz_file(path)
     comments = content.comments.decode(errors="replace").splitlines()
     attributes = from_comments(path, comments) | {"antialiased": content.antialiased}
@@ -244,17 +250,17 @@ def read_spz(path: Path) -> Gaussians:
         positions, alphas, colours, scales, rotations, harmonics = (
             array[start : start + BLOCK_ROWS] for array in content.arrays
         )
-        low, middle, high = packing.from_array(positions).view(-1, 3, 3).unbind(2)
-        fixed = low + 2**8 * middle + 2**16 * (high - 256 * (high > 127))
+        low, middle, high = floats(positions).reshape(-1, 3, 3).transpose(2, 0, 1)
+        fixed = low + 2**8 * middle + 2**16 * (high - 256 * floats(high > 127))
         fill_rows(
             model,
             start,
             means=fixed * 2.0**-content.fractional_bits,
-            log_scales=packing.from_array(scales) / 16 - 10,
-            quaternions=_decode_rotations(rotations).roll(1, 1),
-            opacity_logits=alpha_to_logit(packing.from_array(alphas[:, 0]) / 255),
-            sh0=(packing.from_array(colours) / 255 - 0.5) / _COLOUR_GAIN,
-            sh_rest=packing.from_array(harmonics).view(len(alphas), rest, 3) / 128 - 1,
+            log_scales=floats(scales) / 16 - 10,
+            quaternions=np.roll(_decode_rotations(rotations), 1, 1),
+            opacity_logits=alpha_to_logit(floats(alphas[:, 0]) / 255),
+            sh0=(floats(colours) / 255 - 0.5) / _COLOUR_GAIN,
+            sh_rest=floats(harmonics).reshape(len(alphas), rest, 3) / 128 - 1,
         )
     # Scaniverse has y up, as the specification asks. Converters such as splat-transform keep a
     # PLY's axes. Neither says so, but only the former writes version 2 or trains antialiased.
@@ -302,25 +308,30 @@ def _encode_rotations(xyzw: Tensor, version: int) -> Tensor:
     return torch.from_numpy(words.view(np.uint8).reshape(-1, 4))
 
 
-def _decode_rotations(stored: np.ndarray) -> Tensor:
+def _decode_rotations(stored: np.ndarray) -> np.ndarray:
     if stored.shape[1] == 3:
-        xyz = packing.from_array(stored) / 127.5 - 1
-        return torch.cat([xyz, (1 - xyz.square().sum(1, keepdim=True)).clamp_min(0).sqrt()], 1)
+        xyz = floats(stored) / 127.5 - 1
+        return np.column_stack([xyz, np.sqrt((1 - np.square(xyz).sum(1)).clip(min=0))])
     fields = packing.unpack_bits(stored.view("<u4")[:, 0], _ROTATION_BITS)
     codes = fields[:, 1:]
-    return packing.from_smallest_three(fields[:, 0], (codes & 511) / 511 * (1 - 2 * (codes >> 9)))
+    return packing.from_smallest_three(
+        fields[:, 0], floats((codes & 511) * (1 - 2 * (codes >> 9))) / 511
+    )
 
 
-def _in_ply_axes(path: Path, model: Gaussians, declared: bytes) -> Gaussians:
+def _in_ply_axes(path: Path, stored: StoredModel, declared: bytes) -> StoredModel:
     """Turn a file that names its axes to right-down-forward. Unmarked files stay as stored."""
     code = int.from_bytes(declared, "little")
     if code > 16:
         log.warning("%s: its axes (code %d) are unknown and are left as stored", path, code)
     if not 1 <= code <= 16:
-        return model
+        return stored
+    from splatkit.core.transforms import flip_axes, rotate
+
+    model = packing.as_gaussians(stored)
     model.usual_up = (0.0, -1.0, 0.0)
     right, up, forward, is_z_vertical = ((code - 1) >> bit & 1 for bit in range(4))
     # By the codes' names. Niantic's converter inverts y and z for LFD, RFD, LBU and RBU.
     if is_z_vertical:
         model = rotate(model, [[1, 0, 0], [0, 0, 1], [0, -1, 0]])
-    return flip_axes(model, (2 * right - 1, 1 - 2 * up, 2 * forward - 1))
+    return packing.as_stored(flip_axes(model, (2 * right - 1, 1 - 2 * up, 2 * forward - 1)))

@@ -6,13 +6,18 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import unused_path, write_text
-from splatkit.core.gaussians import Gaussians
 from splatkit.core.reading import parse_json, parsing, reading
 from splatkit.core.survey import Survey
 
+if TYPE_CHECKING:
+    from splatkit.core.columns import Columns
+
+
+Model = TypeVar("Model", bound="Columns")
 SURVEY_NAME = "survey.json"
 # In a capture whose cameras were exported at a model's scale and level.
 CALIBRATION_NAME = "splatkit-calibration.json"
@@ -56,7 +61,7 @@ def write_survey(model: Path, survey: Survey) -> None:
     write_text(path, json.dumps(record) + "\n")
 
 
-def with_survey(model: Gaussians, beside: Survey | None) -> Gaussians:
+def with_survey(model: Model, beside: Survey | None) -> Model:
     """The survey beside a model is newer than the one in it."""
     survey = model.survey if beside is None else beside
     return replace(model, survey=survey, up=survey.up or model.up)

@@ -4,43 +4,65 @@ The safetensors library reads these files. They are written here, because its wr
 tensors in host memory at once and refuses tensors that share storage.
 """
 
+from __future__ import annotations
+
 import itertools
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy as np
 import safetensors
-import torch
-from torch import Tensor
 
 from splatkit.core.errors import InputError
 from splatkit.core.files import atomic_path
+from splatkit.core.lazy import torch
 from splatkit.core.reading import damaged, reading
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
 _KEY = "splatkit"
-_BLOCK_BYTES = 1 << 24
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+_BLOCK_BYTES = 1 << 20
+_LONGEST_HEADER = 1 << 20
+_BFLOAT16 = np.dtype([("bfloat16", "u2")])  # Numpy has none, so its arrays only carry the bits.
+_DTYPES = {"BF16": _BFLOAT16, "BOOL": np.dtype(bool)} | {
+    f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}")
+    for kind, sizes in {"F": (2, 4, 8), "I": (1, 2, 4, 8), "U": (1, 2, 4, 8)}.items()
+    for size in sizes
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+Tensors = Mapping[str, "Tensor"]
 
 
-Tensors = Mapping[str, Tensor]
+def as_tensor(array: np.ndarray) -> Tensor:
+    """On the same memory."""
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """On the same memory, if that is the host's."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.uint16).numpy(force=True).view(_BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def kind_of(path: Path) -> str | None:
+    """None for a file that splatkit did not write. Reads no more than the header."""
+    try:
+        with path.open("rb") as file:
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))
+        return str(json.loads(json.loads(header)["__metadata__"][_KEY])["kind"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def write_tensor_file(
@@ -68,8 +90,13 @@ def write_tensor_parts(
     description = json.dumps(content, sort_keys=True)
     parts = iter(parts)
     first, whole = next(parts)
-    shapes = {n: t.new_empty(rows, *t.shape[1:], device="meta") for n, t in first.items()}
-    table = _table({**shapes, **whole})
+    shapes = {name: (rows, *tensor.shape[1:]) for name, tensor in first.items()}
+    table = _table(
+        {
+            name: _without_data(shapes.get(name, tensor.shape), _array_type(tensor))
+            for name, tensor in {**first, **whole}.items()
+        }
+    )
     with atomic_path(path) as partial, partial.open("w+b") as file:
         start = file.write(_header(description, table, 0))
         reached = {name: entry["data_offsets"][0] for name, entry in table.items()}
@@ -88,7 +115,7 @@ class TensorFile:
     """A checked file, whose tensors are read a range of rows at a time. Close it after use.
 
     Attributes:
-        shapes: for each name in sorted order, a tensor without data of its shape and type.
+        shapes: for each name in sorted order, an array without data of its shape and type.
     """
 
     def __init__(self, path: Path, kind: str, newest_version: int) -> None:
@@ -100,7 +127,7 @@ class TensorFile:
                     notes = file.metadata() or {}
                     content = _content(path, notes, kind, newest_version)
                     self.shapes = {
-                        name: _without_data(path, file.get_slice(name))
+                        name: _stored_shape(path, file.get_slice(name))
                         for name in sorted(file.keys())
                     }
             except (safetensors.SafetensorError, RuntimeError) as error:
@@ -116,15 +143,17 @@ class TensorFile:
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         """A tensor on the CPU, or some consecutive rows of it."""
+        return as_tensor(self.read_array(name, rows))
+
+    def read_array(self, name: str, rows: slice | None = None) -> np.ndarray:
         shape, skipped = self.shapes[name], 0
         if rows is not None:
             shape, skipped = shape[rows], shape[: rows.start or 0].nbytes
         with reading(self.path):
-            tensor = torch.empty(shape.shape, dtype=shape.dtype)  # `empty_like` imports sympy.
+            array = np.empty(shape.shape, shape.dtype)
             self._file.seek(self._start + self._table[name]["data_offsets"][0] + skipped)
-            if tensor.numel():
-                self._file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
-        return tensor
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        return array
 
     def close(self) -> None:
         self._file.close()
@@ -138,11 +167,19 @@ def read_tensor_file(
         return {name: file.read(name) for name in file.shapes}, file.metadata, file.version
 
 
-def _without_data(path: Path, stored: Any) -> Tensor:
-    for dtype, name in _DTYPE_NAMES.items():
-        if name == stored.get_dtype():
-            return torch.empty(stored.get_shape(), dtype=dtype, device="meta")
-    raise damaged(path, "a tensor has an unknown type")
+def _without_data(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return np.broadcast_to(np.empty((), dtype), shape)
+
+
+def _array_type(tensor: Tensor) -> np.dtype:
+    return as_array(torch.empty(0, dtype=tensor.dtype)).dtype
+
+
+def _stored_shape(path: Path, stored: Any) -> np.ndarray:
+    try:
+        return _without_data(stored.get_shape(), _DTYPES[stored.get_dtype()])
+    except (KeyError, ValueError):
+        raise damaged(path, "a tensor has an unknown type, or no possible shape") from None
 
 
 def _file_checksum(file: BinaryIO, start: int, checksum: int) -> int:
@@ -170,10 +207,10 @@ def _content(path: Path, notes: dict[str, str], kind: str, newest_version: int) 
     return content
 
 
-def _table(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _table(tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Each tensor's header entry, in file order. The widest types come first, so all align."""
     table, start = {}, 0
-    for name in sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)):
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
         tensor = tensors[name]
         table[name] = {
             "dtype": _DTYPE_NAMES[tensor.dtype],
@@ -200,6 +237,6 @@ def _blocks(tensor: Tensor) -> Iterator[memoryview]:
     if tensor.numel() == 0:
         return
     rows = torch.atleast_1d(tensor.detach())
-    for block in rows.split(max(1, _BLOCK_BYTES // rows[0].nbytes)):
+    for block in rows.split(max(1, 16 * _BLOCK_BYTES // rows[0].nbytes)):
         flat = block.cpu().contiguous().as_strided((block.numel(),), (1,))
         yield flat.view(torch.uint8).numpy().data

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
-from splatkit.core.camera import rotation_fault
 from splatkit.core.errors import InputError
-from splatkit.core.geometry import quaternion_to_matrix
+from splatkit.core.geometry import quaternion_to_matrix, rotation_fault
 from splatkit.scenes.lens import Intrinsics
 
 Split = Literal["", "train", "test", "val"]
@@ -125,7 +123,7 @@ def from_quaternion(values: np.ndarray, *, opengl: bool) -> np.ndarray:
     x, y, z, w, *position = values.reshape(7)
     if not 0.9 < np.linalg.norm(values[:4]) < 1.1:
         raise ValueError("its rotation is no unit quaternion")
-    rotation = quaternion_to_matrix(torch.tensor([w, x, y, z], dtype=torch.float64)).numpy()
+    rotation = quaternion_to_matrix(np.array([w, x, y, z], np.float64))
     return from_camera_to_world(pose_matrix(rotation, np.array(position)), opengl=opengl)
 
 

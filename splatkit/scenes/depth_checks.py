@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from splatkit.scenes.camera_checks import sample
 from splatkit.scenes.capture import Capture
 from splatkit.scenes.images import read_depth
 from splatkit.scenes.options import SceneOptions
-from splatkit.scenes.scene import View
+from splatkit.scenes.shots import Shot
 
 _VIEWS, _SIDE, _SAMPLES = 6, 128, 400
 _TOLERANCE = 0.03  # Two depths agree within this share.
@@ -33,15 +33,15 @@ _STEP = 0.01  # Between the factors that are tried, as a logarithm.
 
 
 def with_checked_depths(
-    views: list[View], points: np.ndarray, capture: Capture, options: SceneOptions
-) -> list[View]:
-    """The views with their depth in the cameras' unit, or without it if no unit fits.
+    shots: list[Shot], points: np.ndarray, capture: Capture, options: SceneOptions
+) -> list[Shot]:
+    """The shots with their depth in the cameras' unit, or without it if no unit fits.
 
     Depth that the user names, or whose unit the user or the layout states, is taken as it is.
     """
-    measured = [view for view in views if view.source.depth]
+    measured = [shot for shot in shots if shot.source.depth]
     if not measured or options.depths != "checked" or measured[0].source.depth_scale:
-        return views
+        return shots
     factor = _fitting_factor(measured, points)
     first = measured[0].source.depth
     assert first is not None
@@ -50,12 +50,12 @@ def with_checked_depths(
             f"The depth maps in {first.path.parent} are not used, since they do not agree with "
             "the cameras in any unit. To use them as they are, pass --capture.depths auto."
         )
-        return [replace(view, source=replace(view.source, depth=None)) for view in views]
+        return [shot.with_source(depth=None) for shot in shots]
     if factor == 1:
-        return views
+        return shots
     scale = float(f"{factor * _assumed_scale(first.path):.5g}")
     capture.notes.append(f"Depth maps agree with the cameras at {scale:g} units a stored value.")
-    return [replace(view, source=replace(view.source, depth_scale=scale)) for view in views]
+    return [shot.with_source(depth_scale=scale) for shot in shots]
 
 
 def _assumed_scale(path: Path) -> float:
@@ -65,20 +65,21 @@ def _assumed_scale(path: Path) -> float:
 
 @dataclass(frozen=True, eq=False)
 class _Map:
-    """A small copy of a view's depth, with its camera."""
+    """A small copy of a shot's depth, with its camera."""
 
     depth: np.ndarray
     K: np.ndarray
     world_to_camera: np.ndarray
+    position: np.ndarray
 
     @classmethod
-    def of(cls, view: View) -> _Map:
-        camera = view.camera
-        shrink = max(camera.width, camera.height, _SIDE) / _SIDE
-        camera = camera.resized(*(max(1, round(s / shrink)) for s in (camera.width, camera.height)))
-        depth = replace(view, camera=camera).read().depth
+    def of(cls, shot: Shot) -> _Map:
+        lens = shot.source.pinhole
+        shrink = max(lens.width, lens.height, _SIDE) / _SIDE
+        lens = lens.resized(*(max(1, round(side / shrink)) for side in (lens.width, lens.height)))
+        depth = shot.source.read_depth((lens.width, lens.height))
         assert depth is not None
-        return cls(depth.numpy(), camera.K.numpy(), camera.world_to_camera.double().numpy())
+        return cls(depth, lens.matrix, shot.world_to_camera, shot.position)
 
     def log_ratios(self, points: np.ndarray) -> np.ndarray:
         """Of the depths of points [..., 3] to the map's. NaN where it has none for them."""
@@ -95,21 +96,17 @@ class _Map:
         rays = np.linalg.solve(self.K, np.stack([x + 0.5, y + 0.5, np.ones(len(x))]))
         return (rays * self.depth[y, x]).T @ self.world_to_camera[:3, :3]
 
-    @property
-    def position(self) -> np.ndarray:
-        return -self.world_to_camera[:3, 3] @ self.world_to_camera[:3, :3]
-
 
 @np.errstate(all="ignore")
-def _fitting_factor(views: Sequence[View], points: np.ndarray) -> float | None:
+def _fitting_factor(shots: Sequence[Shot], points: np.ndarray) -> float | None:
     """What the depths must be multiplied by: 1 where nothing speaks against it."""
     maps = {}
-    for view in (views[index] for index in sample(np.arange(len(views)), _VIEWS)):
+    for shot in (shots[index] for index in sample(np.arange(len(shots)), _VIEWS)):
         with suppress(InputError):  # Training names a damaged file when it gets there.
-            maps[view] = _Map.of(view)
+            maps[shot] = _Map.of(shot)
     fit = _by_points(list(maps.values()), points)
     if fit is None or fit[1].max() < 1:  # In a building, walls hide nearly all points.
-        fit = _by_neighbours(maps, views) or fit
+        fit = _by_neighbours(maps, shots) or fit
     if fit is None:
         return 1.0
     logs, agreement = fit
@@ -133,11 +130,11 @@ def _by_points(maps: Sequence[_Map], points: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _by_neighbours(
-    maps: dict[View, _Map], views: Sequence[View]
+    maps: dict[Shot, _Map], shots: Sequence[Shot]
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Likewise for the maps' pixels, each seen from a camera nearby."""
-    poses = np.array([view.camera.world_to_camera.numpy() for view in views], np.float64)
-    centres = -np.einsum("nji,nj->ni", poses[:, :3, :3], poses[:, :3, 3])
+    poses = np.array([shot.world_to_camera for shot in shots])
+    centres = np.array([shot.position for shot in shots])
     spread = float(np.linalg.norm(centres.std(0)))
     pairs = []
     for own in maps.values():
@@ -147,7 +144,7 @@ def _by_neighbours(
         unlike = np.where(away > 0.05, np.abs(away - 0.3) + turned, np.inf)
         with suppress(InputError):
             if (away > 0.05).any() and own.depth.any():
-                pairs.append((own, _Map.of(views[int(unlike.argmin())])))
+                pairs.append((own, _Map.of(shots[int(unlike.argmin())])))
     if not pairs:
         return None
     # Scenes lie between a tenth and thirty times as far away as their cameras spread.

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image
 
-from splatkit.core.camera import MAX_IMAGE_SIDE
 from splatkit.core.errors import InputError
+from splatkit.core.lazy import torch
+from splatkit.core.limits import MAX_IMAGE_SIDE
 from splatkit.scenes.finder import PHOTO_SUFFIXES
 
 MAX_PIXELS = 2**28

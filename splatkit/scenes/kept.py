@@ -15,18 +15,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from splatkit.core.cache import cache_folder
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import WriteError, link_or_copy, write_text
+from splatkit.core.lazy import torch
 from splatkit.core.reading import relative_name
 from splatkit.scenes.finder import KEPT_RECORD, absolute, files_in, folder_of, view_name
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_folders import photos_below
-from splatkit.scenes.records import Recorder, recorded_views
 from splatkit.scenes.scene import Scene
 from splatkit.scenes.text import reading
 
@@ -100,6 +99,8 @@ class KeptScene:
 
         An original that has changed gives way to its copy, unless `takes_edits`.
         """
+        from splatkit.scenes.records import recorded_views
+
         record, path = self._record, self.folder / KEPT_RECORD
         with reading(path):
             try:
@@ -142,6 +143,8 @@ class KeptScene:
         `normals` is a folder of the capture that training reads by itself.
         """
         numbers: dict[Path, int] = {}
+        from splatkit.scenes.records import Recorder
+
         recorder = Recorder(lambda path: numbers.setdefault(path, len(numbers)))
         try:
             for view in scene.views:

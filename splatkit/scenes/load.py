@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.scenes import camera_checks, measures, times, unposed
 from splatkit.scenes.capture import Capture, Frame
@@ -26,6 +24,7 @@ from splatkit.scenes.photo_checks import check_photos
 from splatkit.scenes.placing import place_on_earth
 from splatkit.scenes.scene import Scene, View
 from splatkit.scenes.seeds import make_seeds, only_cloud_in, read_cloud, thinned_rows
+from splatkit.scenes.shots import CheckedCapture, Shot, float32
 from splatkit.scenes.source import PhotoSource
 from splatkit.scenes.splits import choose_splits
 from splatkit.scenes.text import reading
@@ -57,7 +56,7 @@ def load_scene(
         return own
     posed = None if solve else _read(path, options)
     capture = posed or unposed.solve(path, options, solve)
-    scene = checked_scene(path, capture, options)
+    scene = checked(path, capture, options).scene()
     log_findings(capture)
     if hold_out and not any(view.split == "test" for view in scene.views):
         log.warning(
@@ -96,13 +95,13 @@ def describe_capture(path: Path, options: SceneOptions = _DEFAULTS) -> dict[str,
         return own.describe()
     capture = _read(path, options)
     if capture is not None:
-        return checked_scene(path, capture, options).describe()
+        return checked(path, capture, options).describe()
     if not (entry := unposed.cached_solve(path, options)):
         return unposed.describe(path, options)
     from splatkit.scenes.sfm import read_report
 
     scene, report = (
-        checked_scene(path, unposed.solve(path, options, entry), options),
+        checked(path, unposed.solve(path, options, entry), options),
         read_report(entry),
     )
     shown = "registered", "unregistered", "reprojection_error"
@@ -120,9 +119,9 @@ def _read(path: Path, options: SceneOptions) -> Capture | None:
 
 
 @np.errstate(all="ignore")
-def checked_scene(
+def checked(
     path: Path, capture: Capture, options: SceneOptions, sources: Sources | None = None
-) -> Scene:
+) -> CheckedCapture:
     """The scene with its own points, which may be none. Without `sources`, photos are files."""
     listed = len(capture.frames) + len(capture.left_out)
     sources = sources or check_photos(capture, options)
@@ -142,40 +141,42 @@ def checked_scene(
     near = measures.near_plane(centres, capture.points, extent)
     instants = times.clip_times(capture, frames)
     splits = choose_splits(capture, frames, options, extent, is_clip=None not in instants)
-    views = [
-        View(
+    shots = [
+        Shot(
             frame.name,
-            _camera(frame, sources[frame], offset, near, time),
+            _local_pose(frame, offset),
             sources[frame],
             split,
             frame.time,
-            reduced=_reduction(frame, sources[frame], options),
+            instant,
+            _reduction(frame, sources[frame], options),
         )
-        for frame, split, time in zip(frames, splits, instants, strict=True)
+        for frame, split, instant in zip(frames, splits, instants, strict=True)
     ]
-    views = with_faces(without_still(views, capture, options), capture, options)
-    views = with_checked_depths(views, capture.points - offset, capture, options)
+    shots = with_faces(without_still(shots, capture, options), capture, options)
+    shots = with_checked_depths(shots, capture.points - offset, capture, options)
     if offset.any():
         capture.notes.append(f"Coordinates are relative to the offset {offset.tolist()}.")
     findings = {
         "points_from": points_from,
         "lenses": dict(Counter(source.lens.model for source in sources.values())),
         "masks": sum(source.mask is not None for source in sources.values()),
-        "depth_maps": sum(view.source.depth is not None for view in views),
+        "depth_maps": sum(shot.source.depth is not None for shot in shots),
         "unposed_images": capture.unposed,
         "left_out": {name: str(error) for name, error in capture.left_out.items()},
         "notes": capture.notes,
         "warnings": capture.warnings,
     }
-    return Scene(
+    return CheckedCapture(
         path,
         capture.layout,
-        views,
-        _float32(capture.points - offset),
-        _float32(capture.colors),
+        shots,
+        capture.points - offset,
+        capture.colors,
         tuple(offset.tolist()),
         extent,
-        has_alpha=any(view.source.has_alpha for view in views),
+        near,
+        has_alpha=any(shot.source.has_alpha for shot in shots),
         georeference=capture.georeference,
         findings=findings,
         cloud=capture.cloud,
@@ -185,16 +186,10 @@ def checked_scene(
     )
 
 
-def _float32(values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.ascontiguousarray(values, np.float32))
-
-
-def _camera(
-    frame: Frame, source: PhotoSource, offset: np.ndarray, near: float, time: float | None
-) -> Camera:
-    pose, lens = frame.world_to_camera.copy(), source.pinhole
+def _local_pose(frame: Frame, offset: np.ndarray) -> np.ndarray:
+    pose = frame.world_to_camera.copy()
     pose[:3, 3] += pose[:3, :3] @ offset
-    return Camera(pose, lens.matrix, lens.width, lens.height, near=near, time=time)
+    return pose
 
 
 def _reduction(frame: Frame, source: PhotoSource, options: SceneOptions) -> float:
@@ -278,7 +273,7 @@ def seeded(scene: Scene, views: list[View], capture: Capture, options: SceneOpti
     rows = _thinned(len(seeds.points), options)
     return replace(
         scene,
-        points=_float32(seeds.points[rows]),
-        colors=_float32(seeds.colors[rows]),
+        points=float32(seeds.points[rows]),
+        colors=float32(seeds.colors[rows]),
         findings=findings,
     )

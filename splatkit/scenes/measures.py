@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from splatkit.core.camera import Camera
+from splatkit.core.lazy import torch
 from splatkit.scenes.camera_checks import sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.camera import Camera
+
 
 # Beyond this many extents from the origin, float32 cannot hold a Gaussian's last small steps.
 _TOO_FAR = 100

@@ -17,7 +17,7 @@ from splatkit.core.errors import InputError, wrong_type
 from splatkit.scenes import images
 from splatkit.scenes.capture import Capture, Frame, Split
 from splatkit.scenes.lens import Intrinsics
-from splatkit.scenes.load import checked_scene, log_findings, seeded
+from splatkit.scenes.load import checked, log_findings, seeded
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.photo_checks import same_shape
 from splatkit.scenes.scene import Scene, View
@@ -58,7 +58,7 @@ def make_scene(
         capture.colors = grey if colors is None else _rows("colors", colors)
         if capture.colors.shape != grey.shape or not (np.abs(capture.colors - 0.5) <= 0.5).all():
             raise InputError("colors", "do not fit", "Pass one for each point, from 0 to 1")
-    scene = checked_scene(_PATH, capture, SceneOptions(), sources)
+    scene = checked(_PATH, capture, SceneOptions(), sources).scene()
     log_findings(capture)
     scene = replace(scene, views=[_as_given(view, views[view.name]) for view in scene.views])
     if len(scene.points):

@@ -100,7 +100,7 @@ def _kinds() -> dict[str, type]:
         if dataclasses.is_dataclass(hint) and hint.__module__.startswith(__package__):
             assert isinstance(hint, type)
             yield hint
-            own = get_type_hints(hint)
+            own = get_type_hints(hint, localns={"Camera": Camera})
             others += [*hint.__subclasses__(), *own.values()]
         for other in others:
             yield from within(other)

@@ -6,16 +6,18 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.photo import Photo
 from splatkit.scenes.capture import Split
 from splatkit.scenes.source import ImageArray, PhotoSource
 from splatkit.scenes.undistortion import Face
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.camera import Camera
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class View:
     @property
     def photo_name(self) -> str:
         """Equal for the faces of one photo, which share its exposure, pose and split."""
-        return "".join(self.name.rsplit(f".{self.face.name}", 1)) if self.face else self.name
+        return photo_name_of(self.name, self.source)
 
     @property
     def path(self) -> Path:
@@ -156,26 +158,39 @@ class Scene:
 
     def describe(self) -> dict[str, Any]:
         """Everything worth telling a user about the scene, ready for JSON."""
-        sizes = Counter(f"{view.camera.width}x{view.camera.height}" for view in self.views)
-        splits = Counter({view.photo_name: view.split for view in self.views}.values())
-        return {
-            "path": str(self.path),
-            "layout": self.layout,
-            "images": splits.total(),
-            "train_images": splits["train"],
-            "test_images": splits["test"],
-            "instants": len({view.camera.time for view in self.views}),
-            "sizes": dict(sizes.most_common()),
-            "points": len(self.points),
-            "extent": self.extent,
-            "offset": list(self.offset),
-            "georeference": self.georeference,
-            "has_alpha": self.has_alpha,
-            **self.findings,
-        }
+        views = [
+            (v.photo_name, v.split, v.camera.width, v.camera.height, v.camera.time)
+            for v in self.views
+        ]
+        return described(self, views)
 
     def __repr__(self) -> str:
         return f"Scene({self.path}, {len(self.views):,} views, {len(self.points):,} points)"
+
+
+def photo_name_of(name: str, source: PhotoSource) -> str:
+    return "".join(name.rsplit(f".{face.name}", 1)) if (face := source.face) and face.name else name
+
+
+def described(scene: Any, views: list[tuple[str, Split, int, int, float | None]]) -> dict[str, Any]:
+    """Of a Scene or a CheckedCapture, and each view's photo, split, width, height and instant."""
+    sizes = Counter(f"{width}x{height}" for _, _, width, height, _ in views)
+    splits = Counter({photo: split for photo, split, *_ in views}.values())
+    return {
+        "path": str(scene.path),
+        "layout": scene.layout,
+        "images": splits.total(),
+        "train_images": splits["train"],
+        "test_images": splits["test"],
+        "instants": len({instant for *_, instant in views}),
+        "sizes": dict(sizes.most_common()),
+        "points": len(scene.points),
+        "extent": scene.extent,
+        "offset": list(scene.offset),
+        "georeference": scene.georeference,
+        "has_alpha": scene.has_alpha,
+        **scene.findings,
+    }
 
 
 def world_camera(scene: Scene, view: View) -> Camera:

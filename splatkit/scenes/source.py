@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
+from splatkit.core.lazy import torch
 from splatkit.core.photo import Photo
 from splatkit.scenes import images
 from splatkit.scenes.finder import fingerprint
@@ -131,7 +131,7 @@ class PhotoSource:
 
         warp = self._warp(size)
         rgb, alpha, mask = (_resampled(plane, warp, size) for plane in (rgb, alpha, mask))
-        depth = self._read_depth(warp, size)
+        depth = self.read_depth(size)
         if self._has_gaps:
             covered = self._covered(warp, size)
             mask = (np.uint8(255) if mask is None else mask) * covered
@@ -167,10 +167,10 @@ class PhotoSource:
             covered = inside & warp.apply(_resized(covered, warp.size)) if border else inside
         return _resized(covered, size) == 255
 
-    def _read_depth(self, warp: Warp | None, size: Size) -> np.ndarray | None:
+    def read_depth(self, size: Size) -> np.ndarray | None:
         if not self.depth:
             return None
-        depth = images.read_depth(self.depth.path, self.depth_scale)
+        depth, warp = images.read_depth(self.depth.path, self.depth_scale), self._warp(size)
         if self.depth_confidence:
             confidence = images.read_mask(self.depth_confidence)
             depth *= _resized(confidence, depth.shape[::-1], Image.Resampling.NEAREST) > 0

@@ -11,8 +11,8 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
+from splatkit.core.lazy import torch
 from splatkit.scenes.lens import Intrinsics
 
 # Rows are a face's right, down and forward in the photo's axes. A photo's only face has no name.

@@ -13,6 +13,7 @@ from splatkit.core.seen import Seen
 from splatkit.core.survey import Calibration, Survey
 from splatkit.core.transforms import calibrated, even_directions, merge, turned_back
 from splatkit.formats import dispatch
+from splatkit.formats.packing import as_gaussians
 from splatkit.formats.sog import streamed
 from splatkit.formats.sog.reader import read_sog, read_sog_parts
 from tests.compress.scenery import ball, psnr
@@ -45,7 +46,7 @@ def write(model, out, memory=10_000, **options):
 
 
 def level_of(out, level):
-    return turned_back(merge(list(read_sog_parts(out, level))))
+    return turned_back(merge([*map(as_gaussians, read_sog_parts(out, level))]))
 
 
 def leaves_of(node, outer=None):
@@ -69,7 +70,7 @@ def assert_same_rows(found, expected):
 def test_the_index_shares_out_every_row_of_every_file_in_order(source, out, memory):
     facts = write(source(model := random_model(2000, 0)), out, memory)
     index, ends, levels = json.loads(out.read_text()), defaultdict(int), {}
-    files = [read_sog(out.parent / name) for name in index["filenames"]]
+    files = [as_gaussians(read_sog(out.parent / name)) for name in index["filenames"]]
     counts = [0] * index["lodLevels"]
     for leaf in leaves_of(index["tree"]):
         assert list(leaf["lods"]) == [str(level) for level in range(len(counts))]
@@ -116,7 +117,9 @@ def test_a_survey_stands_upright_and_keeps_its_place(source, out, memory, up, ax
     model = random_model(800, 0, antialiased=True, **place)
     model.means[:, 2] += 5
     assert write(source(model), out, memory, up=up)["shows_place"]
-    assert read_sog(out).means.mean(0).tolist() == pytest.approx(5 * np.array(axis), abs=0.2)
+    assert as_gaussians(read_sog(out)).means.mean(0).tolist() == pytest.approx(
+        5 * np.array(axis), abs=0.2
+    )
     assert_same_rows(found := load(out), model)
     assert (found.crs, found.antialiased) == ("EPSG:32614", True)
 
@@ -126,7 +129,7 @@ def test_a_saved_scale_is_followed(tmp_path, out, memory):
     model = random_model(800, 0, survey=Survey(Calibration(scale=3, scaled=True)))
     save(model, tmp_path / "model.safetensors")
     write(tmp_path / "model.safetensors", out, memory, up="keep")
-    assert_same_rows(read_sog(out), calibrated(model))
+    assert_same_rows(as_gaussians(read_sog(out)), calibrated(model))
     assert_same_rows(load(out), model)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from splatkit.core.gaussians import STANDARD_COLUMNS
+from splatkit.core.columns import STANDARD_COLUMNS
 from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.core.reading import parse_json, whole_number
 from splatkit.core.seen import Seen
 from splatkit.formats.skz.container import WIDTHS
+from splatkit.formats.skz.row import value_count
 from splatkit.formats.skz.tensors import TensorEntry
-from splatkit.formats.skz.values import value_count
 
 CHUNK_ROWS = 65_536
 ANCHOR_ROWS = 32

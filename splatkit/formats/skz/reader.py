@@ -3,11 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from splatkit.core.elastic import with_ranks
-from splatkit.core.gaussians import Gaussians
+from splatkit.core.columns import StoredModel
 from splatkit.core.reading import damaged, parsing, require_plausible
 from splatkit.formats.comments import from_comments
 from splatkit.formats.skz.container import Cursor, Records, unpack_streams
@@ -19,7 +16,7 @@ from splatkit.formats.skz.header import (
     predictions,
 )
 from splatkit.formats.skz.positions import decode_positions
-from splatkit.formats.skz.values import from_values, value_count
+from splatkit.formats.skz.row import from_values, value_count
 
 _LARGEST_HEADER = 1 << 23
 _GRID_BYTES = 32
@@ -27,7 +24,7 @@ _GRID_BYTES = 32
 _MOST_BYTES_PER_NUMBER = 8
 
 
-def read_skz(path: Path) -> Gaussians:
+def read_skz(path: Path) -> StoredModel:
     with path.open("rb") as file, np.errstate(all="ignore"):
         records = Records(path, file)
         with parsing(path, "header"):
@@ -39,7 +36,7 @@ def read_skz(path: Path) -> Gaussians:
             others = sum(entry.elements for entry in (*header.shared, *header.leading))
             require_plausible(path, count, 4 * (count * numbers + others), records.left)
         shared = _read_shared(path, header, records) if records.version > 1 else {}
-        columns: dict[str, Tensor] = {}
+        columns: dict[str, np.ndarray] = {}
         leading: dict[str, list[np.ndarray]] = {entry.name: [] for entry in header.leading}
         widest, start = numbers + sum(entry.shape[1] for entry in header.leading), 0
         for index, rows in enumerate(header.chunks):
@@ -52,13 +49,13 @@ def read_skz(path: Path) -> Gaussians:
                 cursor.finish()
             for name, part in chunk.items():
                 if name not in columns:
-                    columns[name] = part.new_empty(count, *part.shape[1:])
+                    columns[name] = np.empty((count, *part.shape[1:]), part.dtype)
                 columns[name][start : start + rows] = part
             start += rows
         if records.version == 1:
             shared = _read_shared(path, header, records)
         for name, parts in leading.items():
-            shared[name] = torch.from_numpy(np.concatenate(parts)).contiguous()
+            shared[name] = np.ascontiguousarray(np.concatenate(parts))
         if records.left:
             raise damaged(path, f"{records.left:,} bytes follow its last record")
     attributes = from_comments(path, header.comments) | {
@@ -68,34 +65,32 @@ def read_skz(path: Path) -> Gaussians:
         "method": header.method,
         "seen": header.seen,
     }
-    return with_ranks(Gaussians.from_columns(columns, shared=shared, **attributes))
+    return StoredModel.from_columns(columns, shared=shared, **attributes)
 
 
-def _read_shared(path: Path, header: Header, records: Records) -> dict[str, Tensor]:
+def _read_shared(path: Path, header: Header, records: Records) -> dict[str, np.ndarray]:
     if not header.shared:
         return {}
     with parsing(path, "record of shared tensors"):
         numbers = sum(entry.elements for entry in header.shared)
         cursor = Cursor(records.next(numbers * _MOST_BYTES_PER_NUMBER))
         shared = {
-            entry.name: torch.from_numpy(
-                entry.decode(cursor, 1, entry.elements).reshape(entry.shape)
-            )
+            entry.name: entry.decode(cursor, 1, entry.elements).reshape(entry.shape)
             for entry in header.shared
         }
         cursor.finish()
     return shared
 
 
-def _decode_chunk(header: Header, rows: int, cursor: Cursor) -> dict[str, Tensor]:
+def _decode_chunk(header: Header, rows: int, cursor: Cursor) -> dict[str, np.ndarray]:
     grid = cursor.take(_GRID_BYTES).view("<f8")
     components = _decode_components(header, rows, cursor)
     means = decode_positions(grid, components[:, :POSITION_COMPONENTS], cursor)
-    columns = from_values(torch.from_numpy(components[:, POSITION_COMPONENTS:]))
-    columns["means"] = torch.from_numpy(means).float()
+    columns = from_values(components[:, POSITION_COMPONENTS:])
+    columns["means"] = means.astype(np.float32)
     for entry in header.extras:
         column = entry.decode(cursor, entry.elements, rows).T.reshape(rows, *entry.shape)
-        columns[entry.name] = torch.from_numpy(column)
+        columns[entry.name] = column
     return columns
 
 

@@ -6,17 +6,21 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from splatkit.core import clip
 from splatkit.core.errors import InputError
-from splatkit.core.gaussians import Gaussians
+from splatkit.core.lazy import torch
 from splatkit.core.reading import whole_number
 from splatkit.formats.skz.container import Cursor, from_zigzag, to_planes, to_zigzag
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splatkit.core.gaussians import Gaussians
+
 
 _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
 _MOST_DIMENSIONS = 16

@@ -13,18 +13,20 @@ from torch import Tensor
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.transforms import quaternion_product
 from splatkit.formats.skz.positions import usable_exponents
+from splatkit.formats.skz.row import (
+    COLORS,
+    OPACITY,
+    OPPONENT_AXES,
+    ROTATION,
+    SCALES,
+    from_values,
+    value_count,
+)
 
-SCALES, ROTATION, OPACITY, COLORS = slice(0, 3), slice(3, 6), 6, slice(7, None)
-LEAST_OPACITY = 2.0**-12
-# Rows Y, U and V of an orthonormal basis, in which colour channels are nearly uncorrelated.
-OPPONENTS = torch.nn.functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+OPPONENTS = torch.from_numpy(OPPONENT_AXES)
 _SCALE_STEP, _ROTATION_STEP, _OPACITY_STEP, _COLOR_STEP = 1 / 16, 1 / 128, 1 / 128, 1 / 32
 _ELONGATIONS = 4
 _STEPS_PER_DEVIATION = 8
-
-
-def value_count(degree: int) -> int:
-    return COLORS.start + 3 * (degree + 1) ** 2
 
 
 def to_values(model: Gaussians) -> Tensor:
@@ -33,24 +35,6 @@ def to_values(model: Gaussians) -> Tensor:
     rotation = quaternions[:, 1:] / (1 + quaternions[:, :1])
     colors = torch.cat([model.sh0[:, None], model.sh_rest], 1) @ OPPONENTS.T.to(model.device)
     return torch.cat([model.log_scales, rotation, model.opacities[:, None], colors.flatten(1)], 1)
-
-
-def from_values(values: Tensor) -> dict[str, Tensor]:
-    """The standard columns other than `means`."""
-    colors = values[:, COLORS].reshape(len(values), -1, 3) @ OPPONENTS.to(values.device)
-    return {
-        "log_scales": values[:, SCALES],
-        "quaternions": to_quaternions(values[:, ROTATION]),
-        "opacity_logits": values[:, OPACITY].logit(LEAST_OPACITY),
-        "sh0": colors[:, 0],
-        "sh_rest": colors[:, 1:],
-    }
-
-
-def to_quaternions(rotation: Tensor) -> Tensor:
-    """The inverse of the stereographic projection, which spaces rotations almost evenly."""
-    square = rotation.square().sum(1, keepdim=True)
-    return torch.cat([1 - square, 2 * rotation], 1) / (1 + square)
 
 
 def with_sorted_axes(model: Gaussians) -> Gaussians:

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from splatkit.core.errors import InputError
 from splatkit.core.geometry import quaternion_to_matrix
@@ -202,8 +201,8 @@ def read_model(model: Model, photos: Path, root: Path) -> Capture:
     sorted_ids = point_ids[by_id].astype(np.float64)
 
     quaternions = np.array([image.pose[:4] for image in model.images]).reshape(-1, 4)
-    rotations = quaternion_to_matrix(torch.from_numpy(quaternions)).numpy()
     with np.errstate(all="ignore"):
+        rotations = quaternion_to_matrix(quaternions)
         lengths = np.linalg.norm(quaternions, axis=1)
     rotations[~((lengths > 1e-6) & (lengths < 1e6))] = np.nan
     for image, rotation in zip(model.images, rotations, strict=True):

@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from splatkit.core.errors import InputError
+from splatkit.core.lazy import torch
 from splatkit.core.openmp import import_with_one_openmp
 from splatkit.core.terminal import Progress
 

@@ -12,10 +12,10 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
-import torch
+import scipy
 from PIL import Image
-from scipy.spatial import KDTree
 
+from splatkit.core.lazy import torch
 from splatkit.scenes.sfm.backend import colmap
 
 PEAK_THRESHOLD = 0.004
@@ -139,7 +139,7 @@ class Pairing:
 def posed_pairs(centres: np.ndarray, forwards: np.ndarray) -> list[Pair]:
     """For each camera, a few near ones that look the same way from far enough apart."""
     count = min(len(centres), _POSED_CANDIDATES)
-    gaps, candidates = map(np.asarray, KDTree(centres).query(centres, count))
+    gaps, candidates = map(np.asarray, scipy.spatial.KDTree(centres).query(centres, count))
     pairs = []
     for photo, (gap, others) in enumerate(zip(gaps, candidates, strict=True)):
         turn = np.arccos(np.clip(forwards[others] @ forwards[photo], -1, 1))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+import scipy
 
 from splatkit.core.errors import log
 from splatkit.scenes.georeference import ECEF, reprojected
@@ -52,7 +52,7 @@ def to_utm(fixes: np.ndarray) -> tuple[np.ndarray, str]:
 
 def upright(rotations: np.ndarray, quarter_turns: Sequence[int]) -> np.ndarray:
     """Cameras [N, 3, 3] as if their photos had been turned clockwise so often."""
-    turns = Rotation.from_rotvec(np.outer(quarter_turns, [0, 0, np.pi / 2]))
+    turns = scipy.spatial.transform.Rotation.from_rotvec(np.outer(quarter_turns, [0, 0, np.pi / 2]))
     return turns.as_matrix() @ rotations
 
 
@@ -125,7 +125,7 @@ class _Gps:
 
 
 def _levelling(up: np.ndarray) -> np.ndarray:
-    return Rotation.align_vectors([[0, 0, 1]], [up])[0].as_matrix()
+    return scipy.spatial.transform.Rotation.align_vectors([[0, 0, 1]], [up])[0].as_matrix()
 
 
 def _by_gps(
@@ -159,7 +159,7 @@ def _by_gps(
         "horizontal_residual": _summary(misses),
         "vertical_residual": _summary(np.abs(heights - altitude)) if len(heights) else None,
     }
-    turn = Rotation.from_rotvec([0, 0, angle]).as_matrix()
+    turn = scipy.spatial.transform.Rotation.from_rotvec([0, 0, angle]).as_matrix()
     return Placement(
         scale, turn @ level, np.array([offset.real, offset.imag, -scale * ground]), record
     )

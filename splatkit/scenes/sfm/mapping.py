@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
+import scipy
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import narrow_path
@@ -199,7 +199,7 @@ def _without_loose_parts(model: Any) -> _Attempt:
         for number, point in enumerate(model.points3D.values())
         for element in point.track.elements
     }
-    sightings = coo_array((np.ones(len(seen)), np.transpose(list(seen)))).tocsr()
+    sightings = scipy.sparse.coo_array((np.ones(len(seen)), np.transpose(list(seen)))).tocsr()
     rigid = np.flatnonzero(rigid_photos(sightings))
     if len(rigid) < MIN_PHOTOS:
         return _Attempt()

@@ -18,8 +18,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy.spatial.transform import Rotation
 
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.lens import MODELS
@@ -181,7 +181,7 @@ class _TextModel:
         self._images, self._keypoints = images[::2], images[1::2]
         self._copies = [copies[image[9]] for image in self._images]
         poses = np.array([image[1:8] for image in self._images], float)
-        self._rotations = Rotation.from_quat(poses[:, [1, 2, 3, 0]])
+        self._rotations = scipy.spatial.transform.Rotation.from_quat(poses[:, [1, 2, 3, 0]])
         self._centres = -self._rotations.inv().apply(poses[:, 4:])
         self._positions = np.array([point[1:4] for point in self._points], float).reshape(-1, 3)
 
@@ -199,7 +199,9 @@ class _TextModel:
             (folder / name).write_bytes(struct.pack("<Q", len(records)) + b"".join(records))
 
         write("cameras.bin", self._camera_records())
-        rotations = self._rotations * Rotation.from_matrix(placement.rotation.T)
+        rotations = self._rotations * scipy.spatial.transform.Rotation.from_matrix(
+            placement.rotation.T
+        )
         shifts = -rotations.apply(placed(self._centres))
         write("images.bin", self._image_records(rotations.as_quat()[:, [3, 0, 1, 2]], shifts))
         shrunk = np.mean([copy.shrunk for copy in self._copies])

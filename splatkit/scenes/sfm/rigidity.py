@@ -6,8 +6,13 @@ of a capture, the global mapper still places both, each at any scale, and with s
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-from scipy.sparse import csr_array
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 
 _HOLDING_POINTS = 6
 
@@ -17,7 +22,7 @@ def rigid_photos(sightings: csr_array) -> np.ndarray:
 
     `sightings` [photos, points] is 1 where a photo sees a point. Returns a mask of the photos.
     """
-    counts, by_point = sightings.sum(1), csr_array(sightings.T)
+    counts, by_point = sightings.sum(1), sightings.T.tocsr()
     best, untried = np.zeros(len(counts), bool), counts > 0
     while untried.sum() > best.sum():
         first = int(np.where(untried, counts, 0).argmax())

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.finder import view_name
@@ -118,8 +117,10 @@ def _triangulate(views: Sequence[View], descriptors: Descriptors) -> np.ndarray:
 
 def _fitted_tracks(rays: _Rays, links: np.ndarray) -> np.ndarray:
     seen, nodes = np.unique(links.ravel(), return_inverse=True)
-    graph = coo_array((np.ones(len(links)), (nodes[::2], nodes[1::2])), shape=(len(seen),) * 2)
-    count, tracks = connected_components(graph, directed=False)
+    graph = scipy.sparse.coo_array(
+        (np.ones(len(links)), (nodes[::2], nodes[1::2])), shape=(len(seen),) * 2
+    )
+    count, tracks = scipy.sparse.csgraph.connected_components(graph, directed=False)
     tolerance, weights = rays.tolerances[rays.views[seen]], np.ones(len(seen))
     for _ in range(4):  # A wrong match joins two tracks; reweighting lets the larger one win.
         points, parallax = rays.intersect(seen, tracks, weights)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
-from scipy.ndimage import laplace
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.terminal import Progress
@@ -120,7 +120,7 @@ def _measure(video: Path) -> tuple[np.ndarray, np.ndarray]:
             width = min(frame.width, _SHARPNESS_WIDTH)
             height = max(round(width * frame.height / frame.width), 2)
         grey = small_grey(frame, width, height)
-        sharpness.append(laplace(grey.astype(np.float32)).var())
+        sharpness.append(scipy.ndimage.laplace(grey.astype(np.float32)).var())
         small = np.array(Image.fromarray(grey).convert("F").resize((_THUMBNAIL, _THUMBNAIL)))
         small -= small.mean()
         # Change in time over change in space is speed. Half a grey level is only noise.
