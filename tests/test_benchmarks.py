@@ -390,6 +390,14 @@ def test_fields(benchmark, data, tmp_path):
     assert found["lego"]["psnr"] > max(run["psnr"] for run in found["probes_lego"]) + 1
     assert found["fusion"].keys() == {"nerf", "image", "sdf", "volume"}
     assert "learned probes" in (tmp_path / "probes.svg").read_text()
+    assert all(run["first_scattered_seconds"] > 0 for run in found["probes_mosaic"])
+
+
+def test_eikonal():
+    sizes = "--points", 64, "--rounds", 2, "--only", "small table, smooth"
+    printed = in_a_process("benchmarks/fields/eikonal.py", "--beside", sys.executable, *sizes)
+    (found,) = json.loads(printed).values()
+    assert found["last_loss"] == pytest.approx(found["beside"]["last_loss"]) and found["ratio"] > 0
 
 
 @pytest.fixture

@@ -84,6 +84,7 @@ FIGURES = {
         "volume", "volume", "cloud.npy", subjects.write_cloud, "--steps 1200 --batch 16384"
     ),
     "probes_image": probes.image,
+    "probes_mosaic": probes.mosaic,
     "probes_lego": probes.lego,
     "kernels": speed.kernels,
     "fusion": speed.fusion,

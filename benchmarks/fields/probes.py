@@ -2,12 +2,14 @@
 
 import json
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import splatkit
+from benchmarks.fields import subjects
 from benchmarks.fields.clock import best_seconds, now
 from splatkit.api.launch import start_run
 from splatkit.fields.settings import GridSettings
@@ -25,24 +27,39 @@ def _probed(*sizes):
 
 def image(bench):
     photo = min((bench.data / "bonsai" / "images").iterdir())
+    grids = _plain(12, 14, 16) + _probed((8, 14), (10, 16))
+    return _fitted(bench, "image", photo, grids, (500, 2**14), features=2, resolution=800)
 
+
+def mosaic(bench):
+    """The paper's conditions: the plain tables are far larger than a core's cache."""
+    if not (file := bench.work / "small-mosaic.tif").exists():
+        subjects.write_mosaic(bench, file, 3000)
+    return _fitted(bench, "mosaic", file, _plain(17, 19, 21) + _probed((15, 19)), (400, 2**16))
+
+
+def _fitted(bench, name, file, grids, on_cpu, **shape):
     def train(grid, out):
-        grid = GridSettings(features=2, resolution=800, **grid)
-        steps, batch = bench.size((10, 2**10), (500, 2**14), (10_000, 2**18))
-        started = now(bench.device)
-        fit(
-            "image",
-            photo,
-            out,
-            FitSettings(steps, batch=batch, grid=grid, device=str(bench.device)),
-            True,
-        )
+        steps, batch = bench.size((10, 2**10), on_cpu, (10_000, 2**18))
+        grid, started = GridSettings(**shape, **grid), now(bench.device)
+        settings = FitSettings(steps, batch=batch, grid=grid, device=str(bench.device))
+        fit("image", file, out, settings, True)
         return now(bench.device) - started
 
-    pixels = torch.cartesian_prod(torch.arange(533), torch.arange(800)).flip(1).to(bench.device)
-    points = (pixels[:: bench.size(100, 1, 1)] + 0.5) / 800
-    grids = _plain(12, 14, 16) + _probed((8, 14), (10, 16))
-    return _compare(bench, "image", grids, train, lambda model: model.field(points))
+    @cache
+    def pixels(domain, in_order):
+        """The top rows, or as many pixels from all over."""
+        height, width = domain.shape
+        count = min(height * width, bench.size(256, 2**19, 2**23))
+        numbers = torch.arange(count) if in_order else torch.randint(height * width, (count,))
+        points = torch.stack([numbers % width, numbers // width], 1)
+        return (points.to(bench.device) + 0.5) / domain.side
+
+    uses = {
+        "inference": lambda model: model.field(pixels(model.domain, True)),
+        "scattered": lambda model: model.field(pixels(model.domain, False)),
+    }
+    return _compare(bench, name, grids, train, uses)
 
 
 def lego(bench):
@@ -62,14 +79,20 @@ def lego(bench):
         return moments[1] - moments[0]
 
     grids = _plain(12, 14, 16) + _probed((8, 14), (8, 16))
-    return _compare(
-        bench, "lego", grids, train, lambda model: splatkit.render(model, model.viewpoints[0])
-    )
+
+    def frame(model):
+        return splatkit.render(model, model.viewpoints[0])
+
+    return _compare(bench, "lego", grids, train, {"inference": frame})
 
 
-def _compare(bench, name, grids, train, infer):
-    """Each probed run is set against the plain curve, read off at its PSNR, if that is on it."""
-    runs, models = [], []
+def _compare(bench, name, grids, train, uses):
+    """Each probed run is set against the plain curve, read off at its PSNR, if that is on it.
+
+    Each of `uses` is timed on a model that has served for a while, whose probes a CPU has
+    resolved, and as the `first` use of a model just loaded.
+    """
+    runs, folders = [], []
     for grid in grids:
         out = bench.work / "-".join(map(str, [name, *grid.values()]))
         if not (timing := out / "seconds.json").exists():
@@ -77,14 +100,19 @@ def _compare(bench, name, grids, train, infer):
         metrics = json.loads((out / "metrics.json").read_text())
         scores = {key: metrics[key] for key in ("psnr", "model_bytes")}
         runs.append(grid | scores | {"training_seconds": json.loads(timing.read_text())})
-        models.append(splatkit.load(out, bench.device))
-    timed = best_seconds(
-        bench.device,
-        *(lambda model=model: infer(model) for model in models),
-        rounds=bench.size(1, 7, 7),
-    )
-    for run, seconds in zip(runs, timed, strict=True):
-        run["inference_seconds"] = seconds
+        folders.append(out)
+    models = [splatkit.load(out, bench.device) for out in folders]
+    for run, model in zip(runs, models, strict=True):
+        grid = (model.geometry if model.method == "nerf" else model.field).grid
+        started, tensors = now(bench.device), grid.struct(10**9).tensors()
+        run["resolving_seconds"] = now(bench.device) - started
+        run["table_bytes_in_memory"] = sum(tensor.nbytes for tensor in tensors)
+    for use, work in uses.items():
+        works = [partial(work, model) for model in models]
+        works += [lambda model=model, work=work: work(model.to(bench.device)) for model in models]
+        timed = best_seconds(bench.device, *works, rounds=bench.size(1, 7, 7))
+        for run, warm, cold in zip(runs, timed, timed[len(runs) :], strict=False):
+            run |= {f"{use}_seconds": warm, f"first_{use}_seconds": cold}
     plain = sorted((run for run in runs if run["kind"] == "hash"), key=lambda run: run["psnr"])
     scores = [run["psnr"] for run in plain]
     for run in runs:
@@ -92,7 +120,8 @@ def _compare(bench, name, grids, train, infer):
             run["over_plain"] = {
                 key: run[key]
                 / np.exp(np.interp(run["psnr"], scores, np.log([p[key] for p in plain])))
-                for key in ("model_bytes", "training_seconds", "inference_seconds")
+                for key in run
+                if key.endswith(("bytes", "memory", "seconds")) and key != "resolving_seconds"
             }
     return runs
 

@@ -9,11 +9,11 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 
-def write_mosaic(bench, path: Path) -> None:
+def write_mosaic(bench, path: Path, side: int = 10_000) -> None:
     """Patches of different photos at their own resolution, so nothing repeats or is enlarged."""
     import tifffile
 
-    side, patch = (64, 32) if bench.is_toy else (10_000, 500)
+    side, patch = (64, 32) if bench.is_toy else (side, 500)
     folders = ("caliterra/images", "sceaux_photos", "fern/images", "fox/images", "bonsai/images")
     files = [
         sorted(p for p in (bench.data / name).rglob("*") if p.suffix.lower() in (".jpg", ".png"))

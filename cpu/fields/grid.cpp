@@ -1,4 +1,4 @@
-// Feature grids. Corners are found with points in lanes, and their rows then read whole, which is
+// Feature grids, with points in lanes. A corner's rows are read whole and then transposed, which is
 // faster than a gather for each feature.
 #include "math/grid.h"
 
@@ -16,58 +16,132 @@ struct Floats {
   static MATH Vector& at(float* from) { return *reinterpret_cast<Vector*>(from); }
 };
 
+// As `gather_rows`, but a row of two floats takes one load.
+template <int WIDTH, class RowAt>
+MATH void gather(RowAt row, Lanes* columns) {
+  if constexpr (WIDTH == 2) {
+    typedef double Row __attribute__((aligned(4), may_alias));
+    typedef double TwoRows __attribute__((vector_size(16)));
+    const auto at = [&](int lane) { return *reinterpret_cast<const Row*>(row(lane)); };
+    const auto half = [&](int first) {
+      return join_quads(
+          [&](int i) { return Quad(TwoRows{at(first + 2 * i), at(first + 2 * i + 1)}); });
+    };
+    const Lanes packed[2] = {half(0), half(LANES / 2)};
+    transpose_narrow<2, true>(packed, columns);
+  } else {
+    gather_rows<WIDTH>(row, columns);
+  }
+}
+
+// Writes the first `count` lanes, if there are so many, to rows that are `stride` apart.
+template <int WIDTH>
+MATH void store_apart(const Lanes* columns, int count, float* to, int stride) {
+  alignas(64) float rows[LANES * WIDTH];
+  store_rows<WIDTH>(columns, rows);
+  for (int n = 0; n < std::min(count, LANES); ++n) {
+    Floats<WIDTH>::at(to + n * stride) = Floats<WIDTH>::at(rows + n * WIDTH);
+  }
+}
+
+// Calls `visit(weights)` with those of the points' cells or, given directions, with their changes.
+template <int DIMENSIONS, class Visit>
+MATH void with_weights(const FieldGrid& grid, const GridLevel& level,
+                       const Cell<DIMENSIONS, Lanes>& cell, const PointTile* directions, int first,
+                       Visit visit) {
+  if (!directions) return visit(cell);
+  const auto direction = directions->lanes<DIMENSIONS>(first);
+  visit(WeightChanges<DIMENSIONS, Lanes>(level, grid.is_smooth, cell, direction.data()));
+}
+
 template <int DIMENSIONS>
 MATH Cell<DIMENSIONS, Lanes> cells_at(const FieldGrid& grid, const GridLevel& level,
                                       const PointTile& points, int first) {
-  Lanes point[DIMENSIONS];
-  for (int axis = 0; axis < DIMENSIONS; ++axis)
-    point[axis] = Lanes::load(points.axes[axis] + first);
-  return {level, bool(grid.is_smooth), point};
+  return {level, bool(grid.is_smooth), points.lanes<DIMENSIONS>(first).data()};
 }
 
+// Of a tile's points in one level. The rows are those that any probes have chosen.
 template <int DIMENSIONS>
 struct Corners {
   static constexpr int COUNT = 1 << DIMENSIONS;
   alignas(64) uint32_t rows[COUNT][TILE], slots[COUNT][TILE];
   alignas(64) float weights[COUNT][TILE];
+  bool are_paired;  // each odd corner's row follows the even one's
 
-  __attribute__((noinline)) Corners(const FieldGrid& grid, const GridLevel level,
-                                    const PointTile& points, int count) {
+  __attribute__((noinline, flatten)) Corners(const FieldGrid& grid, const GridLevel level,
+                                             const PointTile& points, int count,
+                                             const PointTile* directions = nullptr) {
+    BitVector found[COUNT], gaps = {};
     for (int first = 0; first < count; first += LANES) {
       const auto cell = cells_at<DIMENSIONS>(grid, level, points, first);
-      BitVector found[COUNT];
+      with_weights(grid, level, cell, directions, first, [&](const auto& given) {
+        UNROLL
+        for (int corner = 0; corner < COUNT; ++corner)
+          given.weight(corner).store(weights[corner] + first);
+      });
       cell.rows(level, grid.probes, found);
-      UNROLL
-      for (int corner = 0; corner < COUNT; ++corner) {
-        std::memcpy(rows[corner] + first, found + corner, sizeof(BitVector));
-        cell.weight(corner).store(weights[corner] + first);
+      put(found, rows, first);
+      if (level.slots) {
+        cell.slots(level, found);
+        put(found, slots, first);
+      } else if (!level.hashes_rows) {
+        UNROLL
+        for (int corner = 0; corner < COUNT; corner += 2)
+          gaps |= (found[corner] + 1) ^ found[corner + 1];
       }
-      if (!level.slots) continue;
-      cell.slots(level, found);
-      UNROLL
-      for (int corner = 0; corner < COUNT; ++corner) {
-        std::memcpy(slots[corner] + first, found + corner, sizeof(BitVector));
-      }
+    }
+    are_paired = !level.hashes_rows && !sign_bits(BitVector(gaps != 0));
+    if (level.slots) follow_probes(grid.offsets, count);
+  }
+
+  // WIDTH floats from a corner's row on, for the points from `first` on.
+  template <int FEATURES, int WIDTH = FEATURES>
+  MATH void read(const float* table, int corner, int first, Lanes* columns) const {
+    const uint32_t* own = rows[corner] + first;
+    gather<WIDTH>([&](int lane) { return table + size_t(own[lane]) * FEATURES; }, columns);
+  }
+
+ private:
+  static MATH void put(const BitVector* found, uint32_t (*to)[TILE], int first) {
+    UNROLL
+    for (int corner = 0; corner < COUNT; ++corner) {
+      std::memcpy(to[corner] + first, found + corner, sizeof(BitVector));
     }
   }
 
-  template <bool HAS_PROBES>
-  MATH size_t chosen_row(const unsigned char* offsets, int corner, int n) const {
-    return rows[corner][n] + (HAS_PROBES ? offsets[slots[corner][n]] : 0);
+  // Single loads are faster than the processor's gather. All come before any is used.
+  __attribute__((noinline)) void follow_probes(const unsigned char* offsets, int count) {
+    alignas(64) unsigned char chosen[COUNT][TILE] = {};
+    for (int corner = 0; corner < COUNT; ++corner) {
+      for (int first = 0; first < count; first += LANES) {
+        UNROLL
+        for (int i = 0; i < LANES; ++i) {
+          *static_cast<volatile unsigned char*>(&chosen[corner][first + i]) =
+              offsets[slots[corner][first + i]];
+        }
+      }
+    }
+    for (int corner = 0; corner < COUNT; ++corner) {
+      for (int n = 0; n < TILE; ++n) rows[corner][n] += chosen[corner][n];
+    }
   }
 };
 
-template <int FEATURES, bool HAS_PROBES, int DIMENSIONS>
-void interpolate(const FieldGrid grid, const Corners<DIMENSIONS>& corners, int count, float* out,
-                 int stride) {
-  for (int n = 0; n < count; ++n, out += stride) {
-    typename Floats<FEATURES>::Vector sum = {};
-    UNROLL
-    for (int corner = 0; corner < corners.COUNT; ++corner) {
-      const size_t row = corners.template chosen_row<HAS_PROBES>(grid.offsets, corner, n);
-      sum += corners.weights[corner][n] * Floats<FEATURES>::at(grid.table + row * FEATURES);
+// Reads AT_ONCE corners with each load. The sums are the same either way.
+template <int FEATURES, int AT_ONCE, int DIMENSIONS>
+__attribute__((flatten)) void interpolate(const float* table, const Corners<DIMENSIONS>& corners,
+                                          int count, float* out, int stride) {
+  for (int n = 0; n < count; n += LANES) {
+    Lanes sums[FEATURES] = {}, found[AT_ONCE * FEATURES];
+    for (int corner = 0; corner < corners.COUNT; corner += AT_ONCE) {
+      corners.template read<FEATURES, AT_ONCE * FEATURES>(table, corner, n, found);
+      UNROLL
+      for (int i = 0; i < AT_ONCE * FEATURES; ++i) {
+        const Lanes weight = Lanes::load(corners.weights[corner + i / FEATURES] + n);
+        sums[i % FEATURES] = multiply_add(weight, found[i], sums[i % FEATURES]);
+      }
     }
-    Floats<FEATURES>::at(out) = sum;
+    store_apart<FEATURES>(sums, count - n, out + n * stride, stride);
   }
 }
 
@@ -80,10 +154,11 @@ void scatter(const EncodeBackwardArguments args, const Corners<DIMENSIONS>& corn
     const typename Row::Vector gradient = Row::at(gradients);
     for (int corner = 0; corner < corners.COUNT; ++corner) {
       const typename Row::Vector pull = corners.weights[corner][n] * gradient;
-      const size_t row = corners.template chosen_row<(PROBES > 1)>(grid.offsets, corner, n);
+      const size_t row = corners.rows[corner][n];
       Row::at(args.table_gradients + row * FEATURES) += pull;
-      if (PROBES == 1 || !args.share_gradients) continue;
-      const float* candidates = grid.table + size_t(corners.rows[corner][n]) * FEATURES;
+      if (PROBES == 1) continue;
+      const size_t slot = corners.slots[corner][n];
+      const float* candidates = grid.table + (row - grid.offsets[slot]) * FEATURES;
       typename Floats<PROBES>::Vector d_shares = {};
       UNROLL
       for (int f = 0; f < FEATURES; ++f) {
@@ -92,8 +167,7 @@ void scatter(const EncodeBackwardArguments args, const Corners<DIMENSIONS>& corn
         for (int k = 0; k < PROBES; ++k) column[k] = candidates[k * FEATURES + f];
         d_shares += pull[f] * column;
       }
-      Floats<PROBES>::at(args.share_gradients + size_t(corners.slots[corner][n]) * PROBES) +=
-          d_shares;
+      Floats<PROBES>::at(args.share_gradients + slot * PROBES) += d_shares;
     }
   }
 }
@@ -101,62 +175,107 @@ void scatter(const EncodeBackwardArguments args, const Corners<DIMENSIONS>& corn
 // Calls `visit(dimensions, features)` with both as types.
 template <class Visit>
 void specialise_grid(const FieldGrid& grid, Visit visit) {
-  specialise<2, 3>(grid.dimensions, [&](auto dimensions) {
+  specialise<2, 3, 4>(grid.dimensions, [&](auto dimensions) {
     specialise<1, 2, 4, 8>(grid.features, [&](auto features) { visit(dimensions, features); });
   });
 }
+
+// A tile's points in a backward pass, and their directions if it is a second derivative.
+struct BackwardTile {
+  PointTile points, directions;
+
+  // Returns the directions, or null.
+  const PointTile* load(const EncodeBackwardArguments& args, size_t first, int count) {
+    const int dimensions = args.forward.grid.dimensions;
+    points.load(args.forward.points + first * dimensions, dimensions, count);
+    if (!args.directions) return nullptr;
+    directions.load(args.directions + first * dimensions, dimensions, count);
+    return &directions;
+  }
+};
 
 // One task has all of a level, so sums need no atomics and always come in the same order.
 void scatter_level(const EncodeBackwardArguments& args, int index) {
   const EncodeArguments& forward = args.forward;
   const FieldGrid& grid = forward.grid;
   const GridLevel& level = grid.levels[index];
-  PointTile points;
+  const int learned_probes = level.slots && args.share_gradients ? grid.probes : 1;
+  BackwardTile tile;
   for_each_tile(0, forward.count, [&](size_t first, int count) {
-    points.load(forward.points + first * grid.dimensions, grid.dimensions, count);
+    const PointTile* directions = tile.load(args, first, count);
     const float* gradients =
         args.encoded_gradients + first * forward.columns + index * grid.features;
     specialise_grid(grid, [&](auto dimensions, auto features) {
-      const Corners<dimensions> corners(grid, level, points, count);
-      specialise<1, 2, 4, 8, 16>(level.slots ? grid.probes : 1, [&](auto probes) {
+      const Corners<dimensions> corners(grid, level, tile.points, count, directions);
+      specialise<1, 2, 4, 8, 16>(learned_probes, [&](auto probes) {
         scatter<decltype(features)::value, probes>(args, corners, count, gradients);
       });
     });
   });
 }
 
+// Replaces each corner's weight with its pull, as `add_slopes` takes it.
+// The features that the weights interpolated go to `tangents`, if that is given.
+template <int FEATURES, int DIMENSIONS>
+__attribute__((flatten)) void find_pulls(const float* table, Corners<DIMENSIONS>& corners,
+                                         int count, const float* gradients, float* tangents,
+                                         int stride) {
+  for (int n = 0; n < count; n += LANES) {
+    Lanes gradient[FEATURES], sums[FEATURES] = {}, found[FEATURES];
+    gather<FEATURES>([&](int lane) { return gradients + std::min(n + lane, count - 1) * stride; },
+                     gradient);
+    for (int corner = 0; corner < corners.COUNT; ++corner) {
+      corners.template read<FEATURES>(table, corner, n, found);
+      Lanes pull = 0.f;
+      UNROLL
+      for (int f = 0; f < FEATURES; ++f) {
+        sums[f] = multiply_add(Lanes::load(corners.weights[corner] + n), found[f], sums[f]);
+        pull = multiply_add(gradient[f], found[f], pull);
+      }
+      pull.store(corners.weights[corner] + n);
+    }
+    if (tangents) store_apart<FEATURES>(sums, count - n, tangents + n * stride, stride);
+  }
+}
+
 template <int DIMENSIONS>
-void add_point_gradients(const EncodeBackwardArguments& args, size_t first, int count) {
+__attribute__((flatten)) void add_level_slopes(const FieldGrid& grid, const GridLevel& level,
+                                               const PointTile& points, const PointTile* directions,
+                                               const float (*pulls)[TILE], int count,
+                                               PointTile& slopes) {
+  for (int n = 0; n < count; n += LANES) {
+    const auto cell = cells_at<DIMENSIONS>(grid, level, points, n);
+    Lanes own[cell.CORNERS];
+    for (int corner = 0; corner < cell.CORNERS; ++corner)
+      own[corner] = Lanes::load(pulls[corner] + n);
+    auto sums = slopes.lanes<DIMENSIONS>(n);
+    with_weights(grid, level, cell, directions, n,
+                 [&](const auto& weights) { add_slopes<DIMENSIONS>(weights, own, sums.data()); });
+    for (int axis = 0; axis < DIMENSIONS; ++axis) sums[axis].store(slopes.axes[axis] + n);
+  }
+}
+
+template <int DIMENSIONS>
+void differentiate_points(const EncodeBackwardArguments& args, size_t first, int count) {
   const FieldGrid& grid = args.forward.grid;
-  PointTile points, slopes;
-  points.load(args.forward.points + first * DIMENSIONS, DIMENSIONS, count);
+  const int columns = args.forward.columns;
+  BackwardTile tile;
+  PointTile slopes;
+  const PointTile* directions = tile.load(args, first, count);
   for (int index = 0; index < grid.level_count; ++index) {
     const GridLevel& level = grid.levels[index];
-    Corners<DIMENSIONS> corners(grid, level, points, count);
-    for (int n = 0; n < count; ++n) {
-      const float* gradient =
-          args.encoded_gradients + (first + n) * args.forward.columns + index * grid.features;
-      for (int corner = 0; corner < corners.COUNT; ++corner) {
-        const size_t row = level.slots ? corners.template chosen_row<true>(grid.offsets, corner, n)
-                                       : corners.rows[corner][n];
-        float pull = 0.f;
-        for (int f = 0; f < grid.features; ++f)
-          pull += gradient[f] * grid.table[row * grid.features + f];
-        corners.weights[corner][n] = pull;
-      }
-    }
-    for (int n = 0; n < count; n += LANES) {
-      const auto cell = cells_at<DIMENSIONS>(grid, level, points, n);
-      for (int axis = 0; axis < DIMENSIONS; ++axis) {
-        Lanes sum = Lanes::load(slopes.axes[axis] + n);
-        for (int corner = 0; corner < corners.COUNT; ++corner) {
-          sum = sum + Lanes::load(corners.weights[corner] + n) * cell.weight(corner, axis);
-        }
-        sum.store(slopes.axes[axis] + n);
-      }
-    }
+    const size_t place = first * columns + index * grid.features;
+    Corners<DIMENSIONS> corners(grid, level, tile.points, count, directions);
+    specialise<1, 2, 4, 8>(grid.features, [&](auto features) {
+      float* tangents = args.tangents ? args.tangents + place : nullptr;
+      find_pulls<features>(grid.table, corners, count, args.encoded_gradients + place, tangents,
+                           columns);
+    });
+    if (!args.point_gradients) continue;
+    add_level_slopes<DIMENSIONS>(grid, level, tile.points, directions, corners.weights, count,
+                                 slopes);
   }
-  for (int i = 0; i < count * DIMENSIONS; ++i) {
+  for (int i = 0; args.point_gradients && i < count * DIMENSIONS; ++i) {
     args.point_gradients[first * DIMENSIONS + i] += slopes.axes[i % DIMENSIONS][i / DIMENSIONS];
   }
 }
@@ -165,13 +284,17 @@ void add_point_gradients(const EncodeBackwardArguments& args, size_t first, int 
 
 void encode_tile(const FieldGrid& grid, const PointTile& points, int count, float* out,
                  int stride) {
+  const bool is_resolved = grid.resolved_table && points.lie_in_unit_cube(grid.dimensions);
+  const GridLevel* levels = is_resolved ? grid.resolved_levels : grid.levels;
+  const float* table = is_resolved ? grid.resolved_table : grid.table;
   specialise_grid(grid, [&](auto dimensions, auto features) {
+    constexpr int PAIR = features <= 2 ? 2 : 1;  // longer rows fill a load by themselves
     for (int index = 0; index < grid.level_count; ++index, out += features) {
-      const Corners<dimensions> corners(grid, grid.levels[index], points, count);
-      if (grid.levels[index].slots) {
-        interpolate<features, true>(grid, corners, count, out, stride);
+      const Corners<dimensions> corners(grid, levels[index], points, count);
+      if (corners.are_paired) {
+        interpolate<features, PAIR>(table, corners, count, out, stride);
       } else {
-        interpolate<features, false>(grid, corners, count, out, stride);
+        interpolate<features, 1>(table, corners, count, out, stride);
       }
     }
   });
@@ -194,10 +317,10 @@ void encode_backward(const EncodeBackwardArguments& args) {
     parallel_for(grid.level_count,
                  [&](int task) { scatter_level(args, grid.level_count - 1 - task); });
   }
-  if (!args.point_gradients) return;
+  if (!args.point_gradients && !args.tangents) return;
   parallel_runs(args.forward.count, TILE, [&](size_t begin, size_t end) {
-    specialise<2, 3>(grid.dimensions, [&](auto dimensions) {
-      add_point_gradients<dimensions>(args, begin, int(end - begin));
+    specialise<2, 3, 4>(grid.dimensions, [&](auto dimensions) {
+      differentiate_points<dimensions>(args, begin, int(end - begin));
     });
   });
 }

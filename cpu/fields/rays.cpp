@@ -33,7 +33,7 @@ void encode_directions_of(const float* rays, size_t begin, size_t end, float* ou
 class Marcher {
   const MarchArguments& args_;
   const size_t begin_, end_;
-  NetworkTile density_, color_;
+  SimdNetworkTile density_, color_;
   std::vector<float> directions_;
   MarchedRay rays_[TILE];
   int count_ = 0;

@@ -3,15 +3,16 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <type_traits>
 
-#include "arguments/fields.h"
+#include "math/network_tile.h"
 #include "threads.h"
 
 namespace fields {
 
-constexpr int TILE = 64;
+constexpr int TILE = NETWORK_TILE_ROWS;
 
 // Calls `visit(first, count)` for the tiles from `begin` up to `end`.
 template <class Visit>
@@ -35,44 +36,82 @@ void specialise(int value, Visit visit) {
 }
 
 struct PointTile {
-  alignas(64) float axes[3][TILE] = {};
+  alignas(64) float axes[4][TILE] = {};
 
   void load(const float* points, int dimensions, int count) {
-    specialise<2, 3>(dimensions, [&](auto size) {
+    specialise<2, 3, 4>(dimensions, [&](auto size) {
       for (int n = 0; n < count; ++n) {
         for (int axis = 0; axis < size; ++axis) axes[axis][n] = points[n * size + axis];
       }
     });
+  }
+
+  template <int DIMENSIONS>
+  MATH std::array<Lanes, DIMENSIONS> lanes(int first) const {
+    std::array<Lanes, DIMENSIONS> point;
+    for (int axis = 0; axis < DIMENSIONS; ++axis) point[axis] = Lanes::load(axes[axis] + first);
+    return point;
+  }
+
+  bool lie_in_unit_cube(int dimensions) const {
+    for (int i = 0; i < dimensions * TILE; i += LANES) {
+      const Lanes values = Lanes::load(axes[i / TILE] + i % TILE);
+      if (any_lane(values != clamped<Lanes>(values, 0.f, 1.f))) return false;
+    }
+    return true;
   }
 };
 
 // Writes the features of every level, in rows that are `stride` apart.
 void encode_tile(const FieldGrid& grid, const PointTile& points, int count, float* out, int stride);
 
-// Transposes each matrix into `network.packed`, which a NetworkTile reads.
+// Transposes each matrix into `network.packed`, which `SimdTeam::forward` reads.
 void pack_network(const FieldNetwork& network);
 
-// A tile of rows on its way through a network. Rows are as long as their layer is wide.
-class NetworkTile {
- public:
-  explicit NetworkTile(const FieldNetwork& network);
+// One thread as the team of a NetworkTile, with a layer's columns in lanes.
+struct SimdTeam {
+  using Real = Lanes;
+  static constexpr int ROW_STEP = 8;
 
-  // What goes into a layer. Columns that are never written are zero.
-  float* inputs(int layer = 0) const {
-    return reinterpret_cast<float*>(&rows_[layer * LAYER_VECTORS]);
+  static MATH Lanes load(const float* from) { return Lanes::load(from); }
+  static MATH void store(Lanes values, float* to) { values.store(to); }
+
+  template <class Visit>
+  static MATH void for_each(int count, Visit visit) {
+    for (int i = 0; i < count; i += LANES) visit(i);
   }
-  float* outputs() const { return inputs(network_.hidden_layers + 1); }
-  void run(int count);
-  void store_outputs(int count, int columns, float* to) const;
 
-  // After `run`. Adds to the weights' gradients, and returns the inputs' if they are wanted.
-  const float* run_backward(int count, const float* output_gradients, int columns,
-                            float* weight_gradients, bool wants_inputs);
+  template <class From, class To>
+  static MATH void copy(int rows, int columns, From from, To to) {
+    const int whole = columns / LANES * LANES;
+    for (int n = 0; n < rows && whole; ++n) {
+      for_each(whole, [&](int i) { load(from(n) + i).store(to(n) + i); });
+    }
+    for (int i = whole; i < columns; ++i) {
+      for (int n = 0; n < rows; ++n) to(n)[i] = from(n)[i];
+    }
+  }
 
- private:
-  static constexpr int LAYER_VECTORS = TILE * NETWORK_MOST_COLUMNS / LANES;
-  const FieldNetwork& network_;
-  std::unique_ptr<Lanes[]> rows_;
+  static void forward(const FieldNetwork& network, Layer layer, int rows, const float* inputs,
+                      bool are_tangents, float* outputs);
+  static void backward(const FieldNetwork& network, Layer layer, int rows, int used,
+                       const float* deltas, float* earlier);
+  static void add_weight_gradients(Layer layer, int rows, int used, const float* deltas,
+                                   const float* inputs, float* gradients);
+};
+
+// A tile with memory of its own. Columns of its inputs that are never written are zero.
+class SimdNetworkTile : public NetworkTile<SimdTeam> {
+  std::unique_ptr<Lanes[]> memory_;
+
+  SimdNetworkTile(const FieldNetwork& network, Lanes* memory)
+      : NetworkTile(network, reinterpret_cast<float*>(memory)), memory_(memory) {
+    std::fill_n(inputs(), TILE * network.inputs, 0.f);
+  }
+
+ public:
+  explicit SimdNetworkTile(const FieldNetwork& network, bool is_second = false)
+      : SimdNetworkTile(network, new Lanes[floats(network, is_second) / LANES]) {}
 };
 
 }  // namespace fields

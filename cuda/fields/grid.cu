@@ -52,22 +52,28 @@ MATH void scatter(const EncodeBackwardArguments& args, const Corners& corners, i
                               d_shares);
 }
 
-MATH void add_slopes(const FieldGrid& grid, const Corners& corners, const Features& gradient,
-                     float* point_gradient) {
-  float slopes[GRID_DIMENSIONS] = {};
+// Adds to the point's gradient, and stores the features that these weights interpolate.
+template <class Weights>
+MATH void differentiate_point(const FieldGrid& grid, const Corners& corners, const Weights& weights,
+                              const Features& gradient, float* point_gradient, float* tangent) {
+  float pulls[CORNERS], slopes[GRID_DIMENSIONS] = {};
+  Features sum = {};
   UNROLL
   for (int corner = 0; corner < CORNERS; ++corner) {
-    const float pull = dot(gradient, corners.features(grid, corner));
-    UNROLL
-    for (int i = 0; i < GRID_DIMENSIONS; ++i) slopes[i] += pull * corners.cell.weight(corner, i);
+    const Features found = corners.features(grid, corner);
+    pulls[corner] = dot(gradient, found);
+    add_scaled(sum, found, weights.weight(corner));
   }
+  if (tangent) sum.store(tangent);
+  if (!point_gradient) return;
+  add_slopes<GRID_DIMENSIONS>(weights, pulls, slopes);
   add_atomically<GRID_DIMENSIONS>(point_gradient, slopes);
 }
 
 // The atomics set the pace. Samples along a ray stay in a coarse cell for a while, so a thread
 // takes several points in a row, and adds to a cell's corners only as it leaves the cell.
-extern "C" __global__ void __launch_bounds__(FIELD_THREADS)
-    encode_backward(EncodeBackwardArguments args) {
+template <bool IS_SECOND>
+MATH void backward(const EncodeBackwardArguments& args) {
   const EncodeArguments& forward = args.forward;
   const GridLevel level = forward.grid.levels[blockIdx.y];
   const long long first = own_point() * POINTS_IN_A_ROW;
@@ -77,15 +83,26 @@ extern "C" __global__ void __launch_bounds__(FIELD_THREADS)
     const float* point = forward.points + n * GRID_DIMENSIONS;
     const Corners corners(level, point);
     const GridCell next(level, GRID_IS_SMOOTH, point + (n + 1 < end) * GRID_DIMENSIONS);
-    const Features gradient =
-        Features::at(args.encoded_gradients + n * forward.columns + blockIdx.y * GRID_FEATURES);
-    if (args.point_gradients) {
-      add_slopes(forward.grid, corners, gradient, args.point_gradients + n * GRID_DIMENSIONS);
+    const auto weights = [&] {
+      if constexpr (IS_SECOND) {
+        const float* direction = args.directions + n * GRID_DIMENSIONS;
+        return WeightChanges<GRID_DIMENSIONS, float>(level, GRID_IS_SMOOTH, corners.cell,
+                                                     direction);
+      } else {
+        return corners.cell;
+      }
+    }();
+    const long long place = n * forward.columns + blockIdx.y * GRID_FEATURES;
+    const Features gradient = Features::at(args.encoded_gradients + place);
+    float* tangent = IS_SECOND && args.tangents ? args.tangents + place : nullptr;
+    if (args.point_gradients || tangent) {
+      float* slopes = args.point_gradients ? args.point_gradients + n * GRID_DIMENSIONS : nullptr;
+      differentiate_point(forward.grid, corners, weights, gradient, slopes, tangent);
     }
     if (!args.table_gradients) continue;
     UNROLL
     for (int corner = 0; corner < CORNERS; ++corner) {
-      add_scaled(sums[corner], gradient, corners.cell.weight(corner));
+      add_scaled(sums[corner], gradient, weights.weight(corner));
     }
     if (n + 1 < end && is_same(corners.cell, next)) continue;
     UNROLL
@@ -94,4 +111,14 @@ extern "C" __global__ void __launch_bounds__(FIELD_THREADS)
       sums[corner] = {};
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(FIELD_THREADS)
+    encode_backward(EncodeBackwardArguments args) {
+  backward<false>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(FIELD_THREADS)
+    encode_double_backward(EncodeBackwardArguments args) {
+  backward<true>(args);
 }

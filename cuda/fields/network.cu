@@ -7,7 +7,7 @@ constexpr int WIDEST_END = INPUTS > OUTPUTS ? INPUTS : OUTPUTS;
 constexpr int WIDEST = WIDTH > WIDEST_END ? WIDTH : WIDEST_END;
 constexpr int WARPS = BACKWARD_THREADS / WARP_SIZE;
 // A block sums the weights' gradients over all of its rows in registers, where they fit.
-constexpr bool KEEPS_SUMS = SpecialisedNetwork::WEIGHTS <= 64 * BACKWARD_THREADS;
+constexpr bool KEEPS_SUMS = WANTS_WEIGHTS && SpecialisedNetwork::WEIGHTS <= 64 * BACKWARD_THREADS;
 // A block's largest gradient is scaled to this, well inside the range of halves on either side.
 constexpr float SCALED_GRADIENT = 32.f;
 
@@ -47,9 +47,14 @@ struct MatrixGradient {
 
   MATH void add(Exchange& shared, const Halves<OUT, 1>& deltas, const Halves<IN, 1>& inputs,
                 float unscale, float* gradients) {
+    __syncthreads();
+    if (WANTS_WEIGHTS) add_products(shared, deltas, inputs, unscale, gradients);
+  }
+
+  MATH void add_products(Exchange& shared, const Halves<OUT, 1>& deltas,
+                         const Halves<IN, 1>& inputs, float unscale, float* gradients) {
     const unsigned warp = threadIdx.x / WARP_SIZE, lane = lane_index();
     const auto turned = [](uint2 two) { return uint2{transposed(two.x), transposed(two.y)}; };
-    __syncthreads();
     UNROLL
     for (int i = 0; i < OUT / 8; ++i) shared.deltas[warp][i][lane] = turned(deltas.tiles[0][i]);
     UNROLL
@@ -98,19 +103,6 @@ MATH Halves<WIDTH, 1> before_activation(Sums<WIDTH, 1> deltas, const Halves<WIDT
   return deltas.halves();
 }
 
-MATH float block_maximum(float value) {
-  __shared__ float of_warps[WARPS];
-  UNROLL
-  for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(FULL_WARP, value, distance));
-  }
-  if (lane_index() == 0) of_warps[threadIdx.x / WARP_SIZE] = value;
-  __syncthreads();
-  UNROLL
-  for (int warp = 0; warp < WARPS; ++warp) value = fmaxf(value, of_warps[warp]);
-  return value;
-}
-
 // Turns the outputs into their gradients before the activation. Returns what undoes their scaling.
 MATH float output_deltas(const NetworkBackwardArguments& args, long long first,
                          Sums<OUTPUTS, 1>& outputs) {
@@ -125,7 +117,7 @@ MATH float output_deltas(const NetworkBackwardArguments& args, long long first,
       largest = fmaxf(largest, fabsf(pair[i]));
     }
   });
-  const float scale = SCALED_GRADIENT / block_maximum(largest);
+  const float scale = SCALED_GRADIENT / block_maximum<WARPS>(largest);
   outputs.for_each_pair([=](int, int, float* pair) { pair[0] *= scale, pair[1] *= scale; });
   return 1.f / scale;
 }

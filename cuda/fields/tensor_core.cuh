@@ -62,6 +62,21 @@ MATH void multiply_tiles(float* sums, uint2 left, uint2 right, uint2 b) {
 
 #endif
 
+// A barrier must come between two calls.
+template <int WARPS>
+MATH float block_maximum(float value) {
+  __shared__ float of_warps[WARPS];
+  UNROLL
+  for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(FULL_WARP, value, distance));
+  }
+  if (lane_index() == 0) of_warps[threadIdx.x / WARP_SIZE] = value;
+  __syncthreads();
+  UNROLL
+  for (int warp = 0; warp < WARPS; ++warp) value = fmaxf(value, of_warps[warp]);
+  return value;
+}
+
 // Atomic additions to COUNT floats that are aligned as a vector of them. Hopper does four at once.
 template <int COUNT>
 MATH void add_atomically(float* to, const float* values) {

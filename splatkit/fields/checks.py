@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -27,6 +27,7 @@ Errors = dict[str, float]
 GRID = GridSpec(3, 8, 4, 4, 1.3, log2_rows=7, probes=4, log2_slots=9)
 GEOMETRY = NetworkSpec(32, 16, hidden_layers=1)
 COLOR = NetworkSpec(32, 3, output_activation="sigmoid")
+WIDE = NetworkSpec(32, 3, 256, 1, "sine")
 # Tensor cores round the factors of every product to 11 bits.
 HALF_TOLERANCE = 3e-3
 _ROWS = 150  # more than a block takes
@@ -37,6 +38,9 @@ def field_checks(device: torch.device) -> Iterator[tuple[str, Callable[[], Error
     """Each check's name, the function that measures it, and its tolerance."""
     yield "feature grid with learned probes", partial(grid_errors, GRID, device), 1e-4
     yield "fused network", partial(network_errors, COLOR, device), HALF_TOLERANCE
+    yield "second derivative of a grid", partial(grid_errors, GRID, device, order=2), 1e-4
+    second = partial(network_errors, WIDE, device, 70, order=2)
+    yield "second derivative of a wide network", second, HALF_TOLERANCE
     fused = partial(query_errors, FieldSpec(GRID, GEOMETRY), device)
     yield "grid and network in one", fused, HALF_TOLERANCE
     yield "rays of pixels", partial(ray_errors, "pinhole", device), 1e-4
@@ -50,7 +54,7 @@ def uses_halves(device: torch.device) -> bool:
     return backend_for(device).name.startswith("cuda")
 
 
-def grid_errors(spec: GridSpec, device: torch.device, count: int = _ROWS) -> Errors:
+def grid_errors(spec: GridSpec, device: torch.device, count: int = _ROWS, order: int = 1) -> Errors:
     offsets = _uniform(spec.slots).mul(spec.probes).byte() if spec.slots else None
     points, half = _uniform(count, spec.dimensions), count // 2
     # Half of them follow each other closely, as along a ray.
@@ -65,13 +69,15 @@ def grid_errors(spec: GridSpec, device: torch.device, count: int = _ROWS) -> Err
     def expected(points: Tensor, table: Tensor, shares: Tensor | None = None) -> Tensor:
         return reference.encode(spec, table, points, offsets, shares)
 
-    return _compared(found, expected, inputs, device)
+    return _compared(found, expected, inputs, device, order)
 
 
-def network_errors(spec: NetworkSpec, device: torch.device, count: int = _ROWS) -> Errors:
+def network_errors(
+    spec: NetworkSpec, device: torch.device, count: int = _ROWS, order: int = 1
+) -> Errors:
     """Columns after the first 16 come by ray. Gradients are as small as a large batch's."""
     rays, by_ray = _uniform(count).mul(7).int(), padded(spec.inputs) - 16
-    inputs = {"weights": initial_weights(spec, _generator()), "inputs": _normal(count, 16)}
+    inputs = {"inputs": _normal(count, 16), "weights": initial_weights(spec, _generator())}
     inputs |= {"ray_inputs": _normal(7, by_ray)} if by_ray else {}
 
     def found(weights: Tensor, inputs: Tensor, ray_inputs: Tensor | None = None) -> Tensor:
@@ -81,7 +87,7 @@ def network_errors(spec: NetworkSpec, device: torch.device, count: int = _ROWS) 
         joined = inputs if ray_inputs is None else torch.cat([inputs, ray_inputs[rays]], 1)
         return 1e-9 * reference.run_network(spec, weights, joined, uses_halves(device))
 
-    return _compared(found, expected, inputs, device)
+    return _compared(found, expected, inputs, device, order)
 
 
 def query_errors(spec: FieldSpec, device: torch.device, count: int = _ROWS) -> Errors:
@@ -231,16 +237,23 @@ def _compared(
     expected: Callable[..., Tensor],
     inputs: dict[str, Tensor],
     device: torch.device,
+    order: int = 1,
 ) -> Errors:
-    def results(function: Callable[..., Tensor], *where: object) -> Sequence[Tensor]:
-        given = {n: x.to(*where, copy=True).requires_grad_() for n, x in inputs.items()}  # type: ignore[call-overload]
-        values = function(**given)
-        pull = _normal(*values.shape).to(values)
-        return values, *torch.autograd.grad(values, list(given.values()), pull)
+    """Of the second order, the values are the gradient of the first input, given some `pull`."""
 
-    pairs = zip(results(found, device), results(expected, torch.float64), strict=True)
-    names = ["values", *(f"gradient of {name}" for name in inputs)]
-    return {name: relative_error(*pair) for name, pair in zip(names, pairs, strict=True)}
+    def results(function: Callable[..., Tensor], *where: object) -> dict[str, Tensor]:
+        given = {n: x.to(*where, copy=True).requires_grad_() for n, x in inputs.items()}  # type: ignore[call-overload]
+        values, first = function(**given), next(iter(given.values()))
+        if order == 2:
+            pull = given["pull"] = _normal(*values.shape).flip(0).to(values).requires_grad_()
+            (values,) = torch.autograd.grad(values, first, pull, create_graph=True)
+        outer = _normal(*values.shape).to(values)
+        gradients = torch.autograd.grad(values, [*given.values()], outer, materialize_grads=True)
+        names = (f"gradient of {name}" for name in given)
+        return {"values": values, **dict(zip(names, gradients, strict=True))}
+
+    ours, twins = results(found, device), results(expected, torch.float64)
+    return {name: relative_error(ours[name], twins[name]) for name in twins}
 
 
 def _generator(*shape: int) -> torch.Generator:

@@ -13,7 +13,7 @@ from splatkit.core.errors import InputError
 from splatkit.fields.grid import Grid, initial_logits, initial_table
 from splatkit.fields.network import Network, initial_weights
 from splatkit.fields.operands import operand, run
-from splatkit.fields.specs import GridSpec, NetworkSpec, padded
+from splatkit.fields.specs import WIDEST_FUSED, GridSpec, NetworkSpec, padded
 from splatkit.kernels.arguments import Arguments
 
 Change = Callable[[Tensor], Tensor]
@@ -34,13 +34,14 @@ class NeuralField:
     def __call__(self, points: Tensor) -> Tensor:
         """Points [N, D] in the unit cube to outputs. One kernel, where no gradient is wanted."""
         tensors = (points, self.grid.table, self.network.weights)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if learns or self.network.spec.width > WIDEST_FUSED:
             return self.unfused(points)
         columns = self.network.spec.outputs
         outputs = torch.empty(len(points), columns, dtype=torch.float32, device=self.device)
         arguments = Arguments(
             "QueryArguments",
-            grid=self.grid.struct(),
+            grid=self.grid.struct(len(points)),
             network=self.network.struct(),
             points=operand(points),
             outputs=outputs,

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from splatkit.fields import reference
+from splatkit.fields.derivatives import Request, Tensors, differentiable
 from splatkit.fields.operands import operand, run
-from splatkit.fields.specs import GridSpec
+from splatkit.fields.resolved import Resolver
+from splatkit.fields.specs import GridSpec, Level
 from splatkit.kernels.arguments import Arguments
 
 _INITIAL_SIZE = 1e-4
@@ -32,18 +33,25 @@ class Grid:
     offsets: Tensor | None = None
     shares: Tensor | None = None
     adds_to_grad: bool = False
+    _resolver: Resolver = field(default_factory=Resolver, init=False, repr=False)
 
     def __call__(self, points: Tensor, columns: int = 0) -> Tensor:
         """Points [N, D] in the unit cube to features, followed by zeros up to `columns`."""
-        return _Encode.apply(self, points, self.table, self.shares, columns or self.spec.columns)
+        lookup = _Lookup(self, columns or self.spec.columns)
+        return differentiable(lookup, points, self.table, self.shares)
 
-    def struct(self) -> Arguments:
-        spec = self.spec
+    def struct(self, points: int = 0) -> Arguments:
+        """`points` is about how many will be looked up with it, where that is for inference."""
+        spec, resolved = self.spec, None
+        if points and self.offsets is not None and not self.adds_to_grad:
+            resolved = self._resolver.after(points, spec, self.table, self.offsets)
         return Arguments(
             "FieldGrid",
-            levels=_levels(spec, self.table.device),
+            levels=_levels(spec.layout, self.table.device),
             table=operand(self.table),
             offsets=self.offsets,
+            resolved_levels=resolved and _levels(resolved.layout, self.table.device),
+            resolved_table=resolved and resolved.table,
             dimensions=spec.dimensions,
             level_count=spec.levels,
             features=spec.features,
@@ -64,9 +72,11 @@ def initial_logits(spec: GridSpec, generator: torch.Generator) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _levels(spec: GridSpec, device: torch.device) -> Tensor:
-    structs = [Arguments("GridLevel", **level._asdict()) for level in spec.layout]
-    return torch.cat([struct.to_tensor() for struct in structs]).to(device)
+def _levels(layout: tuple[Level, ...], device: torch.device) -> Tensor:
+    fields = [level._asdict() for level in layout]
+    for each in fields:
+        del each["resolution"]
+    return torch.cat([Arguments("GridLevel", **each).to_tensor() for each in fields]).to(device)
 
 
 def _arguments(grid: Grid, points: Tensor, encoded: Tensor | None, columns: int) -> Arguments:
@@ -80,51 +90,43 @@ def _arguments(grid: Grid, points: Tensor, encoded: Tensor | None, columns: int)
     )
 
 
-class _Encode(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, grid: Grid, points: Tensor, table: Tensor, shares: Tensor | None, columns: int
-    ) -> Tensor:
-        make = torch.empty if columns == grid.spec.columns else torch.zeros
-        encoded = make(len(points), columns, dtype=torch.float32, device=table.device)
-        run("encode", _arguments(grid, points, encoded, columns), table)
-        ctx.grid = grid
-        ctx.save_for_backward(points, table, shares)
+@dataclass(frozen=True)
+class _Lookup:
+    """An `Operation` on points, the table and the shares."""
+
+    grid: Grid
+    columns: int
+
+    def forward(self, points: Tensor, table: Tensor, shares: Tensor | None) -> Tensor:
+        make = torch.empty if self.columns == self.grid.spec.columns else torch.zeros
+        encoded = make(len(points), self.columns, dtype=torch.float32, device=table.device)
+        run("encode", _arguments(self.grid, points, encoded, self.columns), table)
         return encoded
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        grid, (points, table, shares) = ctx.grid, ctx.saved_tensors
-        wanted = ctx.needs_input_grad[1:4]
-        if torch.is_grad_enabled():
-            # A gradient that is to be differentiated again, as for an eikonal loss.
-            encoded = reference.encode(grid.spec, table, points, grid.offsets, shares)
-            used = gradient[:, : grid.spec.columns]
-            return None, *twin_gradients(encoded, used, (points, table, shares), wanted), None
-
+    def backward(
+        self, request: Request, points: Tensor, table: Tensor, shares: Tensor | None
+    ) -> Tensors:
         def sums(like: Tensor | None, is_wanted: bool, in_place: bool) -> Tensor | None:
             if like is None or not is_wanted:
                 return None
             return like.grad if in_place else like.new_zeros(like.shape, dtype=torch.float32)
 
-        d_points = sums(points, wanted[0], False)
-        d_table, d_shares = (sums(x, any(wanted[1:]), grid.adds_to_grad) for x in (table, shares))
+        in_place = self.grid.adds_to_grad and request.is_final
+        d_points = sums(points, request.wanted[0], False)
+        d_table, d_shares = (sums(x, any(request.wanted[1:]), in_place) for x in (table, shares))
         arguments = Arguments(
             "EncodeBackwardArguments",
-            forward=_arguments(grid, points, None, gradient.shape[1]),
-            encoded_gradients=operand(gradient),
+            forward=_arguments(self.grid, points, None, self.columns),
+            encoded_gradients=operand(request.gradient),
             table_gradients=d_table,
             share_gradients=d_shares,
             point_gradients=d_points,
+            directions=operand(request.directions),
+            tangents=request.tangents,
         )
         run("encode_backward", arguments, table)
-        return None, d_points, *((None, None) if grid.adds_to_grad else (d_table, d_shares)), None
+        return (d_points, None, None) if in_place else (d_points, d_table, d_shares)
 
-
-def twin_gradients(
-    result: Tensor, gradient: Tensor, inputs: tuple[Any, ...], wanted: tuple[bool, ...]
-) -> list[Tensor | None]:
-    """A backward pass through a twin's graph, which can itself be differentiated."""
-    asked = [each for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-    found = iter(torch.autograd.grad(result, asked, gradient, create_graph=True, allow_unused=True))
-    return [next(found) if is_wanted else None for is_wanted in wanted]
+    def twin(self, points: Tensor, table: Tensor, shares: Tensor | None) -> Tensor:
+        encoded = reference.encode(self.grid.spec, table, points, self.grid.offsets, shares)
+        return torch.nn.functional.pad(encoded, (0, self.columns - encoded.shape[1]))

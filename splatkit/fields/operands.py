@@ -1,5 +1,7 @@
 """Handing tensors to the kernels of neural fields."""
 
+from typing import overload
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,14 @@ from splatkit.kernels.backend import backend_for
 _ALIGNMENT = 16
 
 
-def operand(tensor: Tensor) -> Tensor:
+@overload
+def operand(tensor: Tensor) -> Tensor: ...
+@overload
+def operand(tensor: None) -> None: ...
+def operand(tensor: Tensor | None) -> Tensor | None:
     """As contiguous float32 that may be read four at a time; a copy only where it is not so."""
+    if tensor is None:
+        return None
     if tensor.dtype != torch.float32 or not tensor.is_contiguous():
         tensor = tensor.float().contiguous()
     tensor = tensor.detach() if tensor.requires_grad else tensor

@@ -18,11 +18,12 @@ from splatkit.fields.operands import operand, run
 from splatkit.fields.rays import Space, encode_directions
 from splatkit.fields.reference import unit_points
 from splatkit.fields.samplers import OccupancySampler, ProposalSampler, density_of
-from splatkit.fields.specs import padded
+from splatkit.fields.specs import WIDEST_FUSED, padded
 from splatkit.fields.volume import Samples, Segment, composite, list_samples
 from splatkit.kernels.arguments import Arguments, constant
 
 LEAST_TRANSMITTANCE = 1e-3
+_SAMPLES_PER_RAY = 16  # roughly
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ class RadianceField:
         # The fused kernel is written for these.
         if not (
             all(part.grid.spec.dimensions == 3 for part in self.parts)
+            and max(self.geometry.network.spec.width, color.width) <= WIDEST_FUSED
             and self.geometry.network.spec.outputs == geometry
             and color.inputs == padded(color.inputs) == geometry + direction + len(self.code)
             and (color.outputs, color.activation, color.output_activation) == (3, "relu", "sigmoid")
@@ -176,7 +178,7 @@ class RadianceField:
         arguments = Arguments(
             "MarchArguments",
             sampling=sampling,
-            grid=self.geometry.grid.struct(),
+            grid=self.geometry.grid.struct(_SAMPLES_PER_RAY * len(rays)),
             density=self.geometry.network.struct(),
             color=self.color.struct(with_color),
             code=operand(self.code),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from splatkit.fields.specs import GridSpec, Level, NetworkSpec
 
-_ROW_PRIMES = (1, 2654435761, 805459861)
-_SLOT_PRIMES = (1, 3674653429, 2097192037)
+_ROW_PRIMES = (1, 2654435761, 805459861, 3674653429)
+_SLOT_PRIMES = (1, 3674653429, 2097192037, 1434869437)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu,
@@ -22,6 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "softplus": lambda x: functional.softplus(x, beta=10),
     "squareplus": lambda x: (x + (x * x + 0.04).sqrt()) / 2,
+    "sine": torch.sin,
 }
 
 
@@ -41,27 +42,27 @@ def encode(
         upper = (position - low)[:, None]
         upper = upper * upper * (3 - 2 * upper) if spec.is_smooth else upper
         weights = torch.where(corners == 1, upper, 1 - upper).prod(-1)
-        features = _features(spec, level, low.long()[:, None] + corners, table, offsets, shares)
+        vertices = (low.long()[:, None] + corners).unbind(-1)
+        features = features_at(spec, level, vertices, table, offsets, shares)
         encoded.append((weights[..., None] * features).sum(1))
     return torch.cat(encoded, 1)
 
 
-def _features(
+def features_at(
     spec: GridSpec,
     level: Level,
-    vertices: Tensor,
+    vertices: Sequence[Tensor],
     table: Tensor,
     offsets: Tensor | None,
-    shares: Tensor | None,
+    shares: Tensor | None = None,
 ) -> Tensor:
+    """`vertices` has the whole coordinates along each axis, which broadcast together."""
+
     def index(primes: tuple[int, ...], is_hashed: bool) -> Tensor:
-        total = torch.zeros_like(vertices[..., 0])
-        for axis, along in enumerate(vertices.unbind(-1)):
-            total = (
-                total ^ along * primes[axis]
-                if is_hashed
-                else total + along * level.resolution**axis
-            )
+        total = vertices[0].new_zeros(())
+        for axis, along in enumerate(vertices):
+            stride = level.side and level.side**axis % 2**32
+            total = total ^ along * primes[axis] if is_hashed else total + along * stride
         return total % 2**32
 
     rows = index(_ROW_PRIMES, level.hashes_rows) * (spec.probes if level.slots else 1)

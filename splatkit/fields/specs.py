@@ -12,18 +12,21 @@ from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
 
 Activation = Literal[
-    "none", "relu", "leakyrelu", "exponential", "sigmoid", "tanh", "softplus", "squareplus"
+    "none", "relu", "leakyrelu", "exponential", "sigmoid", "tanh", "softplus", "squareplus", "sine"
 ]
-COLUMN_STEP, MOST_COLUMNS = 16, 128
+COLUMN_STEP, MOST_COLUMNS = 16, 128  # of a network's inputs and outputs
+WIDTHS = (16, 32, 64, 128, 256)
+WIDEST_FUSED = 128  # A wider layer does not fit in a GPU's registers.
 _MOST_ROWS = 2**31
 _FINEST = 2**24  # Beyond it, float32 cannot tell a cell from the next.
 
 
 class Level(NamedTuple):
-    """A `GridLevel` of cuda/arguments/fields.h."""
+    """A `GridLevel` of cuda/arguments/fields.h, and its resolution."""
 
     scale: float
     resolution: int
+    side: int
     first_row: int
     rows: int
     hashes_rows: bool
@@ -55,7 +58,7 @@ class GridSpec:
     def __post_init__(self) -> None:
         check_fields(
             self,
-            dimensions=(2, 3),
+            dimensions=(2, 4),
             levels=(1, MOST_COLUMNS),
             coarsest=(1, _FINEST),
             growth=(0.01, 1024),
@@ -92,14 +95,31 @@ class GridSpec:
         for index in range(self.levels):
             scale = _single(_single(_single(2 ** _single(index * octaves)) * self.coarsest) - 1)
             resolution = math.ceil(scale) + 1
-            vertices = resolution**self.dimensions
-            dense = padded(vertices, 8)
-            rows = min(dense, 2**self.log2_rows) if self.log2_rows else dense
-            slots = min(dense, 2**self.log2_slots) if self.probes > 1 and rows < vertices else 0
-            of_rows, of_slots = (first_row, rows, rows < vertices), (first_slot, slots)
-            levels.append(Level(scale, resolution, *of_rows, *of_slots, slots < vertices))
-            first_row, first_slot = first_row + rows, first_slot + slots
+            level = self._level(scale, resolution)
+            levels.append(level._replace(first_row=first_row, first_slot=first_slot))
+            first_row, first_slot = first_row + level.rows, first_slot + level.slots
         return tuple(levels)
+
+    def _level(self, scale: float, resolution: int) -> Level:
+        vertices = resolution**self.dimensions
+        dense = padded(vertices, 8)
+        rows = min(dense, 2**self.log2_rows) if self.log2_rows else dense
+        slots = min(dense, 2**self.log2_slots) if self.probes > 1 and rows < vertices else 0
+        return Level(
+            scale, resolution, resolution, 0, rows, rows < vertices, 0, slots, slots < vertices
+        )
+
+
+@dataclass(frozen=True)
+class TiledGridSpec(GridSpec):
+    """No level has more rows than the coarsest has vertices. A finer one goes round them again."""
+
+    def _level(self, scale: float, resolution: int) -> Level:
+        vertices = resolution**self.dimensions
+        rows = min(padded(vertices, 8), self.coarsest**self.dimensions)
+        # As in tiny-cuda-nn, a level whose vertices cannot be numbered in 32 bits is one row.
+        side = resolution if vertices < 2**32 else 0
+        return Level(scale, resolution, side, 0, rows, False, 0, 0, False)
 
 
 @dataclass(frozen=True)
@@ -116,7 +136,7 @@ class NetworkSpec:
     def __post_init__(self) -> None:
         columns = (1, MOST_COLUMNS)
         check_fields(self, inputs=columns, outputs=columns, hidden_layers=(1, 8))
-        check_choice("width", self.width, (16, 32, 64, 128))
+        check_choice("width", self.width, WIDTHS)
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:

@@ -20,7 +20,7 @@ class FitSettings:
     probe_rate: float = 0.04
     """The same, for the choices of learned probes."""
     width: int = 64
-    """Neurons in a hidden layer: 16, 32, 64 or 128."""
+    """Neurons in a hidden layer: 16, 32, 64, 128 or 256."""
     hidden_layers: int = 2
     seed: int = 0
     device: str = "auto"

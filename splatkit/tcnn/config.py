@@ -11,7 +11,14 @@ from typing import Any, get_args
 import numpy as np
 
 from splatkit.core.errors import InputError
-from splatkit.fields.specs import Activation, GridSpec, NetworkSpec, check_choice
+from splatkit.fields.specs import (
+    WIDTHS,
+    Activation,
+    GridSpec,
+    NetworkSpec,
+    TiledGridSpec,
+    check_choice,
+)
 from splatkit.scenes.text import read_json
 
 
@@ -76,7 +83,7 @@ def network_spec(config: Any, inputs: int, outputs: int) -> NetworkSpec:
         options.choice(name, get_args(Activation), default)
         for name, default in (("activation", "relu"), ("output_activation", "none"))
     )
-    width = options.among("n_neurons", 128, (16, 32, 64, 128))
+    width = options.among("n_neurons", 128, WIDTHS)
     spec = NetworkSpec(
         inputs, outputs, width, options.whole("n_hidden_layers", 5, 1, 8), *activations
     )
@@ -86,12 +93,9 @@ def network_spec(config: Any, inputs: int, outputs: int) -> NetworkSpec:
 
 def grid_spec(options: Options, otype: str, dimensions: int) -> GridSpec:
     """`n_probes` and `log2_probe_slots` are our own additions."""
-    if dimensions not in (2, 3):
-        raise options.refusal("n_dims_to_encode", dimensions, "A grid takes 2 or 3 dimensions")
-    is_dense = (
-        options.choice("type", ("Hash", "Dense"), "Dense" if otype == "densegrid" else None)
-        == "dense"
-    )
+    if dimensions not in (2, 3, 4):
+        raise options.refusal("n_dims_to_encode", dimensions, "A grid takes 2, 3 or 4 dimensions")
+    kind = options.choice("type", ("Hash", "Dense", "Tiled"), otype.removesuffix("grid"))
     options.choice("hash", ("CoherentPrime",))
     options.choice("stochastic_interpolation", ("False",))
     options.choice("fixed_point_pos", ("False",))
@@ -100,13 +104,15 @@ def grid_spec(options: Options, otype: str, dimensions: int) -> GridSpec:
     log2_rows = options.whole("log2_hashmap_size", 19, 3, 30)
     levels = options.whole("n_levels", in_all // features, 1, 128)
     coarsest = options.whole("base_resolution", 16)
-    return GridSpec(
+    return (TiledGridSpec if kind == "tiled" else GridSpec)(
         dimensions,
         levels,
         features,
         coarsest,
-        options.number("per_level_scale", _dense_growth(coarsest, levels) if is_dense else 2.0),
-        0 if is_dense else log2_rows,
+        options.number(
+            "per_level_scale", _dense_growth(coarsest, levels) if kind == "dense" else 2.0
+        ),
+        log2_rows if kind == "hash" else 0,
         options.among("n_probes", 1, (1, 2, 4, 8, 16)),
         options.whole("log2_probe_slots", min(log2_rows + 4, 22), 3, 26),
         options.choice("interpolation", ("Linear", "Smoothstep")) == "smoothstep",

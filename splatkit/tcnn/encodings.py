@@ -17,7 +17,7 @@ from splatkit.fields.grid import Grid, initial_logits, initial_table
 from splatkit.fields.specs import GridSpec, padded
 from splatkit.tcnn.config import Options, grid_spec
 
-_GRIDS = ("Grid", "HashGrid", "DenseGrid")
+_GRIDS = ("Grid", "HashGrid", "DenseGrid", "TiledGrid")
 _FORMULAS = ("Identity", "Frequency", "TriangleWave", "OneBlob", "SphericalHarmonics")
 
 

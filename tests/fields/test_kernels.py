@@ -6,13 +6,12 @@ from typing import get_args
 import pytest
 import torch
 
-from splatkit.fields import checks, reference
+from splatkit.fields import checks
 from splatkit.fields.field import FieldSpec
 from splatkit.fields.grid import Grid
-from splatkit.fields.network import Network, initial_weights
 from splatkit.fields.optimise import sparse_adam
 from splatkit.fields.settings import GridSettings
-from splatkit.fields.specs import Activation, GridSpec, NetworkSpec
+from splatkit.fields.specs import Activation, GridSpec, NetworkSpec, TiledGridSpec
 from splatkit.fields.volume import composite
 from tests.emulator import run_under_address_sanitizer
 
@@ -24,11 +23,16 @@ GRIDS = {
     "flat hash": GridSpec(2, 7, 1, 2, 1.9, log2_rows=6, is_smooth=True),
     "flat dense": GridSpec(2, 3, 1, 5, 2, log2_rows=0, is_smooth=True),
     "flat probes": GridSpec(2, 4, 2, 6, 2, log2_rows=6, probes=16, log2_slots=8),
+    "spacetime": GridSpec(4, 4, 2, 2, 1.8, log2_rows=7, is_smooth=True),
+    "spacetime probes": GridSpec(4, 3, 4, 3, 1.6, log2_rows=6, probes=2, log2_slots=10),
+    "tiled": TiledGridSpec(3, 5, 2, 3, 1.7, log2_rows=0),
 }
 NETWORKS = [
     NetworkSpec(16, 1, 16, 1, "tanh", "exponential"),
     NetworkSpec(48, 21, 32, 3, "softplus", "squareplus"),
     NetworkSpec(16, 3, 128, 2, "leakyrelu"),
+    NetworkSpec(32, 17, 256, 2, "relu", "sigmoid"),
+    NetworkSpec(16, 2, 16, 2, "sine", "sine"),
 ]
 
 
@@ -47,17 +51,20 @@ def test_the_doctor_finds_nothing(device):
 
 @pytest.mark.parametrize("name", GRIDS)
 def test_grid_values_and_gradients(device, name):
-    assert_within(checks.grid_errors(GRIDS[name], device), 2e-5)
+    for order in (1, 2):
+        assert_within(checks.grid_errors(GRIDS[name], device, order=order), 2e-5)
 
 
 @pytest.mark.parametrize("spec", NETWORKS, ids=lambda spec: spec.activation)
 def test_network_values_and_gradients(device, spec):
-    assert_within(checks.network_errors(spec, device, 77), network_tolerance(device))
+    for order in (1, 2):
+        assert_within(checks.network_errors(spec, device, 77, order), network_tolerance(device))
 
 
 def test_a_block_sums_weight_gradients_over_several_rounds(device, monkeypatch):
     monkeypatch.setattr("splatkit.kernels.cuda.families.fields._BACKWARD_BLOCKS", 2)
     assert_within(checks.network_errors(checks.COLOR, device, 1100), network_tolerance(device))
+    assert_within(checks.network_errors(checks.COLOR, device, 300, 2), network_tolerance(device))
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))
@@ -68,7 +75,8 @@ def test_each_activation_inside_and_at_the_end(activation):
         if activation == "exponential"
         else spec
     )
-    assert_within(checks.network_errors(spec, torch.device("cpu")), 2e-5)
+    for order in (1, 2):
+        assert_within(checks.network_errors(spec, torch.device("cpu"), order=order), 2e-5)
 
 
 def test_fused_query_pads_an_odd_encoding(device):
@@ -134,22 +142,6 @@ def test_the_hash_is_instant_ngps():
     vertex = torch.tensor([[17, 42, 88]])
     found = Grid(spec, torch.arange(1024.0)[:, None])((vertex - 0.5) / 99)
     assert found.item() == pytest.approx((17 ^ 42 * 2654435761 ^ 88 * 805459861) % 1024, abs=0.1)
-
-
-def test_gradients_can_be_differentiated_again():
-    grid, spec = GridSpec(3, 8, 2, 3, 1.2, 7), NetworkSpec(16, 1, 16, 1, "softplus")
-    generator = torch.Generator().manual_seed(0)
-    table = torch.randn(grid.rows, 2, generator=generator).requires_grad_()
-    weights = initial_weights(spec, generator).requires_grad_()
-    points = torch.rand(20, 3, generator=generator).requires_grad_()
-
-    def eikonal_gradients(distances):
-        (slopes,) = torch.autograd.grad(distances.sum(), points, create_graph=True)
-        return torch.autograd.grad((slopes.norm(dim=1) - 1).square().sum(), (table, weights))
-
-    found = eikonal_gradients(Network(spec, weights)(Grid(grid, table)(points)))
-    twin = reference.run_network(spec, weights, reference.encode(grid, table, points))
-    torch.testing.assert_close(found, eikonal_gradients(twin), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("lens", ["pinhole", "orthographic", "fisheye"])

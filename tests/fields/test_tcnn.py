@@ -29,6 +29,7 @@ MLP = {
 ENCODINGS = {
     "hash": HASH,
     "dense": HASH | {"otype": "DenseGrid", "interpolation": "Smoothstep"},
+    "tiled": HASH | {"otype": "TiledGrid"},
     "identity": {"otype": "Identity", "scale": 2, "offset": -1},
     "frequency": {"otype": "Frequency", "n_frequencies": 3},
     "triangle": {"otype": "TriangleWave", "n_frequencies": 4},
@@ -88,11 +89,78 @@ def test_encodings_without_parameters(config, x, expected):
     )
 
 
+def rows_read(config, vertex, scales):
+    """The row that each level reads at a vertex of its own, and the number of rows in all."""
+    encoding = tcnn.Encoding(len(vertex), config | {"n_features_per_level": 1})
+    encoding.params.data.copy_(torch.arange(len(encoding.params)))
+    found = encoding((torch.tensor([vertex]) - 0.5) / torch.tensor(scales)[:, None])
+    return found.diagonal().round().tolist(), len(encoding.params)
+
+
+def test_a_fourth_dimension_has_its_own_stride_and_prime():
+    config = {"otype": "HashGrid", "n_levels": 2, "base_resolution": 5, "log2_hashmap_size": 10}
+    dense = 1 + 2 * 5 + 3 * 25 + 4 * 125
+    hashed = (1 ^ 2 * 2654435761 ^ 3 * 805459861 ^ 4 * 3674653429) % 1024
+    assert rows_read(config, [1, 2, 3, 4], [4, 9]) == ([dense, 632 + hashed], 632 + 1024)
+    with pytest.raises(InputError, match="2, 3 or 4 dimensions"):
+        tcnn.Encoding(5, config)
+
+
+@pytest.mark.parametrize("named", [{"otype": "TiledGrid"}, {"otype": "Grid", "type": "Tiled"}])
+def test_a_tiled_grid_wraps_round_the_base_resolutions_rows(named):
+    config = named | {"n_levels": 3, "base_resolution": 3, "per_level_scale": 32}
+    # 3072³ vertices are too many for 32 bits, and tiny-cuda-nn then reads the first row.
+    expected = [1 + 2 * 3 + 9, 27 + (1 + 2 * 96 + 96**2) % 27, 54]
+    assert rows_read(config, [1, 2, 1], [2, 95, 3071]) == (expected, 81)
+
+
+def test_a_wide_network_of_sines_has_tiny_cuda_nns_layout_and_initial_sizes():
+    config = {"otype": "CutlassMLP", "activation": "Sine", "n_neurons": 256, "n_hidden_layers": 2}
+    network, x = tcnn.Network(3, 2, config).cpu(), points()
+    first, second, last = matrices = network.params.split([256 * 16, 256 * 256, 16 * 256])
+    reaches = [matrix.abs().max().item() for matrix in matrices]
+    assert reaches == pytest.approx([30 / 16, (6 / 256) ** 0.5, (6 / 256) ** 0.5], rel=0.01)
+    hidden = (torch.cat([x, torch.ones(64, 13)], 1) @ first.view(256, 16).T).sin()
+    expected = (hidden @ second.view(256, 256).T).sin() @ last.view(16, 256).T
+    torch.testing.assert_close(network(x), expected[:, :2], atol=1e-5, rtol=0)
+
+
+def test_an_eikonal_loss_gives_unit_slopes_round_a_sphere():
+    encoding = HASH | {"n_levels": 2, "interpolation": "Smoothstep"}
+    composite = {
+        "otype": "Composite",
+        "nested": [{"otype": "Identity", "n_dims_to_encode": 3}, encoding],
+    }
+    module = tcnn.NetworkWithInputEncoding(6, 1, composite, MLP | {"activation": "Softplus"}).cpu()
+    optimizer, x = torch.optim.Adam(module.parameters(), 0.01), points(512).requires_grad_()
+    normals = torch.nn.functional.normalize(x.detach() - 0.5)
+    surface = (0.5 + 0.3 * normals).requires_grad_()
+
+    def distances_and_slopes(at):
+        distances = module(at.repeat(1, 2))[:, 0]
+        return distances, torch.autograd.grad(distances.sum(), at, create_graph=True)[0]
+
+    for _ in range(150):
+        optimizer.zero_grad()
+        (zeros, outward), (_, slopes) = map(distances_and_slopes, (surface, x))
+        loss = 10 * zeros.square() + (outward - normals).square().sum(1)
+        (loss + (slopes.norm(dim=1) - 1).square()).mean().backward()
+        optimizer.step()
+    assert (slopes.norm(dim=1) - 1).abs().mean() < 0.1
+    assert zeros.abs().mean() < 0.02
+
+
 @pytest.mark.parametrize(
-    "encoding", [HASH, HASH | {"log2_hashmap_size": 5, "n_probes": 4}, ENCODINGS["composite"]]
+    ("encoding", "network"),
+    [
+        (HASH, MLP),
+        (HASH | {"log2_hashmap_size": 5, "n_probes": 4}, MLP),
+        (ENCODINGS["composite"], MLP),
+        (ENCODINGS["tiled"], MLP | {"n_neurons": 256, "n_hidden_layers": 1, "activation": "Sine"}),
+    ],
 )
-def test_a_module_learns_and_survives_pickling(encoding):
-    module, x = tcnn.NetworkWithInputEncoding(3, 1, encoding, MLP).cpu(), points(256)
+def test_a_module_learns_and_survives_pickling(encoding, network):
+    module, x = tcnn.NetworkWithInputEncoding(3, 1, encoding, network).cpu(), points(256)
     wanted, optimizer = (
         (9 * x).sin().prod(1, keepdim=True),
         torch.optim.Adam(module.parameters(), 0.01),
@@ -111,15 +179,16 @@ def test_a_module_learns_and_survives_pickling(encoding):
     ("encoding", "network", "named"),
     [
         ({"otype": "Permuto"}, {}, "otype: is Permuto"),
-        ({"type": "Tiled"}, {}, "type: is Tiled"),
+        ({"type": "Sparse"}, {}, "type: is Sparse"),
+        ({"type": "Tiled", "n_probes": 4}, {}, "probes: are 4"),
         ({"interpolation": "Nearest"}, {}, "interpolation: is Nearest"),
         ({"stochastic_interpolation": True}, {}, "stochastic_interpolation"),
         ({"fixed_point_pos": True}, {}, "fixed_point_pos: is True"),
         ({"n_level": 3}, {}, "n_level: is 3"),
         ({"n_levels": "many"}, {}, "n_levels: is many"),
         ({"per_level_scale": 100}, {}, "too large"),
-        ({}, {"activation": "Sine"}, "activation: is Sine"),
-        ({}, {"n_neurons": 256}, "n_neurons: is 256"),
+        ({}, {"activation": "GELU"}, "activation: is GELU"),
+        ({}, {"n_neurons": 512}, "n_neurons: is 512"),
         ({}, {"n_hidden_layers": 0}, "n_hidden_layers: is 0"),
         ({}, {"otype": "CutlassResNet"}, "otype: is CutlassResNet"),
     ],

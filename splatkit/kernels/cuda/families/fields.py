@@ -10,6 +10,8 @@ from splatkit.kernels.cuda.grids import blocks_for
 
 Defines = tuple[tuple[str, int], ...]
 _PACK = Kernel("fields/pack.cu", "pack_network")
+_TILES = Kernel("fields/network_tiles.cu", "run_network_tiles")
+_MOST_COLUMNS_IN_REGISTERS = 128
 _PER_RAY = (
     "pixel_rays",
     "encode_directions",
@@ -43,9 +45,9 @@ def _grid_kernel(name: str, grid: Any) -> Kernel:
     return Kernel("fields/grid.cu", name, _grid_defines(grid))
 
 
-def _network_kernel(name: str, network: Any) -> Kernel:
-    threads = ("BACKWARD_THREADS", _backward_threads(network))
-    return Kernel("fields/network.cu", name, (*_network_defines(network), threads))
+def _network_kernel(name: str, network: Any, wants_weights: bool = True) -> Kernel:
+    own = ("BACKWARD_THREADS", _backward_threads(network)), ("WANTS_WEIGHTS", int(wants_weights))
+    return Kernel("fields/network.cu", name, _network_defines(network) + own)
 
 
 def _query_kernel(grid: Any, network: Any) -> Kernel:
@@ -80,19 +82,44 @@ def _encode(driver: Driver, args: Arguments) -> None:
 def _encode_backward(driver: Driver, args: Arguments) -> None:
     grid, count = args.struct.forward.grid, args.struct.forward.count
     threads = blocks_for(count, constant("POINTS_IN_A_ROW"))
-    _launch(driver, _grid_kernel("encode_backward", grid), threads, args, grid.level_count)
+    name = "encode_double_backward" if args.struct.directions else "encode_backward"
+    _launch(driver, _grid_kernel(name, grid), threads, args, grid.level_count)
 
 
 def _run_network(driver: Driver, args: Arguments) -> None:
+    network = args.struct.network
     _pack(driver, args.values["network"])
-    _launch(driver, _network_kernel("run_network", args.struct.network), args.struct.count, args)
+    if network.width <= _MOST_COLUMNS_IN_REGISTERS:
+        return _launch(driver, _network_kernel("run_network", network), args.struct.count, args)
+    unused = ("output_gradients", "weight_gradients", "input_gradients", "ray_input_gradients")
+    nothing = dict.fromkeys((*unused, "directions", "tangents"))
+    _run_tiles(driver, Arguments("NetworkBackwardArguments", forward=args, **nothing))
 
 
 def _run_network_backward(driver: Driver, args: Arguments) -> None:
-    forward = args.struct.forward
-    threads = _backward_threads(forward.network)
-    blocks = min(_BACKWARD_BLOCKS, blocks_for(forward.count, threads // 2))
-    driver.launch(_network_kernel("run_network_backward", forward.network), blocks, threads, args)
+    count, network = args.struct.forward.count, args.struct.forward.network
+    if args.struct.directions or _has_sines(network) or network.width > _MOST_COLUMNS_IN_REGISTERS:
+        return _run_tiles(driver, args)
+    threads = _backward_threads(network)
+    kernel = _network_kernel("run_network_backward", network, bool(args.struct.weight_gradients))
+    driver.launch(kernel, min(_BACKWARD_BLOCKS, blocks_for(count, threads // 2)), threads, args)
+
+
+def _has_sines(network: Any) -> bool:
+    return constant("ACTIVATION_SINE") in (network.activation, network.output_activation)
+
+
+def _run_tiles(driver: Driver, args: Arguments) -> None:
+    forward, rows = args.values["forward"], constant("NETWORK_TILE_ROWS")
+    network = forward.struct.network
+    blocks = min(_BACKWARD_BLOCKS, blocks_for(forward.struct.count, rows))
+    # As `NetworkTile::floats` counts them.
+    buffers = 3 + (network.hidden_layers + 1) * (2 if _has_sines(network) else 1)
+    floats = buffers * rows * max(network.inputs, network.width, network.outputs)
+    floats *= 2 if args.struct.directions else 1
+    scratch = forward.values["inputs"].new_empty(blocks * floats)
+    tiles = Arguments("NetworkTilesArguments", work=args, scratch=scratch)
+    driver.launch(_TILES, blocks, constant("NETWORK_TILE_THREADS"), tiles)
 
 
 def _query(driver: Driver, args: Arguments) -> None:
@@ -141,8 +168,10 @@ LAUNCHERS: dict[str, Launcher] = {
 
 
 def representative_kernels() -> list[Kernel]:
-    """Those of a radiance field with learned probes."""
+    """Those of a radiance field with learned probes, and a smooth grid of four dimensions."""
     grid = SimpleNamespace(dimensions=3, features=4, probes=4, is_smooth=0)
+    smooth = SimpleNamespace(dimensions=4, features=2, probes=1, is_smooth=1)
+    lookups = ("encode", "encode_backward", "encode_double_backward")
     shape = {"inputs": 32, "width": 64, "outputs": 16, "activation": constant("ACTIVATION_RELU")}
     density = SimpleNamespace(**shape, hidden_layers=1, output_activation=0)
     color = SimpleNamespace(
@@ -150,7 +179,9 @@ def representative_kernels() -> list[Kernel]:
     )
     return [
         _PACK,
-        *(_grid_kernel(name, grid) for name in ("encode", "encode_backward")),
+        _TILES,
+        *(_grid_kernel(name, each) for name in lookups for each in (grid, smooth)),
+        _network_kernel("run_network_backward", color, wants_weights=False),
         *(_network_kernel(name, color) for name in ("run_network", "run_network_backward")),
         _query_kernel(grid, density),
         _march_kernel(grid, density, color),
