@@ -17,6 +17,7 @@ class Flags:
     out: Path | None = None
     """The run folder; the photos go into its folder `scene`. By default runs/demo."""
     device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
     steps: int | None = None
     """By default those of the preset `demo`."""
 

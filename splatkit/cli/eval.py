@@ -35,6 +35,7 @@ class Flags:
     """Also LPIPS, on VGG fed values from 0 to 1 as splatting papers do. The network is a download
     of 553 MB, once, and takes a CPU seconds for each photo."""
     device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     capture: SceneOptions = field(default_factory=SceneOptions)

@@ -44,6 +44,7 @@ class Flags:
     photo_names: tyro.conf.FlagCreatePairsOff[bool] = False
     """Let an .html page list its cameras by their photos' file names, not by number."""
     device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     budget: Annotated[Budget, tyro.conf.arg(name="")] = field(default_factory=Budget)

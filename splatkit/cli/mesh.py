@@ -27,6 +27,7 @@ class Flags:
     downscale: float | None = None
     """Draw depth at round(size / F). By default a run folder's own, or 1."""
     device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
     json: Switch = False
     """Print one JSON object."""
     capture: SceneOptions = field(default_factory=SceneOptions)

@@ -30,6 +30,7 @@ class Flags:
     keep: Annotated[str | None, tyro.conf.arg(metavar="SHARE|COUNT|SIZE")] = None
     """Use only so many Gaussians: 10%, 0.1, 50k, or as many as a PLY of 5MB holds."""
     device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
     capture: SceneOptions = field(default_factory=SceneOptions)
 
 

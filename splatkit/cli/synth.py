@@ -23,11 +23,15 @@ class Flags:
     out: tyro.conf.Positional[Path]
     """A new or empty folder."""
     views: int | None = None
+    """How many photos, or cameras of a clip."""
     frames: int | None = None
     """The instants of a clip."""
     width: int | None = None
+    """In pixels. One side implies the other."""
     height: int | None = None
+    """In pixels."""
     seed: int = 0
+    """Varies cameras, points and flaws. The world stays the same."""
     layout: str | None = None
     """How cameras and points are stored; docs/generated-scenes.md lists the layouts."""
     depths: tyro.conf.FlagCreatePairsOff[bool] = False

@@ -22,6 +22,7 @@ class GridSettings:
     """hash: levels of hash tables. probes: small ones with learned probes, for small files.
     dense: levels of plain grids. coarse: two plain grids of one low resolution."""
     levels: int = 0
+    """Grids, from the coarsest to the finest."""
     features: int = 0
     """Numbers in each row: 1, 2, 4 or 8."""
     resolution: int = 0

@@ -22,7 +22,9 @@ class FitSettings:
     width: int = 64
     """Neurons in a hidden layer: 16, 32, 64, 128 or 256."""
     hidden_layers: int = 2
+    """Of the network."""
     seed: int = 0
+    """Of the random numbers."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     grid: GridSettings = field(default_factory=GridSettings)

@@ -65,10 +65,15 @@ class Rates:
     """That extent counts for at most this many times the usual distance from a point to the nearest
     camera, or a long walk would shake what it passes. 0: no limit."""
     log_scales: float = 4e-2
+    """Of the logarithms of the sizes."""
     quaternions: float = 7e-3
+    """Of the rotations."""
     opacity_logits: float = 5e-2
+    """Of the opacities, as logits."""
     sh0: float = 5e-3
+    """Of the base colours."""
     sh_rest: float = 2e-3
+    """Of the view-dependent colour."""
     sh_rest_photos: int = 50
     """With fewer photos than this, the rate of sh_rest falls in proportion, or it would overfit."""
     means_decay: float = 0.03
@@ -78,6 +83,7 @@ class Rates:
     cool_from: float = 0.62
     """The share of the run after which those fall, evenly."""
     beta1: float = 0.87
+    """The decay of Adam's first moment."""
     beta2: float = 0.988
     """Well below the usual 0.999, under which new Gaussians overshoot for a thousand steps."""
 
@@ -157,6 +163,7 @@ class SplatSettings:
     squared_weight: float = 2.0
     """The weight of the mean squared error, which is added to those two."""
     initial_opacity: float = 0.2
+    """That of the capture's points as seeds."""
     initial_scale: float = 0.43
     """A seed's size, in units of the distance to its neighbours."""
     opacity_penalty: float = 0.002

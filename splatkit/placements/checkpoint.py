@@ -25,7 +25,7 @@ class Record:
     Attributes:
         identity: what must not change when the run goes on.
         shards: how many of the rows each rank held, so that as many ranks can go on exactly.
-        recovered_at: see `Schedule`.
+        recovered_at, began: see `Schedule`.
         lacked_memory: whether the run stopped for that, and so may go on with fewer Gaussians.
     """
 
@@ -36,6 +36,7 @@ class Record:
     shards: Sequence[int] = ()
     recovered_at: int = 0
     lacked_memory: bool = False
+    began: float = 0.0
 
     def check_continues(self, identity: dict[str, Any], path: Path) -> None:
         for name, value in identity.items():

@@ -68,7 +68,8 @@ class Config:
     effort: float = 1.0
     """Scales the length that is chosen when neither --steps nor --time-limit is given."""
     time_limit: float = 0.0
-    """Seconds for seeding and training; the schedule is fitted to them. 0: no limit."""
+    """Seconds for seeding and training; the schedule is fitted to them. Training gets at least
+    half. 0: no limit."""
     downscale: float = 0.0
     """Box-filter photos to round(size / F). 0: chosen for the scene, device and length."""
     max_gaussians: int = 0

@@ -142,6 +142,7 @@ class Trainer:
     def _goes_on(self, should_stop: Callable[[], bool]) -> bool:
         schedule = self.schedule
         schedule.now, stop = self.placement.team.agree(schedule.seconds, should_stop())
+        schedule.began = schedule.began if schedule.done else schedule.now
         return not (stop or schedule.is_over)
 
     def _queue_steps(self, should_stop: Callable[[], bool]) -> Clock:

@@ -90,7 +90,8 @@ class Placer:
             log.info(f"Resuming {start.folder.path} from step {record.steps:,}.")
         done, seconds = (record.steps, record.seconds) if record else (0, 0.0)
         schedule = Schedule(config.steps, config.time_limit, done, seconds, start.setup.device)
-        schedule.recovered_at = record.recovered_at if record else 0
+        if record:
+            schedule.recovered_at, schedule.began = record.recovered_at, record.began
         # Photos are decoded while the rows are seeded.
         feed = self.feed(start, done)
         placement = self.place(start, feed)

@@ -119,6 +119,7 @@ class Saver:
             self._identity,
             recovered_at=schedule.recovered_at,
             lacked_memory=self._lacked_memory,
+            began=schedule.began,
         )
         try:
             trainer.placement.write_checkpoint(self._folder.checkpoint, record)

@@ -26,6 +26,8 @@ class Schedule:
     Attributes:
         done: steps so far, those of earlier sittings included.
         now: the seconds that `progress` goes by. The loop sets it, alike on every rank.
+        began: the seconds that seeding took. Training gets the rest of a time limit, and at least
+            half of it, so that it goes through its whole schedule.
         recovered_at: the step by which the model is over the rounds and resets so far.
     """
 
@@ -40,7 +42,7 @@ class Schedule:
         """The time that `device`'s kernels take to compile and load is not counted."""
         self.steps, self.time_limit, self.done, self._device = steps, time_limit, done, device
         self.earlier_seconds = self.now = seconds
-        self.recovered_at = 0
+        self.recovered_at, self.began = 0, 0.0
         self._started = self._clock() - seconds
 
     @property
@@ -50,7 +52,9 @@ class Schedule:
     @property
     def progress(self) -> float:
         by_steps = self.done / self.steps if self.steps else 0.0
-        return min(1.0, max(by_steps, self.now / self.time_limit if self.time_limit else 0.0))
+        allowed = max(self.time_limit - self.began, self.time_limit / 2)
+        by_time = (self.now - self.began) / allowed if self.time_limit else 0.0
+        return min(1.0, max(by_steps, by_time))
 
     @property
     def is_recovering(self) -> bool:

@@ -116,10 +116,15 @@ def test_held_out_photos_never_train(tiny_scene, tmp_path):
     assert metrics_of(tmp_path / "b")["psnr"] < 10
 
 
-def test_a_time_limit_fits_the_schedule(tiny_scene, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("seeding", "steps"), [(0, 40), (5, 30), (30, 20)])
+def test_a_time_limit_fits_the_schedule(tiny_scene, tmp_path, monkeypatch, seeding, steps):
     clocks, now = [], [0.0]
 
     class Timed(SplatMethod):
+        def initial_table(self):
+            now[0] += seeding
+            return super().initial_table()
+
         def after_update(self, table, clock, status):
             clocks.append(clock)
             now[0] += 0.5
@@ -127,11 +132,11 @@ def test_a_time_limit_fits_the_schedule(tiny_scene, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "splatkit.training.schedule.time", types.SimpleNamespace(perf_counter=lambda: now[0])
     )
-    splatkit.train(
-        tiny_scene, out=tmp_path, method=Timed, config="classic", time_limit=20, device="cpu"
-    )
-    assert [clock.progress for clock in clocks] == [step / 40 for step in range(40)]
-    assert metrics_of(tmp_path)["train_seconds"] == 20
+    settings = {"out": tmp_path, "method": Timed, "config": "classic", "device": "cpu"}
+    splatkit.train(tiny_scene, time_limit=20, callback=lambda now: now.step == 7, **settings)
+    splatkit.train(tiny_scene, resume=True, **settings)
+    assert [clock.progress for clock in clocks] == [step / steps for step in range(steps)]
+    assert metrics_of(tmp_path)["train_seconds"] == seeding + steps / 2
 
 
 def test_with_no_flags_the_cpu_says_what_it_picks(tiny_scene, tmp_path, monkeypatch, caplog):
