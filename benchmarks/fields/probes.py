@@ -78,12 +78,22 @@ def lego(bench):
         start_run(settings, out=out, overwrite=True, watchers=[stopwatch])
         return moments[1] - moments[0]
 
-    grids = _plain(12, 14, 16) + _probed((8, 14), (8, 16))
+    grids = _plain(12, 14, 16) + _probed((8, 14), (8, 16), (12, 16))
 
     def frame(model):
         return splatkit.render(model, model.viewpoints[0])
 
     return _compare(bench, "lego", grids, train, {"inference": frame})
+
+
+def _samples(field):
+    """In the frame that is timed. A softer surface takes more."""
+    camera = field.viewpoints[0]
+    rays, gains = field.space.rays(
+        camera, torch.arange(camera.width * camera.height, device=field.device)
+    )
+    sampling, _ = field.sampler.sampling(rays, torch.full_like(gains, 0.5))
+    return int(field.march(sampling, with_color=False)[1].sum())
 
 
 def _compare(bench, name, grids, train, uses):
@@ -106,11 +116,12 @@ def _compare(bench, name, grids, train, uses):
         grid = (model.geometry if model.method == "nerf" else model.field).grid
         started, tensors = now(bench.device), grid.struct(10**9).tensors()
         run["resolving_seconds"] = now(bench.device) - started
+        run |= {"samples": _samples(model)} if model.method == "nerf" else {}
         run["table_bytes_in_memory"] = sum(tensor.nbytes for tensor in tensors)
     for use, work in uses.items():
         works = [partial(work, model) for model in models]
         works += [lambda model=model, work=work: work(model.to(bench.device)) for model in models]
-        timed = best_seconds(bench.device, *works, rounds=bench.size(1, 7, 7))
+        timed = best_seconds(bench.device, *works, rounds=bench.size(1, 9, 9))
         for run, warm, cold in zip(runs, timed, timed[len(runs) :], strict=False):
             run |= {f"{use}_seconds": warm, f"first_{use}_seconds": cold}
     plain = sorted((run for run in runs if run["kind"] == "hash"), key=lambda run: run["psnr"])
@@ -121,7 +132,8 @@ def _compare(bench, name, grids, train, uses):
                 key: run[key]
                 / np.exp(np.interp(run["psnr"], scores, np.log([p[key] for p in plain])))
                 for key in run
-                if key.endswith(("bytes", "memory", "seconds")) and key != "resolving_seconds"
+                if key.endswith(("bytes", "memory", "samples", "seconds"))
+                and key != "resolving_seconds"
             }
     return runs
 

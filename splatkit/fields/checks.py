@@ -38,9 +38,6 @@ def field_checks(device: torch.device) -> Iterator[tuple[str, Callable[[], Error
     """Each check's name, the function that measures it, and its tolerance."""
     yield "feature grid with learned probes", partial(grid_errors, GRID, device), 1e-4
     yield "fused network", partial(network_errors, COLOR, device), HALF_TOLERANCE
-    yield "second derivative of a grid", partial(grid_errors, GRID, device, order=2), 1e-4
-    second = partial(network_errors, WIDE, device, 70, order=2)
-    yield "second derivative of a wide network", second, HALF_TOLERANCE
     fused = partial(query_errors, FieldSpec(GRID, GEOMETRY), device)
     yield "grid and network in one", fused, HALF_TOLERANCE
     yield "rays of pixels", partial(ray_errors, "pinhole", device), 1e-4
@@ -48,6 +45,13 @@ def field_checks(device: torch.device) -> Iterator[tuple[str, Callable[[], Error
     yield "volume compositing", partial(composite_errors, True, device), 1e-4
     yield "fused ray marching", partial(march_errors, False, device), HALF_TOLERANCE
     yield "sparse Adam and choice of probes", partial(optimiser_errors, 4, device), 1e-4
+
+
+def tcnn_checks(device: torch.device) -> Iterator[tuple[str, Callable[[], Errors], float]]:
+    """As `field_checks`, for the kernels that a radiance field does not use."""
+    yield "second derivative of a grid", partial(grid_errors, GRID, device, order=2), 1e-4
+    for order, name in enumerate(("wide network", "second derivative of a network"), 1):
+        yield name, partial(network_errors, WIDE, device, 70, order), HALF_TOLERANCE
 
 
 def uses_halves(device: torch.device) -> bool:

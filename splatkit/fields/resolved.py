@@ -6,6 +6,7 @@ values are the same to the bit. A GPU keeps the small tables, which suit its cac
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -50,6 +51,7 @@ class Resolver:
         return self._resolved
 
 
+@functools.lru_cache(maxsize=64)
 def resolved_layout(spec: GridSpec) -> tuple[Level, ...]:
     """As many of the levels with probes as fit are dense, from the coarsest on."""
     layout, first = [], spec.rows

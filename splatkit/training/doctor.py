@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from splatkit.core.camera import LENSES
-from splatkit.fields.checks import field_checks
+from splatkit.fields.checks import field_checks, tcnn_checks
 from splatkit.formats.sog.checks import grid_sort_errors, kmeans_errors
 from splatkit.methods.splats.growth_checks import growth_errors
 from splatkit.raster.checks import (
@@ -90,6 +90,7 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
         yield Check(f"a step on {name}", partial(crowded_step_errors, *sizes, device))
         yield Check(f"playback of {name}", partial(crowded_playback_errors, *sizes, device), 1e-2)
     yield from (Check(*each, needed_by=("nerf",)) for each in field_checks(device))
+    yield from (Check(*each) for each in tcnn_checks(device))
     errors = partial(growth_errors, sample_model(_ROWS), device)
     yield Check("densification", errors, needed_by=gaussians)
     yield Check("dropout", partial(dropout_errors, device), 2e-2, gaussians)

@@ -45,7 +45,7 @@ def network_tolerance(device):
 
 
 def test_the_doctor_finds_nothing(device):
-    for _, errors, tolerance in checks.field_checks(device):
+    for _, errors, tolerance in (*checks.field_checks(device), *checks.tcnn_checks(device)):
         assert_within(errors(), tolerance)
 
 

@@ -36,6 +36,7 @@ def test_resolving_changes_no_value_inside_the_cube_or_outside(dimensions, featu
 
 
 def test_levels_that_do_not_fit_keep_their_probes(monkeypatch):
+    monkeypatch.setattr(resolved, "resolved_layout", resolved.resolved_layout.__wrapped__)
     monkeypatch.setattr(resolved, "_MOST_BYTES", 4 * 2 * (5**3 + 7**3))
     field = probed_field()
     assert [level.slots for level in resolved.resolved_layout(field.grid.spec)] == [0, 0, 64, 64]
