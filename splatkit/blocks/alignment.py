@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+import scipy
 
 from splatkit.blocks.manifest import Manifest
 from splatkit.scenes import Scene
@@ -71,7 +71,9 @@ def aligned(
     system = normal[free][:, :, free].reshape(7 * len(free), -1)
     changes = np.linalg.lstsq(system, right[free].ravel(), rcond=None)[0].reshape(-1, 7)
     for block, change in zip(free, changes, strict=True):
-        linear = np.exp(change[6]) * Rotation.from_rotvec(change[:3]).as_matrix()
+        linear = (
+            np.exp(change[6]) * scipy.spatial.transform.Rotation.from_rotvec(change[:3]).as_matrix()
+        )
         moves[block][:3] = np.c_[linear, pivots[block] + change[3:6] - linear @ pivots[block]]
     poses = {
         view.name: np.linalg.inv(to_input @ placed(home, view.name)).tolist()

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.spatial import HalfspaceIntersection, KDTree
 from torch import Tensor
 
 from splatkit.core.camera import Camera
@@ -107,7 +107,9 @@ class Ground:
         positions = np.array([view.camera.position.tolist() for view in scene.views])
         origin, axes = ground_plane(points, positions)
         low, high = np.percentile((points - origin) @ axes[2], _HEIGHTS)
-        distance = float(np.median(KDTree(points).query(positions)[0])) or scene.extent
+        distance = (
+            float(np.median(scipy.spatial.KDTree(points).query(positions)[0])) or scene.extent
+        )
         spare = _HEADROOM * (high - low)
         return cls(origin, axes, float(low - spare), float(high + spare), distance)
 
@@ -189,7 +191,7 @@ class Cells:
 
     def __init__(self, ground: Ground, centres: np.ndarray) -> None:
         self.ground, self.centres = ground, centres
-        self._tree = KDTree(centres)
+        self._tree = scipy.spatial.KDTree(centres)
         ranks = list(range(1, min(_NEIGHBOURS + 1, len(centres)) + 1))
         gaps, nearest = map(np.asarray, self._tree.query(centres, ranks))
         self._neighbours = nearest[:, 1:]
@@ -265,7 +267,9 @@ class Cells:
             across = self.centres[self._neighbours[cell]] - centre
             gaps = np.linalg.norm(across, axis=1, keepdims=True)
             borders = np.vstack([box, np.hstack([across / gaps, -gaps / 2 - self.margin])])
-            outline = centre + HalfspaceIntersection(borders, np.zeros(2)).intersections
+            outline = (
+                centre + scipy.spatial.HalfspaceIntersection(borders, np.zeros(2)).intersections
+            )
             corners = np.vstack([ground.points(outline, h) for h in (ground.low, ground.high)])
             bounds[cell, :6] = np.hstack([-corners, corners]).max(0)
         return bounds

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -216,7 +216,7 @@ def _looks_at_the_site(posed: Scene, scene: Scene, manifest: Manifest) -> bool:
         np.vstack([ground.looked_at(camera, 1, 1) for camera in each])
         for each in ([view.camera for view in scene.views], cameras)
     )
-    is_near = KDTree(old).query(new)[0].min() < _LARGEST_EXTENSION * ground.distance
+    is_near = scipy.spatial.KDTree(old).query(new)[0].min() < _LARGEST_EXTENSION * ground.distance
     return bool(is_near and np.median(heights) > ground.low)
 
 

@@ -9,6 +9,7 @@ import tyro
 
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import keywords, parse
+from splatkit.core.reading import require_existing
 from splatkit.scenes.options import SceneOptions
 
 
@@ -43,6 +44,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "eval", arguments)
+    require_existing(flags.model)
     from splatkit.api.scoring import evaluate
 
     scores = evaluate(**keywords(flags, arguments))

@@ -9,6 +9,7 @@ import tyro
 
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import keywords, parse
+from splatkit.core.reading import require_existing
 from splatkit.core.sizes import format_size
 from splatkit.exporting.options import (
     Budget,
@@ -58,6 +59,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "export", arguments)
+    require_existing(flags.model)
     from splatkit.api.exports import export
 
     facts = export(**keywords(flags, arguments))

@@ -1,5 +1,7 @@
 """The entry point. Each command is a module with a `main(arguments)`, imported only when run."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -40,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {name!r} is not a command.\n\n" * bool(name) + _usage(), file=sys.stderr)
         return 2
     _set_up_output()
+    if arguments is None:
+        _set_up_process()
     try:
         return importlib.import_module(f"splatkit.cli.{name}").main(rest) or 0
     except InputError as error:
@@ -76,6 +80,12 @@ class _StderrHandler(logging.Handler):
             print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
         except OSError:
             return  # A closed terminal must not keep a run from saving.
+
+
+def _set_up_process() -> None:
+    """Searching torch's objects for garbage, as it loads and at exit, is a third of its cost."""
+    gc.set_threshold(10_000, 10, 100)
+    atexit.register(gc.freeze)
 
 
 def _set_up_output() -> None:

@@ -1,12 +1,13 @@
-"""One OpenMP in the process, on macOS.
+"""How many threads to use, and one OpenMP in the process.
 
-There, the wheels of PyTorch and of pycolmap each bring LLVM's `libomp.dylib`, and the second to
+On macOS, the wheels of PyTorch and of pycolmap each bring LLVM's `libomp.dylib`, and the second to
 start aborts the process. Our own kernels use plain threads.
 """
 
 import atexit
 import importlib
 import importlib.util
+import os
 import shutil
 import sys
 import tempfile
@@ -18,6 +19,14 @@ from splatkit.core.files import link_or_copy
 
 _RUNTIME = "libomp.dylib"
 _importing = threading.Lock()
+
+
+def thread_count() -> int:
+    """PyTorch's, for work that has no other reason to import it."""
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked) if asked.isdecimal() else os.cpu_count() or 1)
 
 
 def import_with_one_openmp(package: str) -> ModuleType:

@@ -37,6 +37,13 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(path, "does not fit in memory", "Use a machine with more") from error
 
 
+def require_existing(*paths: Path) -> None:
+    """For a command to call before its imports, so that a mistyped name is refused at once."""
+    for path in paths:
+        with reading(path):
+            path.stat()
+
+
 @contextmanager
 def parsing(path: Path, part: str) -> Iterator[None]:
     """Around code that follows a file's own description: missing or mistyped entries are damage."""

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 from PIL import ExifTags, Image
-from scipy.spatial.transform import Rotation
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
@@ -121,7 +121,7 @@ def _write_cameras(model: Path, cameras: Sequence[Camera], names: Sequence[Path]
         (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
         lens = struct.pack("<iQQ4d", _PINHOLE, camera.width, camera.height, fx, fy, cx, cy)
         pose = camera.world_to_camera.double().numpy()
-        x, y, z, w = Rotation.from_matrix(pose[:3, :3]).as_quat()
+        x, y, z, w = scipy.spatial.transform.Rotation.from_matrix(pose[:3, :3]).as_quat()
         fields = number, w, x, y, z, *pose[:3, 3], ids.setdefault(lens, len(ids) + 1)
         text = name.as_posix().encode(errors="surrogateescape")
         images.append(struct.pack(f"<I7dI{len(text) + 1}sQ", *fields, text, 0))

@@ -63,13 +63,23 @@ def empty_model(path: Path, count: int, stored_rest: int, **attributes: Any) -> 
 def fill_rows(model: StoredModel, start: int, **columns: np.ndarray) -> None:
     """Copy decoded columns into `model`, from row `start` on."""
     for name, values in columns.items():
-        kept = values[:, : model.sh_rest.shape[1]] if name == "sh_rest" else values
-        getattr(model, name)[start : start + len(values)] = kept
+        into = getattr(model, name)[start : start + len(values)]
+        if name != "sh_rest":
+            into[:] = values
+        elif values.flags.c_contiguous:
+            into[:] = values[:, : into.shape[1]]
+        else:  # Numpy would copy three numbers at a time.
+            for channel in range(3):
+                into[..., channel] = values[:, : into.shape[1], channel]
 
 
 def standard_rows(model: Gaussians, rows: Tensor | slice) -> Gaussians:
     """Some rows of a model on any device, as plain float32 on the CPU and without extras."""
-    columns = (getattr(model, name).detach()[rows] for name in STANDARD_COLUMNS)
+    whole = (getattr(model, name).detach() for name in STANDARD_COLUMNS)
+    columns = (
+        column[rows] if isinstance(rows, slice) else column.index_select(0, rows.to(column.device))
+        for column in whole
+    )
     return type(model)(*(column.to("cpu", torch.float32) for column in columns))
 
 
@@ -88,10 +98,9 @@ def drawable_rows(model: Gaussians, path: Path) -> Tensor:
     masks = [torch.zeros(0, dtype=torch.bool)]
     for start in range(0, len(model), BLOCK_ROWS):
         block = standard_rows(model, slice(start, start + BLOCK_ROWS))
-        values = [block.means, block.quaternions, block.sh0, block.sh_rest.flatten(1)]
         # An infinite logit and a log-scale of minus infinity are how others store 0 and 1.
-        values += [block.scales, block.opacities[:, None]]
-        masks.append(torch.cat(values, 1).isfinite().all(1))
+        block.log_scales, block.opacity_logits = block.scales, block.opacities
+        masks.append(block.finite_rows())
     rows = torch.cat(masks).nonzero()[:, 0]
     if len(rows) == 0:
         remedy = "Pass a model that has some, or write .ply"
@@ -112,7 +121,7 @@ def tidy_rows(model: Gaussians, rows: Tensor) -> Gaussians:
 
 
 def to_bytes(values: Tensor) -> Tensor:
-    return values.round().clamp(0, 255).to(torch.uint8)
+    return values.round().clamp_(0, 255).to(torch.uint8)
 
 
 def floats(array: np.ndarray) -> np.ndarray:
@@ -152,6 +161,8 @@ def from_smallest_three(largest: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def count_outside(values: Tensor, low: float, high: float) -> int:
     """How many rows have a value outside low..high."""
+    if not values.numel() or (low <= values.min() and values.max() <= high):
+        return 0
     return int(((values < low) | (values > high)).unsqueeze(-1).flatten(1).any(1).sum())
 
 

@@ -106,7 +106,9 @@ def write_spz_file(path: Path, content: SpzContent) -> None:
 
 def _write_gzip(file: BinaryIO, parts: list[bytes | memoryview], comment: bytes) -> None:
     """Python's gzip module writes no comment."""
-    compressor = zlib.compressobj(6, wbits=31)
+    from zlib_ng import zlib_ng
+
+    compressor = zlib_ng.compressobj(5, wbits=31)  # As small as zlib's 6, four times as fast.
     start = bytearray(compressor.flush(zlib.Z_SYNC_FLUSH))
     if comment:
         start[_GZIP_FLAGS] = _HAS_COMMENT
@@ -287,7 +289,7 @@ def _fractional_bits(reach: Tensor, log_sizes: Tensor) -> int:
 
 def _encode(block: Gaussians, bits: int, version: int) -> list[np.ndarray]:
     fixed = (block.means.double() * 2**bits).round().long()
-    harmonics = (block.sh_rest.flatten(1) * 128 / _SH_STEP).round() * _SH_STEP + 128
+    harmonics = (block.sh_rest.flatten(1) * (128 / _SH_STEP)).round_().mul_(_SH_STEP).add_(128)
     columns = [
         (fixed[:, :, None] >> torch.tensor([0, 8, 16])).flatten(1) & 255,
         block.opacities[:, None] * 255,

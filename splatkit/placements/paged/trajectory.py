@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from splatkit.core.camera import Camera
 from splatkit.placements.paged.directory import Frustum
@@ -33,7 +33,7 @@ class Trajectory:
         targets = positions + _typical_distance(cameras, positions, points) * forwards
         self._outlooks, self._seed = np.hstack([targets, _POSITION_WEIGHT * positions]), seed
         ranks = list(range(1, min(_NEIGHBOURS, len(cameras)) + 1))
-        found = KDTree(self._outlooks).query(self._outlooks, ranks)
+        found = scipy.spatial.KDTree(self._outlooks).query(self._outlooks, ranks)
         self._distances, self._neighbours = map(np.asarray, found)
         self._route = functools.lru_cache(maxsize=4)(self._plan_route)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from splatkit.core.errors import InputError, log
+from splatkit.core.openmp import thread_count
 from splatkit.scenes.staging import staged
 from splatkit.scenes.synth.film import (
     RAYS_AT_ONCE,
@@ -173,7 +173,7 @@ def _in_batches(
 ) -> Iterator[Array]:
     """Results in order, from threads that are never more than a few batches ahead."""
     size = max(1, RAYS_AT_ONCE // (shots[0].width * shots[0].height))
-    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    threads = min(thread_count(), _MAX_THREADS)
     report_every = max(100, len(shots) // 20)
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[list[Array]]] = deque()

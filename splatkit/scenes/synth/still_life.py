@@ -85,7 +85,7 @@ class StillLife:
         key = self._light["key"]
         self._shadows = Shadows(
             [prop.placed for prop in self._props],
-            lambda points: points[2] - self._studio["floor"],
+            self._studio["floor"],
             column(bearing(*key["from"])),
             key["spread"],
             cell=float(np.clip(6 / width, 0.015, 0.08)),

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from splatkit.core.lazy import torch
 from splatkit.scenes.synth.film import Cloud
 from splatkit.scenes.synth.layouts import colmap
 from splatkit.scenes.synth.layouts.layout import camera_to_world, in_images
