@@ -2,6 +2,8 @@
 
     splatkit synth dynamic SCENE
     python benchmarks/dynamic.py ablation SCENE --steps 3000 --out DIR
+    python benchmarks/dynamic.py pruning SCENE --steps 3000 --out DIR
+    python benchmarks/dynamic.py video VIDEO --downscale 3 --steps 2000 --out DIR
     python benchmarks/dynamic.py speed DIR/lite
     python benchmarks/dynamic.py fit SCENE --downscale 2 --steps 3000 --out DIR
     python benchmarks/dynamic.py memory --out DIR
@@ -130,6 +132,38 @@ def ablation(options: argparse.Namespace) -> None:
     print(json.dumps({"ms": {name: round(x, 2) for name, x in frame_ms(draws, cameras).items()}}))
 
 
+def pruning(options: argparse.Namespace) -> None:
+    """The default against the same run with neither pruning nor masks, by the same renderers."""
+    scene = load_scene(options.scene).downscaled(options.downscale)
+    cameras, rows = [view.camera for view in scene.split(True)[1]], []
+    for seed in range(options.seeds):
+        own = argparse.Namespace(**vars(options) | {"out": options.out / f"seed-{seed}"})
+        models = [trained(own, n, eval=True, seed=seed, **RUNS[n]) for n in ("neither", "lite")]
+        before, after = (scores(m, scene, "test") | scores(m, scene, "val") for m in models)
+        row = {"psnr_before": before["test"], "psnr": after["test"]}
+        row |= {f"{name}_loss": before[name] - after[name] for name in before}
+        row |= {"gaussians_before": len(models[0]), "gaussians": len(models[1])}
+        for name, draws in {
+            "player": [splatkit.Player(model).draw for model in models],
+            "render": [partial(splatkit.render, model) for model in models],
+        }.items():
+            slow, fast = frame_ms(dict(zip("ab", draws, strict=True)), cameras).values()
+            row |= {f"{name}_ms_before": slow, f"{name}_ms": fast, f"{name}_speedup": slow / fast}
+        rows.append(row)
+        print(json.dumps({"seed": seed} | {k: round(x, 2) for k, x in row.items()}), flush=True)
+    means = {key: round(float(np.mean([row[key] for row in rows])), 2) for key in rows[0]}
+    print(json.dumps({"seeds": options.seeds} | means))
+
+
+def video(options: argparse.Namespace) -> None:
+    """One camera's video as a clip and as a still scene, with the same frames held out."""
+    for method in ("dynamic", "splats"):
+        trained(options, method, eval=True, method=method, capture={"clip": True})
+        metrics = json.loads((options.out / method / "metrics.json").read_text())
+        shown = "psnr", "ssim", "test_images", "gaussians"
+        print(json.dumps({"method": method} | {key: metrics[key] for key in shown}), flush=True)
+
+
 def fit(options: argparse.Namespace) -> None:
     scene, model = load_scene(options.scene).downscaled(options.downscale), trained(options, "fit")
     psnr = evaluate(model, scene, scene.views, perceptual=False)["psnr"]
@@ -176,10 +210,10 @@ def memory(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
-    for function in (ablation, fit, speed, memory):
+    for function in (ablation, pruning, video, fit, speed, memory):
         command = commands.add_parser(function.__name__)
         command.set_defaults(function=function)
-        if function in (ablation, fit):
+        if function in (ablation, pruning, video, fit):
             command.add_argument("scene", type=Path)
             command.add_argument("--steps", type=int, default=3000)
             command.add_argument("--downscale", type=float, default=1)
@@ -195,6 +229,7 @@ def main() -> None:
     command.add_argument("--steps", type=int, default=2000)
     command.add_argument("--width", type=int, default=160)
     commands.choices["ablation"].add_argument("--runs", nargs="+", choices=RUNS, default=[*RUNS])
+    commands.choices["pruning"].add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     options.function(options)
 

@@ -11,6 +11,15 @@ struct PickedRows {
   RowBatch batch;
   const int* picked;
 
+  // Masks leave long runs of rows, which load faster as they lie.
+  MATH PickedRows(RowBatch splats, const int* rows) : batch(splats), picked(rows) {
+    if (!rows) return;
+    const int* own = rows + splats.first;
+    int gaps = 0;
+    for (int lane = 1; lane < splats.size; ++lane) gaps |= own[lane] - own[0] - lane;
+    if (!gaps) batch.first = own[0], picked = nullptr;
+  }
+
   MATH size_t row(int lane) const {
     const size_t index = batch.first + std::min(lane, batch.size - 1);
     return picked ? picked[index] : index;

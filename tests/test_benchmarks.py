@@ -21,6 +21,7 @@ from splatkit.scenes.synth import generate_scene
 from splatkit.scenes.synth.clip import generate_clip
 from tests.conftest import CPU, ROOT
 from tests.distributed.threads import ranks_as_threads  # noqa: F401
+from tests.methods.dynamic import takes
 from tests.scene_fixtures import metrics_of
 
 pytestmark = pytest.mark.usefixtures("ranks_as_threads")
@@ -187,6 +188,12 @@ def test_clips(benchmark, tmp_path):
     lite, unpruned, _ = (row for row in records(text) if "gaussians" in row)
     assert lite["gaussians"] < unpruned["gaussians"] and '"resumed": true' in text
     assert unpruned["skz"] == pytest.approx(unpruned["test"], abs=1)
+    mean = records(benchmark(name, "pruning", scene, *flags, "--seeds", 1))[-1]
+    assert mean["gaussians"] < mean["gaussians_before"] and mean["player_speedup"] > 0
+    video = takes.film(tmp_path / "a.mkv", walk=0)
+    rows = records(benchmark(name, "video", video, *flags, "--downscale", 4))
+    moving, still = (row for row in rows if "method" in row)
+    assert moving["test_images"] == still["test_images"] == 2 and moving["psnr"] > still["psnr"]
     assert records(benchmark(name, "fit", scene, *flags))[-1]["training_psnr"] > lite["test"] - 1
     row = records(
         benchmark(name, "speed", tmp_path / "lite", "--gaussians", 5000, "--size", 32, 24)

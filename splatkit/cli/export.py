@@ -35,7 +35,8 @@ class Flags:
     """Its suffix names the format: .skz (smallest), .sog, .spz, .ply, .splat, .glb and others;
     .html for a page to share; .tif for an orthophoto or a height map; .las or .laz for points;
     .colmap for a folder of the cameras and photos. FOLDER/lod-meta.json is a streamed scene with
-    levels of detail. A fitted field is decoded: to .tif, to a mesh, or to .npy."""
+    levels of detail. A name such as frame_%04d.ply gives a clip as a sequence of files.
+    A fitted field is decoded: to .tif, to a mesh, or to .npy."""
     scene: Path | None = None
     """The capture, to fit the file to and to score it on. A run folder knows its own."""
     downscale: float | None = None

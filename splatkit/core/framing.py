@@ -13,6 +13,7 @@ import numpy as np
 
 from splatkit.core import routes
 from splatkit.core.camera import Camera
+from splatkit.core.coverage import is_one_take, is_sparse_rig
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.geometry import nearest_to_lines
 from splatkit.core.sights import Sights
@@ -39,6 +40,7 @@ class Framing:
         route: That of the orbit (see `routes`). Without one, it is a circle at `elevation`.
         is_circled: Whether the cameras all look at the centre.
         is_survey: Then the first view is from that circle, which shows all of the ground.
+        is_timed: Then the route is no loop, and its phase is a clip's time.
     """
 
     up: np.ndarray
@@ -51,6 +53,7 @@ class Framing:
     route: np.ndarray | None = None
     is_circled: bool = False
     is_survey: bool = False
+    is_timed: bool = False
 
     @property
     def distance(self) -> float:
@@ -80,7 +83,7 @@ class Framing:
 
     def _shot(self, phase: float | None) -> np.ndarray:
         if self.route is not None and not (phase is None and self.is_survey):
-            return routes.at_phases(self.route, phase or 0)
+            return routes.at_phases(self.route, (phase or 0) * (1 - self.is_timed / routes.STEPS))
         (back,) = self._backs(np.array([2 * math.pi * (phase or 0)]))
         return np.stack([self.centre + self.distance * back, self.centre])
 
@@ -137,7 +140,10 @@ def _around_subject(sights: Sights, up: np.ndarray | None, usual_up: Vector | No
 
 
 def _by_cameras(sights: Sights, cameras: Sequence[Camera], up: np.ndarray) -> Framing:
-    """An object is circled and a survey is flown over. Elsewhere, the orbit walks as they did."""
+    """An object is circled and a survey is flown over. Elsewhere, the orbit walks as they did.
+
+    A clip from few cameras is right only near them, so its orbit stays beside one.
+    """
     from scipy.spatial.distance import cdist
 
     cameras = [cameras[index] for index in _some(len(cameras), _MOST_CAMERAS)]
@@ -152,6 +158,11 @@ def _by_cameras(sights: Sights, cameras: Sequence[Camera], up: np.ndarray) -> Fr
         radius = float(distance or 1) * math.sin(field_of_view / 2)
         return Framing(up, centre, radius, front, _ELEVATION, field_of_view, tall_view)
 
+    if is_one_take(cameras) or is_sparse_rig(cameras):
+        few = _some(len(cameras), _MOST_MEASURED)
+        depth = np.median(depths_ahead(sights.points, positions[few], forwards[few]))
+        shots = np.stack([positions, positions + depth * forwards], 1)
+        return _beside_cameras(framed(shots[:, 1].mean(0), depth), sights, cameras, shots)
     if (centre := _meeting_point(positions, forwards)) is not None:
         framing = framed(centre, np.median(np.linalg.norm(positions - centre, axis=1)))
         framing = replace(framing, is_circled=True)
@@ -189,6 +200,19 @@ def _by_cameras(sights: Sights, cameras: Sequence[Camera], up: np.ndarray) -> Fr
     best = trials[(framing._details(sights, shots) * np.sqrt(alike)).argmax()]
     route = routes.along_cameras(sights, positions, forwards, framing.distance, best)
     return _from_the_best_view(replace(framing, route=routes.swaying(route, up)), sights)
+
+
+def _beside_cameras(
+    framing: Framing, sights: Sights, cameras: Sequence[Camera], shots: np.ndarray
+) -> Framing:
+    """With a clip's one camera as it moves, or at the best of its few that stand."""
+    if is_timed := is_one_take(cameras):
+        route = routes.in_time(shots, np.array([camera.time for camera in cameras]))
+    else:
+        stands = np.unique(shots, axis=0)[:_TRIALS]
+        route = routes.beside(stands[framing._details(sights, stands).argmax()], framing.up)
+    right = framing._level_axes(route[0, 1] - route[0, 0])[0]
+    return replace(framing, route=route, front=np.cross(right, framing.up), is_timed=is_timed)
 
 
 def _by_shape(sights: Sights, framing: Framing) -> Framing:

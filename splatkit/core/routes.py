@@ -23,6 +23,7 @@ _PLEASANT_ELEVATIONS = math.radians(10), math.radians(35)
 _TIGHT = 0.5
 # These are about the angle by which the picture moves, in radians.
 _LONGEST_WALK, _LONGEST_STEP, _SAME_VIEW, _LEAST_WALK = 3.4, 1.3, 0.01, 0.07
+_SHAKE_FRAMES = 1.5
 _NEIGHBOURS, _RETRACING_COST, _LONGEST_DETOUR = 10, 6, 1.7
 
 
@@ -140,6 +141,19 @@ def along_cameras(
     return np.stack([stands, stands + depth * unit(_smooth(looks, 10))], 1)
 
 
+def in_time(shots: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Where one camera's `shots` [N, 2, 3] were as time runs from 0 to 1, without their shake.
+
+    This one is not closed.
+    """
+    from scipy.ndimage import gaussian_filter1d
+
+    order, even = times.argsort(), np.linspace(0, 1, STEPS)
+    line = [np.interp(even, times[order], column) for column in shots[order].reshape(-1, 6).T]
+    blur = _SHAKE_FRAMES * STEPS / max(len(times), STEPS / 4)
+    return gaussian_filter1d(line, blur, mode="nearest").T.reshape(STEPS, 2, 3)
+
+
 def swaying(route: np.ndarray, up: np.ndarray) -> np.ndarray:
     """A route that would stand still gets a little parallax."""
     sight = route[0, 1] - route[0, 0]
@@ -148,6 +162,11 @@ def swaying(route: np.ndarray, up: np.ndarray) -> np.ndarray:
         return route
     sideways = np.outer(np.sin(TURN), reach * unit(np.cross(sight, up)))
     return np.stack([route[:, 0] + sideways, route[:, 1]], 1)
+
+
+def beside(shot: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """From one shot [2, 3] a little to each side."""
+    return swaying(np.broadcast_to(shot, (STEPS, 2, 3)), up)
 
 
 def at_phases(loop: np.ndarray, phases: np.ndarray | float) -> np.ndarray:

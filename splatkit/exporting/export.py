@@ -35,7 +35,9 @@ from splatkit.exporting.geotiff import MapFrame
 from splatkit.exporting.las import LAS_SUFFIXES, on_map, write_las
 from splatkit.exporting.maps import write_map
 from splatkit.exporting.page import model_bytes_within, page_settings, write_page, write_page_beside
+from splatkit.exporting.paths import cameras_to_frame
 from splatkit.exporting.request import COLMAP_SUFFIX, MAP_SUFFIXES, UNSIZED_SUFFIXES, Request
+from splatkit.exporting.sequence import is_sequence, write_sequence
 from splatkit.exporting.streamed import Rows, write_streamed
 from splatkit.exporting.upright import up_of_model, upright_rotation, with_up
 from splatkit.exporting.whereabouts import check_model, say_place
@@ -67,6 +69,10 @@ def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -
         cause = "The model does not look like its photos, as after a move or a crop"
         log.warning(f"Going on without {scene.path}. {cause}.")
         scene = None
+    if is_sequence(request):
+        return write_sequence(
+            model, request, scene, lambda instant: _stood_up(*_prepared(instant, request, scene))
+        )
     edited, request = _prepared(model, request, scene)
     write = _write_levels if request.is_streamed else _PRODUCTS.get(suffix, _write_model)
     return write(edited, request)
@@ -210,20 +216,24 @@ def _stored_size(model: Path) -> int:
     return sum(image.stat().st_size for image in images) or model.stat().st_size
 
 
-def _first_view(edited: EditedModel) -> tuple[Framing, dict[str, Camera]]:
+def _first_view(edited: EditedModel, request: Request) -> tuple[Framing, dict[str, Camera]]:
     """Where a page looks first, and the cameras by their photos' names."""
     scene = edited.scene
     cameras = {view.name: world_camera(scene, view) for view in scene.views} if scene else {}
     # After a crop or a merge, the cameras may look at something other than the model.
-    framing = frame_model(edited.model, list(cameras.values()))
-    if cameras and not edited.use_photos:
+    framing = frame_model(edited.model, cameras_to_frame(scene, request.time))
+    if (
+        scene
+        and not edited.use_photos
+        and (not scene.is_clip or edited.merged or request.edits.crop)
+    ):
         framing = frame_model(edited.model, up=framing.up.tolist())
     return framing, cameras
 
 
 def _write_site(edited: EditedModel, request: Request, rows: Rows | None = None) -> Facts:
     """A streamed scene and its page."""
-    framing, cameras = _first_view(edited)
+    framing, cameras = _first_view(edited, request)
     settings = _settings(edited, request, framing, cameras)  # It may refuse, so it comes first.
     facts = write_streamed(edited, request, rows)
     write_page_beside(request.out, framing, settings)
@@ -250,7 +260,7 @@ def _say_if_placed(page: Path, request: Request, settings: dict[str, Any]) -> bo
 def _write_page(edited: EditedModel, request: Request) -> Facts:
     """The model as a .skz, inside the viewer."""
     edited = replace(edited, model=as_plain_splats(edited.model, request.out))
-    framing, cameras = _first_view(edited)
+    framing, cameras = _first_view(edited, request)
     settings = _settings(edited, request, framing, cameras)
     if not request.photo_names:
         cameras = {f"Camera {number}": each for number, each in enumerate(cameras.values(), 1)}

@@ -20,7 +20,7 @@ from splatkit.core.images import to_bytes, write_png
 from splatkit.core.limits import check_fields
 from splatkit.core.terminal import reporting
 from splatkit.exporting.options import FrameOptions
-from splatkit.exporting.paths import MOST_FRAMES, Tour, at_size, read_path_file
+from splatkit.exporting.paths import MOST_FRAMES, Tour, at_size, cameras_to_frame, read_path_file
 from splatkit.methods.drawing import BLACK, Renderer
 from splatkit.scenes import Scene
 from splatkit.scenes.finder import is_photo
@@ -90,7 +90,7 @@ def _cameras(
         if options.frames:
             raise InputError("--frames", "does not apply to the photos' views", "Pass --path orbit")
         return [at_size(c, *_size(options, c.width, c.height)) for c in photos], fps
-    framing = model.framing(photos, options.up)
+    framing = model.framing(cameras_to_frame(scene, options.time), options.up)
     if path == "orbit":
         frames, size = count(_ORBIT_SECONDS), _size(options, *_ORBIT_SIZE)
         return [framing.camera(index / frames, *size) for index in range(frames)], fps

@@ -104,6 +104,8 @@ class FileOptions:
     PLY, and otherwise, or after --rotate, keep. splatkit turns the file back on loading."""
     spz_version: Literal[2, 3, 4] | None = None
     """By default 3. Older viewers need 2, whose rotations are coarser; 4 is smaller."""
+    frames: int | None = None
+    """How many files a sequence has, evenly in time. By default one for each frame of the clip."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,10 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from splatkit.core.camera import MAX_IMAGE_SIDE, Camera, Lens
+from splatkit.core.coverage import is_one_take, is_sparse_rig
 from splatkit.core.errors import InputError, log
 from splatkit.scenes.capture import from_camera_to_world, is_rotation
+from splatkit.scenes.scene import Scene, world_cameras
 from splatkit.scenes.text import number, numbers, read_json, reading, whole
 
 _RADIANS_A_SECOND = 0.6
@@ -55,6 +57,20 @@ def through_key_frames(
     return _cameras(CubicHermiteSpline(knots, states, speeds)(moments), keys[0])
 
 
+def cameras_to_frame(scene: Scene | None, time: float | None = None) -> list[Camera]:
+    """Those that default views keep to, in world coordinates. `time` holds a clip still.
+
+    A clip from few cameras is right only beside one that it trained on, and was there at the time.
+    """
+    if scene is None:
+        return []
+    cameras = world_cameras(scene)
+    if is_one_take(cameras) and time is not None:
+        return [min(cameras, key=lambda camera: abs((camera.time or 0.0) - time))]
+    trained = [view.camera for view in scene.train] if scene.is_clip else []
+    return trained if is_sparse_rig(trained) else cameras
+
+
 class Tour:
     """A steady flight along the way that photos were taken, without the photographer's shake.
 
@@ -65,15 +81,23 @@ class Tour:
     def __init__(self, cameras: Sequence[Camera], names: Sequence[str], distance: float) -> None:
         by_name = sorted(range(len(names)), key=lambda index: _counting_order(names[index]))
         cameras = [cameras[index] for index in by_name]
-        order = _visiting_order(_places(_states(cameras), distance))
+        # One camera's clip is right only where that was at the time, so the tour keeps its pace.
+        times = np.array([camera.time for camera in cameras]) if is_one_take(cameras) else None
+        order = (
+            _visiting_order(_places(_states(cameras), distance))
+            if times is None
+            else times.argsort()
+        )
         self._first = cameras[0]
         states = _states([cameras[index] for index in order])
-        knots = _lengths(_places(states, distance))
-        even = np.linspace(0, knots[-1], _SAMPLES_A_STEP * len(states))
+        knots = _lengths(_places(states, distance)) if times is None else times[order]
+        even = np.linspace(knots[0], knots[-1], _SAMPLES_A_STEP * len(states))
         states = np.column_stack([np.interp(even, knots, column) for column in states.T])
         self._states = gaussian_filter1d(states, _SAMPLES_A_STEP, axis=0, mode="nearest")
         self._states[:, 7] = np.median(states[:, 7])  # One lens, so that the picture does not pump.
         self._knots = _lengths(_places(self._states, distance))
+        if times is not None:
+            self._knots = np.linspace(0, self._knots[-1], len(even))
 
     @property
     def seconds(self) -> float:

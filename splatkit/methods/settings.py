@@ -259,9 +259,14 @@ class DynamicSettings:
     guided: bool = True
     """Add Gaussians where the training views' error is large."""
     prune: float = 0.8
-    """The share of the Gaussians that is removed after growth, by the spatial-temporal score."""
+    """The share of the Gaussians that is removed after growth: those of least worth."""
+    prune_limit: float = 0.42
+    """Fewer are removed where they would hold more than this share of all that the Gaussians do
+    for the pictures, as in one camera's clip. 1: no limit."""
+    prune_from: float = 0.17
+    """The share of the run after growth in which their worth is measured before the first go."""
     masks: bool = True
     """Record which Gaussians show in each stretch of frames, and draw only those."""
 
     def __post_init__(self) -> None:
-        check_fields(self, prune=(0, 0.99))
+        check_fields(self, prune=(0, 0.99), prune_limit=_SHARE, prune_from=(0, 0.5))

@@ -139,7 +139,7 @@ def checked(
     _keep_points(capture, _thinned(len(capture.points), options))
     offset = measures.offset_of(centres, extent)
     near = measures.near_plane(centres, capture.points, extent)
-    instants = times.clip_times(capture, frames)
+    frames, instants = times.in_frame_range(capture, frames, options)
     splits = choose_splits(capture, frames, options, extent, is_clip=None not in instants)
     shots = [
         Shot(

@@ -1,6 +1,7 @@
 """What a user may say about a capture. Every layout loads with the defaults."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -63,6 +64,18 @@ class SceneOptions:
     """Whether a rig of standing cameras holds out whole cameras, or single photos like any other
     capture."""
 
+    test_camera: str = ""
+    """Which of a rig's standing cameras --eval holds out, by the name of its video or folder, such
+    as cam05. Empty: the layout's choice, or the first."""
+
+    clip: bool = False
+    """Read a video as a clip: all its frames, up to 600, with their times. --method dynamic turns
+    this on. Otherwise a video is a still scene, of which sharp frames are picked."""
+
+    frames: str = ""
+    """The frames of a video or a clip to use, counted from 0: 30:90 is from 30 to 89, and 30:90:2
+    every second of those. Empty: all."""
+
     seed_from_test: bool = False
     """Let held-out photos help to make the seed points, which flatters the scores."""
 
@@ -83,7 +96,21 @@ class SceneOptions:
     def reads_depth(self) -> bool:
         return self.depths not in ("", "off")
 
+    @property
+    def frame_range(self) -> slice:
+        """`frames`, with a start."""
+        match = re.fullmatch(
+            r"([0-9]{0,9}):([0-9]{0,9})(?::([1-9][0-9]{0,8}))?", self.frames or ":"
+        )
+        first, stop, step = (int(n) if n else None for n in (match.groups() if match else "000"))
+        if stop is not None and stop <= (first or 0):
+            raise InputError(
+                "frames", f"is {self.frames!r}", "Use a range such as 30:90 or 30:90:2"
+            )
+        return slice(first or 0, stop, step)
+
     def __post_init__(self) -> None:
+        _ = self.frame_range
         if self.reader_version not in (1, 2):
             raise InputError("reader_version", f"is {self.reader_version}", "Use 1 or 2")
         for name in ("mask_meaning", "alpha_meaning"):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 import numpy as np
 
+from splatkit.core.errors import InputError
 from splatkit.scenes.camera_checks import positions
 from splatkit.scenes.capture import Capture, Frame, Split
 from splatkit.scenes.finder import is_photo
 from splatkit.scenes.options import SceneOptions
 
-_TEST_EVERY = 8
+_TEST_EVERY, _NAMES_SHOWN = 8, 4
 # In extents and in radians. A clip's cameras may have been solved anew at each instant.
 _STILL, _STILL_IN_A_CLIP = 1e-6, 5e-3
 
@@ -22,6 +24,11 @@ def choose_splits(
     capture: Capture, frames: Sequence[Frame], options: SceneOptions, extent: float, is_clip: bool
 ) -> list[Split]:
     """For frames in the order of their names."""
+    reach = _STILL_IN_A_CLIP if is_clip else _STILL
+    if options.test_camera:
+        return _by_named_camera(
+            capture, frames, _stands(frames, extent, reach), options.test_camera
+        )
     own: list[Split] = [frame.split or "train" for frame in frames]
     if "test" not in own:
         own = ["test" if split == "val" else split for split in own]
@@ -32,7 +39,7 @@ def choose_splits(
     numbers = {name: number for number, name in enumerate(names)}
     if options.test_by == "camera":
         # Between a standing camera's other frames, one of them is no new view.
-        stands = _stands(frames, extent, _STILL_IN_A_CLIP if is_clip else _STILL)
+        stands = _stands(frames, extent, reach)
         if 2 <= (count := max(stands) + 1) <= len(frames) / 2:
             by_name = {frame.name: stand for frame, stand in zip(frames, stands, strict=True)}
             numbers = _camera_numbers(names, by_name)
@@ -41,6 +48,36 @@ def choose_splits(
             )
     every = options.test_every or _TEST_EVERY
     return ["train" if numbers[frame.name] % every else "test" for frame in frames]
+
+
+def split_in_time(count: int, options: SceneOptions) -> list[Split]:
+    """For one camera's clip. A held-out frame lies between two that train, never at an end."""
+    every = max(2, options.test_every or _TEST_EVERY)
+    held_out = range(min(every, count) // 2, count - 1, every)
+    return ["test" if place in held_out else "train" for place in range(count)]
+
+
+def _by_named_camera(
+    capture: Capture, frames: Sequence[Frame], stands: list[int], name: str
+) -> list[Split]:
+    """The layout's own test camera then trains. Its `val` frames stay as they are."""
+    photos = defaultdict(list)
+    for frame, stand in zip(frames, stands, strict=True):
+        photos[stand].append(frame.name)
+    if capture.layout == "video" or not 2 <= len(photos) <= len(frames) / 2:
+        cause = "is no rig of standing cameras, which --capture.test-camera is for"
+        raise InputError(capture.source, cause, "Leave it out; --capture.test-every picks frames")
+    word = re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])")
+    named = [stand for stand, own in photos.items() if all(map(word.search, own))]
+    if len(named) != 1:
+        firsts = ", ".join(own[0] for own in list(photos.values())[:_NAMES_SHOWN])
+        cause = f"has {len(named) or 'no'} cameras named {name!r}"
+        remedy = f"Give --capture.test-camera the part of a name that tells these apart: {firsts}"
+        raise InputError(capture.source, cause, remedy)
+    return [
+        "val" if frame.split == "val" else "test" if stand == named[0] else "train"
+        for frame, stand in zip(frames, stands, strict=True)
+    ]
 
 
 def _listed(capture: Capture, frames: Sequence[Frame]) -> list[str]:

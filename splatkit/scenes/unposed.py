@@ -8,6 +8,7 @@ import shutil
 import warnings
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from splatkit.scenes.photo_folders import chosen_folder
 from splatkit.scenes.scene import View
 from splatkit.scenes.seeds import Seeds
 from splatkit.scenes.source import PhotoSource
+from splatkit.scenes.times import not_a_clip
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar", ".xz")
 _RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".gpr", ".hdr")
@@ -35,9 +37,25 @@ _STITCH = "Export it with the camera's program as a 360° (equirectangular) phot
 
 
 def solve(path: Path, options: SceneOptions, kept: Path | None = None) -> Capture:
+    place, photos, videos = _pictures(path, options)
+    if photos and options.frames:
+        raise not_a_clip(path)
+    as_still = partial(_solve, path, place, photos, options, kept)
+    if photos or not options.clip:
+        return as_still()
+    if videos[1:]:
+        cause = f"holds {len(videos)} videos, and nothing says where their cameras stood"
+        raise InputError(path, cause, "For a clip, pass one video, or add a poses_bounds.npy")
+    from splatkit.scenes.video_clip import read_clip
+
+    return read_clip(videos[0], options, as_still, is_solved=kept is not None)
+
+
+def _solve(
+    path: Path, place: Path, photos: list[Path], options: SceneOptions, kept: Path | None
+) -> Capture:
     from splatkit.scenes import sfm
 
-    place, photos, _ = _pictures(path, options)
     for warning in unread_poses(path, options):
         log.warning("%s", warning)
     masks = {} if kept else _masks(path, photos, options)
@@ -55,6 +73,8 @@ def solve(path: Path, options: SceneOptions, kept: Path | None = None) -> Captur
 
 def seeds_of(capture: Capture, views: list[View]) -> Seeds | None:
     """The points of splatkit's own solve as these views give them, if they give enough."""
+    if capture.layout == "video" and not capture.solve:  # A backdrop, from training frames.
+        return Seeds(capture.points, capture.colors, "the frames")
     if not capture.solve or any(view.source.depth for view in views):
         return None
     from splatkit.scenes.sfm.triangulation import retriangulate
@@ -64,6 +84,12 @@ def seeds_of(capture: Capture, views: list[View]) -> Seeds | None:
     except InputError:
         return None  # Without pycolmap, other seeds are made.
     return Seeds(points, colors, "triangulated") if len(points) >= _FEWEST_SEEDS else None
+
+
+def holds_video(path: Path) -> bool:
+    from splatkit.scenes.sfm import VIDEO_SUFFIXES
+
+    return any(file.suffix.lower() in VIDEO_SUFFIXES for file in (path, *files_in(path).values()))
 
 
 def cached_solve(path: Path, options: SceneOptions) -> Path | None:

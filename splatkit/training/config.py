@@ -163,6 +163,7 @@ RELEASE_VALUES = {
             "split_opacity": 0.8,
         },
     },
+    "dynamic": {"prune_limit": 1.0, "prune_from": 0.07},
     "capture": {
         "test_by": "photo",
         "seed_from_test": True,

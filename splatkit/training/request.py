@@ -21,6 +21,7 @@ from splatkit.methods.splats.method import SplatMethod
 from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.scenes import Scene, load_scene
 from splatkit.scenes.kept import as_loaded
+from splatkit.scenes.unposed import holds_video
 from splatkit.training.additions import Additions
 from splatkit.training.config import Config, read_config, read_stored_config, with_changes
 from splatkit.training.run_folder import RunFolder, default_folder
@@ -108,7 +109,7 @@ def resolve(
         )
     folder = RunFolder(out).for_run(resume, overwrite)
     names_scene = bool(settings.scene)
-    if resume and folder.config in folder.existing_files():
+    if is_resumed := resume and folder.config in folder.existing_files():
         settings = _resumed(asked, folder)
         if not names_scene and (place := find_capture(folder, settings.scene)):
             settings = dataclasses.replace(settings, scene=str(place))
@@ -116,6 +117,12 @@ def resolve(
         _scene_name(settings, scene)
     if settings.method == "auto" and (settings.blocks or settings.update):
         settings = with_changes(settings, {"method": "splats"})
+    if (
+        settings.method == "dynamic"
+        and not (scene or is_resumed)
+        and holds_video(Path(settings.scene))
+    ):
+        settings = with_changes(settings, {"capture": {"clip": True}})
     if settings.offload:
         # It could never move the rows that are not in memory.
         settings = with_changes(settings, {"splats": {"penalize_unseen": False}})

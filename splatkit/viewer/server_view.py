@@ -15,10 +15,10 @@ import viser
 
 from splatkit.core.errors import InputError
 from splatkit.core.terminal import command_line
+from splatkit.exporting.paths import cameras_to_frame
 from splatkit.kernels.failures import plain_failure
 from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene, View
-from splatkit.scenes.scene import world_camera
 from splatkit.viewer.frusta import Frusta
 from splatkit.viewer.guarded_viser import GuardedViser
 from splatkit.viewer.key_frames import KeyFrames
@@ -51,8 +51,7 @@ class ServerView:
         scene: Scene | None = None,
         held_out: Sequence[View] = (),
     ) -> None:
-        cameras = [world_camera(scene, view) for view in scene.views] if scene else []
-        self._stage = stage = Stage(renderer().framing(cameras))
+        self._stage = stage = Stage(renderer().framing(cameras_to_frame(scene)))
         self.renderer, self.revision = renderer, 0
         # The folder of a single file may be anybody's, such as a download folder or a data set.
         self.folder = sources[0] if sources[0].is_dir() else Path.cwd()

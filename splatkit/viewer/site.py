@@ -17,6 +17,7 @@ from splatkit.core.images import to_bytes
 from splatkit.exporting.calibration import shared_map
 from splatkit.exporting.options import PageOptions
 from splatkit.exporting.page import built_page, page_settings, scene_manifest
+from splatkit.exporting.paths import cameras_to_frame
 from splatkit.formats import write_model
 from splatkit.formats.sog.bundle import LOD_META
 from splatkit.methods.drawing import for_format
@@ -65,7 +66,7 @@ class Site:
         models = models_of(exhibits)
         views = {plain(view.name): view for view in scene.views} if scene else {}
         cameras = {name: world_camera(scene, v) for name, v in views.items()} if scene else {}
-        framing = frame_model(models[0], list(cameras.values())) if models else None
+        framing = frame_model(models[0], cameras_to_frame(scene)) if models else None
         has_photos = scene is not None and scene.has_photos
         photos = {name: f"photos/{n}.jpg" for n, name in enumerate(views) if has_photos}
         self._photos = {f"/{url}": views[name] for name, url in photos.items()}

@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+import splatkit
 from splatkit.cli.main import main
 from splatkit.core.errors import InputError
+from splatkit.core.framing import frame_model
+from splatkit.exporting.paths import cameras_to_frame
 from splatkit.methods.dynamic.sampling import moving_seeds
 from splatkit.methods.dynamic.stereo import Rig
-from splatkit.scenes import describe_capture, load_scene
+from splatkit.scenes import SceneOptions, describe_capture, load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.scenes.times import seeding_views
 from tests.scene_fixtures import metrics_of
@@ -157,3 +160,51 @@ def test_synth_refuses_the_other_kinds_flags(tmp_path):
 def test_a_real_clip():
     facts = describe_capture(shared_path("data/balance_4cam"))
     assert (facts["images"], facts["instants"]) == (136, 34)
+
+
+@pytest.mark.parametrize("layout", ["videos", "nerfstudio"])
+def test_users_choose_the_frames_and_the_held_out_camera(clips, layout):
+    options = SceneOptions(frames="1:4", test_camera="cam02")
+    scene, whole = load_scene(clips / layout, options), load_scene(clips / layout)
+    assert [(int(v.name[-6:-4]), v.camera.time) for v in scene.test] == [(1, 0), (2, 0.5), (3, 1)]
+    assert all("cam02" in view.name for view in scene.test)
+    assert len(scene.train) == 9 and "cam00" in scene.train[0].name
+    assert scene.seconds == pytest.approx(whole.seconds / 2)
+    stepped = load_scene(clips / layout, SceneOptions(frames="::2"))
+    assert [int(view.name[-6:-4]) for view in stepped.test] == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"frames": "4:"}, "has 5 frames, and 1 of them in the range 4:"),
+        *[
+            ({"frames": text}, "Use a range such as")
+            for text in ("3", "3:2", "-1:", "1:4:0", "a:b")
+        ],
+        ({"test_camera": "cam0"}, "has no cameras named 'cam0'.*cam00.*cam01"),
+        ({"test_camera": "images"}, "has 4 cameras named"),
+    ],
+)
+def test_a_choice_that_the_clip_lacks_is_refused(clips, options, words):
+    with pytest.raises(InputError, match=words):
+        load_scene(clips / "nerfstudio", SceneOptions(**options))
+
+
+def test_photos_have_no_range_of_frames(tiny_scene):
+    with pytest.raises(InputError, match="is neither a video nor a clip"):
+        load_scene(tiny_scene, SceneOptions(frames="0:4"))
+
+
+def test_with_too_few_cameras_the_run_says_so_and_views_stay_beside_one(clips, tmp_path, caplog):
+    model = splatkit.train(clips / "nerfstudio", out=tmp_path / "run", eval=True, steps=20)
+    assert "3 cameras are too few" in caplog.text
+    scene = load_scene(clips / "nerfstudio")
+    stands = torch.stack([view.camera.position for view in scene.train])
+    framing = frame_model(model, cameras_to_frame(scene))
+    path = torch.stack([framing.camera(phase / 8).position for phase in range(8)])
+    assert 0.01 < torch.cdist(path, stands).amin(1).max() / framing.distance < 0.05
+    splatkit.export(tmp_path / "run", tmp_path / "a.html", time=0.5)
+    manifest = (tmp_path / "a.html").read_text("utf-8").rpartition('id="manifest">')[2]
+    first = json.loads(manifest.partition("</script>")[0])["framing"]["position"]
+    assert (stands - torch.tensor(first)).norm(dim=1).min() < 1e-3

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from splatkit.core import clip
-from splatkit.core.errors import InputError
+from splatkit.core.coverage import is_sparse_rig
+from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.table import Census, Table
 from splatkit.kernels.status import Status
@@ -19,7 +20,7 @@ from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.dynamic import rows, sampling
 from splatkit.methods.dynamic.drawing import ClipFrame, render_clip
 from splatkit.methods.dynamic.stereo import SIGHTING_FLOATS, Rig
-from splatkit.methods.dynamic.thinning import GROWN, STAGE, STAGES_AT, WATCHED, Thinning
+from splatkit.methods.dynamic.thinning import SHARED, STAGE, WATCHED, Thinning
 from splatkit.methods.dynamic.tracking import velocities
 from splatkit.methods.splats.densification import SHORTEST_RECOVERY, recovery_between, replicate
 from splatkit.methods.splats.method import SplatMethod
@@ -33,6 +34,8 @@ GROWTH_END = 0.5
 _HIDDEN_LOGIT = -100.0
 # Durations: of the scene's points, as shares of the clip, and of sightings, in their own spacings.
 _LASTING, _MONOCULAR, _SIGHTED = 3.0, 0.3, 1.5
+# Seeds from optical flow: their duration in frames, and their count by the root of all pixels.
+_FOLLOWED, _FOLLOWED_DENSITY = 2.0, 15
 # In frames. A briefer Gaussian could paint one frame alone, and be wrong between the frames.
 _BRIEFEST = 1.5
 # Rates: of motion and spin against those of position and rotation, and of time in frames.
@@ -71,6 +74,8 @@ class DynamicMethod(SplatMethod):
 
     def initial_table(self) -> Table:
         setup = self.setup
+        if not (setup.part or setup.region):
+            _say_if_few(self._rig)
         generator = torch.Generator().manual_seed(setup.random_seed("clip"))
         table = Table(self._initial_rows(generator))
         if self._is_full:
@@ -110,13 +115,14 @@ class DynamicMethod(SplatMethod):
         progress = (clock.progress - end) / (1 - end)
         if progress < 0 and stage:  # A finished run was given more steps, and grows again.
             self._thinning.restart(table)
-        self._is_due = stage < len(STAGES_AT) and progress >= STAGES_AT[stage]
+        stages_at = self._thinning.stages_at
+        self._is_due = stage < len(stages_at) and progress >= stages_at[stage]
         self._prunes = self._thinning.prunes_in(stage) and clock.steps_until(1) >= SHORTEST_RECOVERY
         if progress >= 0 and self._thinning.is_wanted(stage):
             with torch.no_grad():
                 splats = project_clip(self._instant(table, sample), sample.camera)
             importance = splat_importance(splats, self.setup.generator("signs", clock.step))
-            self._thinning.observe(table, splats, importance[:, 1], sample.camera)
+            self._thinning.observe(table, splats, importance, sample.camera)
 
     def render(self, table: Table, sample: Sample, clock: Clock) -> Frame:
         return render_clip(
@@ -147,7 +153,7 @@ class DynamicMethod(SplatMethod):
         if not self._prunes:
             return 0
         left = min(clock.steps_until(1), clock.step)
-        between = round((STAGES_AT[1] - STAGES_AT[0]) * left)
+        between = round((self._thinning.stages_at[1] - self._thinning.stages_at[0]) * left)
         return max(SHORTEST_RECOVERY, recovery_between(between, clock))
 
     def survey(self, table: Table, clock: Clock) -> Tensor:
@@ -176,8 +182,8 @@ class DynamicMethod(SplatMethod):
 
     def model(self, table: Table) -> Gaussians:
         whole = Table(dict(table.columns), shared=table.shared | self._shared(table))
-        for name in (STAGE, WATCHED, GROWN, _SIGHTINGS):
-            del whole.shared[name]
+        for name in (*SHARED, _SIGHTINGS):
+            whole.shared.pop(name, None)
         if not self._thinning.has_masks(table):
             whole.columns.pop(clip.MASK, None)
         return super().model(whole)
@@ -201,23 +207,35 @@ class DynamicMethod(SplatMethod):
             model = model[model.opacity_logits.argsort(descending=True, stable=True)[:own_limit]]
             shift = torch.from_numpy(np.subtract(model.offset, setup.scene.offset))
             return rows.from_clip(model) | {"means": (model.means + shift).float()}
-        sightings = torch.zeros(0, SIGHTING_FLOATS)
-        if not setup.region:
-            sightings = sampling.moving_seeds(self._rig, generator)
-        kept = torch.randperm(len(sightings), generator=generator)[: limit // 2]
-        own = kept[setup.part :: setup.parts]
-        still = initial_model(setup, limit - len(kept)).to("cpu")
-        # With one camera nothing says what moves, so any point may be brief.
+        brief, count = self._moving_rows(limit // 2, generator)
+        still = initial_model(setup, limit - count).to("cpu")
+        # With one camera at a time little says what moves, so any point may be brief.
         if len(self._rig.instants) > len(setup.scene.views) / 2 and setup.initial is None:
             lasting = rows.in_time(still, torch.rand(len(still), generator=generator), _MONOCULAR)
         else:
             lasting = rows.in_time(still, torch.full([len(still)], 0.5), _LASTING)
-        spacing = (
-            self._rig.frame_time * len(self._rig.instants) / len(sampling.seeding_times(self._rig))
-        )
-        brief = rows.from_sightings(sightings[own], _SIGHTED * spacing)
-        brief[clip.MOTION][:, 0] = velocities(sightings)[own] * brief[rows.UNIT][:, None]
         return {name: torch.cat([column, brief[name]]) for name, column in lasting.items()}
+
+    def _moving_rows(self, most: int, generator: torch.Generator) -> tuple[rows.Columns, int]:
+        """This part's seeds on what moves, and the count of all parts'."""
+        setup, rig = self.setup, self._rig
+        if setup.region:
+            sightings, motions, frames = torch.zeros(0, SIGHTING_FLOATS), torch.zeros(0, 3, 3), 1.0
+        elif rig.is_one_take:
+            from splatkit.methods.dynamic import one_take  # It loads OpenCV.
+
+            pixels = sum(view.camera.width * view.camera.height for view in setup.scene.views)
+            most = min(most, round(_FOLLOWED_DENSITY * math.sqrt(pixels)))
+            (sightings, motions), frames = one_take.moving_seeds(rig, most, generator), _FOLLOWED
+        else:
+            sightings = sampling.moving_seeds(rig, generator)
+            kept = torch.randperm(len(sightings), generator=generator)[:most]
+            motions = torch.nn.functional.pad(velocities(sightings)[kept, None], (0, 0, 0, 2))
+            sightings = sightings[kept]
+            frames = _SIGHTED * len(rig.instants) / len(sampling.seeding_times(rig))
+        own = slice(setup.part, None, setup.parts)
+        brief = rows.from_sightings(sightings[own], frames * rig.frame_time, motions[own])
+        return brief, len(sightings)
 
     def _shared(self, table: Table) -> dict[str, Tensor]:
         """The model's. The decoder learns on cameras' positions in extents from their middle."""
@@ -253,11 +271,25 @@ class DynamicMethod(SplatMethod):
         table.shared[_SIGHTINGS] = torch.cat([table[_SIGHTINGS], found.to(table.device)])
 
 
+def _say_if_few(rig: Rig) -> None:
+    if rig.is_one_take:
+        log.info(
+            "One camera shows each instant from one side only, so how far away moving things are "
+            "is a guess. Default paths and the viewer's first view keep to that camera's own way."
+        )
+    elif is_sparse_rig([view.camera for views in rig.stands.values() for view in views]):
+        log.warning(
+            f"{len(rig.stands)} cameras are too few, or too far apart, for new views: the clip "
+            "will look right only from beside them. Default paths and the viewer's first view "
+            "stay there."
+        )
+
+
 def _check(setup: Setup) -> None:
     if not setup.scene.is_clip:
-        remedy = (
-            "Give every frame a `time`, or pass one video for each camera with poses_bounds.npy"
-        )
+        remedy = "Pass a video, or give every frame a `time`"
+        if setup.scene.layout == "video":
+            remedy = 'Read it as a clip, with --capture.clip or capture={"clip": True}'
         raise InputError(setup.scene.path, "has no times, which --method dynamic needs", remedy)
     unsupported = {
         "--splats.smoothness": setup.settings.smoothness > 0,

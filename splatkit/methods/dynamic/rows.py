@@ -38,7 +38,8 @@ def in_time(still: Gaussians, times: Tensor, duration: float) -> Columns:
     }
 
 
-def from_sightings(sightings: Tensor, duration: float) -> Columns:
+def from_sightings(sightings: Tensor, duration: float, motions: Tensor | None = None) -> Columns:
+    """`motions` [N, 3, 3] are in the clip's own time, as a model has them."""
     points, colors, sizes, times = sightings.split([3, 3, 1, 1], 1)
     still = Gaussians(
         means=points,
@@ -48,7 +49,10 @@ def from_sightings(sightings: Tensor, duration: float) -> Columns:
         sh0=rgb_to_sh0(colors),
         sh_rest=points.new_zeros(len(points), 0, 3),
     )
-    return in_time(still, times[:, 0], duration)
+    columns = in_time(still, times[:, 0], duration)
+    if motions is None:
+        return columns
+    return columns | _scaled(columns | {clip.MOTION: motions}, columns[UNIT])
 
 
 def from_clip(model: Gaussians) -> Columns:

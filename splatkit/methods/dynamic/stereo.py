@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, grid_sample
 
 from splatkit.core.camera import Camera
+from splatkit.core.coverage import is_one_take
 from splatkit.core.errors import InputError
 from splatkit.scenes import Scene, View
 from splatkit.scenes.times import instants, stand_of
@@ -65,6 +66,7 @@ class Rig:
         self.instants = instants(scene.views)
         self._together = {view: views for views in self.instants.values() for view in views}
         self.stands: dict[bytes, list[View]] = dict(stands)
+        self.is_one_take = is_one_take([view.camera for view in scene.views])
 
     @property
     def frame_time(self) -> float:

@@ -1,14 +1,17 @@
 """Making a frame cost only what shows in it: pruning and masks, after Yuan et al., "4DGS-1K".
 
-Both go by the error that removing a row would add to a view, which training measures as it draws.
-The paper's blending weights would keep large still Gaussians at the cost of small moving ones.
-Pruning also divides by what the row costs to draw, since a brief one is in few of the frames.
+Both go by a row's *worth*: the error that removing it would add to a view, over what it costs to
+draw there, at the height of its life. Training measures both as it draws. Pruning removes the rows
+of least worth. The error of a row that fades falls with the square of its opacity, and the masks
+leave it out of the intervals in which it has become worth less than the rows that were pruned.
+
+The paper sums blending weights over time, and favours steady rows. That cuts the brief ones first,
+though what moves has most of the error, and a masked row costs nothing while it is away.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 import torch
 from torch import Tensor
@@ -23,122 +26,128 @@ from splatkit.methods.splats.densification import replicate
 from splatkit.raster.project import Splats
 from splatkit.raster.reference import MIN_ALPHA
 
-STAGE, WATCHED, GROWN = "clip.stage", "clip.watched", "clip.grown"
-_SCORE, _COST, _SEEN = "clip.score", "clip.cost", "clip.seen"
-# The shares of the run after growth at which the rounds of pruning and then the masks come.
-_PRUNINGS = 10
-STAGES_AT = (*torch.linspace(0.07, 0.45, _PRUNINGS).tolist(), 0.8)
+STAGE, WATCHED, GROWN, KEPT = SHARED = "clip.stage", "clip.watched", "clip.grown", "clip.kept"
+_SCORE, _COST = "clip.score", "clip.cost"
+# In shares of the run after growth: from the first round of pruning to the last, and to the masks.
+_PRUNINGS, _PRUNING_SPAN, _MASKS_AFTER = 10, 0.38, 0.45
+# The error that a blending weight of 1 stands for. On a plain wall each row could go, since the
+# next has the same colour, but not all of them.
+_WEIGHT_ERROR = 2e-3
+# A brief row trains in few steps, so others are slow to take its place. Its worth is divided by
+# its duration to this power.
+_BRIEF_FAVOUR = 0.2
 # Against the cost of setting up one splat: that of a row that is not drawn, and that of a pixel.
-_IDLE_COST, _PIXEL_COST = 0.1, 1 / 220
-_FRAMES_PER_INTERVAL = 2
-# A row that saves less squared error in every view of an interval, per pixel that there is for each
-# row, is left out of that interval.
-_LEAST_ERROR = 1e-3
+_IDLE_COST, _PIXEL_COST = 0.1, 1 / 700
+# The masks' bar: this share of the worth that a tenth of the rows fall below.
+_MASK_BAR, _LOW_ROWS = 0.25, 0.1
 # Judging by fewer views, unless they are all that there are, would lose what the others show.
-_VIEWS_TO_PRUNE, _VIEWS_TO_MASK = 100, 60
-_EARLIER_SCORES = 0.7
+_FEWEST_VIEWS = 100
+_EARLIER_SCORES = 0.85
 _DROPPED_BITS = 15
+_RANKS = 1 << 31 - _DROPPED_BITS
 
 
 class Thinning:
-    """`WATCHED` counts the views that were measured in each interval, and `GROWN` the rows."""
+    """`WATCHED` counts the views that were measured in each interval, `GROWN` the rows before
+    pruning, and `KEPT` those that are to be left.
+    """
 
     def __init__(self, setup: Setup, rig: Rig) -> None:
-        self._settings, self._frame_time = setup.dynamic, rig.frame_time
-        self._views = len(setup.scene.views)
-        frames = len(rig.instants)
-        self.intervals = max(1, min(frames // _FRAMES_PER_INTERVAL, clip.MOST_INTERVALS))
-        times = (view.camera.time or 0.0 for view in setup.scene.views)
-        self._views_in = Counter(clip.interval_at(time, self.intervals) for time in times)
+        self._settings, self._views = setup.dynamic, len(setup.scene.views)
+        self._intervals = min(len(rig.instants), clip.MOST_INTERVALS)
+        shares = *torch.linspace(0, _PRUNING_SPAN, _PRUNINGS).tolist(), _MASKS_AFTER
+        self.stages_at = [setup.dynamic.prune_from + share for share in shares]
 
     def restart(self, table: Table) -> None:
         table.shared[STAGE] = torch.zeros(1, dtype=torch.int64, device=table.device)
-        table.shared[GROWN] = table[STAGE].clone()
-        table.shared[WATCHED] = table[STAGE].new_zeros(self.intervals)
-        for name in (_SCORE, _COST, _SEEN):
+        table.shared |= {name: table[STAGE].clone() for name in (GROWN, KEPT)}
+        table.shared[WATCHED] = table[STAGE].new_zeros(self._intervals)
+        for name in (_SCORE, _COST):
             table.state.pop(name, None)
 
     def reserve(self, table: Table) -> None:
         table.row_state(_SCORE)
         table.row_state(_COST)
-        table.columns[clip.MASK] = table.row_state(_SEEN, 4, dtype=torch.uint8).clone()
+        table.columns[clip.MASK] = _no_masks(table)
 
     def has_masks(self, table: Table) -> bool:
         """The column may be there before it is filled, or be left from before a restart."""
         is_there = self._settings.masks and clip.MASK in table.columns
-        return is_there and int(table[STAGE]) == len(STAGES_AT)
+        return is_there and int(table[STAGE]) == len(self.stages_at)
 
     def prunes_in(self, stage: int) -> bool:
         return stage < _PRUNINGS and bool(self._settings.prune)
 
     def is_wanted(self, stage: int) -> bool:
         """Whether this stage has anything to measure."""
-        return self.prunes_in(stage) or (stage == _PRUNINGS and self._settings.masks)
+        return self.prunes_in(stage) or (stage <= _PRUNINGS and self._settings.masks)
 
     @torch.no_grad()
-    def observe(self, table: Table, splats: Splats, errors: Tensor, camera: Camera) -> None:
-        """`errors` [N] are those of removing each of the camera's splats."""
+    def observe(self, table: Table, splats: Splats, importance: Tensor, camera: Camera) -> None:
+        """`importance` [N, 2] is `splat_importance` of the camera's splats."""
         time = camera.time or 0.0
-        table[WATCHED][clip.interval_at(time, self.intervals)] += 1
-        if int(table[STAGE]) < _PRUNINGS:
-            # A row whose opacity curves sharply in time only flickers.
-            rate = 2 * (-2 * table[clip.LOG_DURATION]).exp()
-            square = (time - table[clip.TIME]).square() * rate
-            curvature = (square - 1) * rate * (-square / 2).exp()
-            table.row_state(_SCORE).addcdiv_(errors, 0.5 + 0.5 * curvature.abs().tanh())
-            table.row_state(_COST).add_(_costs(splats))
-            return
-        rows = max(1.0, int(table[GROWN]) * (1 - self._settings.prune))
-        shows = errors > _LEAST_ERROR * camera.width * camera.height / rows
-        seen = table.row_state(_SEEN, 4, dtype=torch.uint8)
-        # A frame also speaks for the times halfway to its neighbours.
-        ends = (time + side * 0.5 * self._frame_time for side in (-1, 1))
-        first, last = (clip.interval_at(end, self.intervals) for end in ends)
-        for interval in range(first, last + 1):
-            seen[:, interval // 8] |= shows.byte() << interval % 8
+        table[WATCHED][clip.interval_at(time, len(table[WATCHED]))] += 1
+        table.row_state(_SCORE).add_(importance[:, 1]).add_(importance[:, 0], alpha=_WEIGHT_ERROR)
+        table.row_state(_COST).addcmul_(_costs(splats), _error_share(table, time, time))
 
     def survey(self, table: Table) -> Tensor:
-        """How many rows have each rank of the score."""
-        return torch.bincount(_ranks(table), minlength=1 << 31 - _DROPPED_BITS).double().cpu()
+        """For each rank of worth, how many rows have it, and then the sum of their scores."""
+        ranks, scores = _ranks(table).cpu(), table.row_state(_SCORE).cpu().double()
+        return torch.cat([ranks.bincount(each, _RANKS).double() for each in (None, scores)])
 
     def apply(self, table: Table, census: Census, may_prune: bool = True) -> None:
         """`may_prune` is false where the model would not have the time to recover."""
-        stage = int(table[STAGE])
+        stage, (counts, scores) = int(table[STAGE]), census.survey.chunk(2)
+        is_measured = int(table[WATCHED].sum()) >= min(self._views, _FEWEST_VIEWS)
         if stage == 0:
             table[GROWN].fill_(census.rows)
         if may_prune and self.prunes_in(stage):
-            self._prune(table, census, (stage + 1) / _PRUNINGS)
-        elif stage == _PRUNINGS and self._settings.masks:
-            table.columns[clip.MASK] = self._masks(table)
-            table.state.pop(_SEEN, None)
-        if stage == _PRUNINGS - 1:
-            table.state.pop(_SCORE, None)
-            table.state.pop(_COST, None)
-            table[WATCHED].zero_()
+            if is_measured:
+                self._prune(table, counts, scores, (stage + 1) / _PRUNINGS)
+            elif stage == _PRUNINGS - 1:
+                log.warning("The run is too short to score its Gaussians, so none are pruned.")
+        if stage == _PRUNINGS:
+            if self._settings.masks:
+                low = _rank_of(counts, (1 - _LOW_ROWS) * census.rows) if is_measured else 0
+                _mask(table, _MASK_BAR * _worth_of(low))
+            for name in (_SCORE, _COST):
+                table.state.pop(name, None)
         table[STAGE].add_(1)
 
-    def _prune(self, table: Table, census: Census, share_done: float) -> None:
-        if int(table[WATCHED].sum()) < min(self._views, _VIEWS_TO_PRUNE):
-            if share_done == 1:
-                log.warning("The run is too short to score its Gaussians, so none are pruned.")
-            return
+    def _prune(self, table: Table, counts: Tensor, scores: Tensor, share_done: float) -> None:
+        settings, grown = self._settings, int(table[GROWN])
+        kept = table.shared.setdefault(KEPT, torch.zeros_like(table[GROWN]))
+        if not kept:
+            needed = counts[scores.cumsum(0) > (settings.prune_limit + 1e-9) * scores.sum()].sum()
+            kept.fill_(max(1, round(grown * (1 - settings.prune)), int(needed)))
         # The last rounds take the fewest, since their rows are missed the most.
-        share_kept = (1 - self._settings.prune) ** (1 - (1 - share_done) ** 2)
-        kept = max(1.0, int(table[GROWN]) * share_kept)
-        lowest_rank = int((census.survey.flip(0).cumsum(0) >= kept).sum()) - 1
-        replicate(table, (_ranks(table) >= lowest_rank).long())
+        count = grown * (int(kept) / grown) ** (1 - (1 - share_done) ** 2)
+        replicate(table, (_ranks(table) >= _rank_of(counts, count)).long())
         for name in (_SCORE, _COST):
             table.state[name] *= _EARLIER_SCORES
 
-    def _masks(self, table: Table) -> Tensor:
-        """Where too few views were measured, a row is in every interval that its life reaches."""
-        masks = table.row_state(_SEEN, 4, dtype=torch.uint8).clone()
-        for interval, watched in enumerate(table[WATCHED].tolist()):
-            if watched < min(self._views_in[interval] or 1, _VIEWS_TO_MASK):
-                gaps = (table[clip.TIME] - (interval + 0.5) / self.intervals).abs()
-                alive = gaps - 0.5 / self.intervals < 3 * table[clip.LOG_DURATION].exp()
-                masks[:, interval // 8] |= alive.byte() << interval % 8
-        return masks
+
+def _mask(table: Table, bar: float) -> None:
+    """Leave each row out where it is worth less than `bar`, but not at the height of its life."""
+    masks, intervals = _no_masks(table), len(table[WATCHED])
+    least = (bar / _worth(table)).nan_to_num(0).clamp_max(0.5 * _error_share(table, 0, 1))
+    least = least.maximum((MIN_ALPHA / table["opacity_logits"].sigmoid()).square())
+    for interval in range(intervals):
+        shows = _error_share(table, interval / intervals, (interval + 1) / intervals) >= least
+        masks[:, interval // 8] |= shows.byte() << interval % 8
+    table.columns[clip.MASK] = masks
+    # Rows that show together lie together, and are read faster.
+    table.take_rows(masks.view(torch.int32)[:, 0].argsort(stable=True))
+
+
+def _no_masks(table: Table) -> Tensor:
+    return table["means"].new_zeros(len(table), 4, dtype=torch.uint8)
+
+
+def _error_share(table: Table, first: float, last: float) -> Tensor:
+    """[N]: the most that each row matters between two times, as a share of that at its centre."""
+    away = table[clip.TIME] - table[clip.TIME].clamp(first, last)
+    return (-2 * (away / table[clip.LOG_DURATION].exp()).square()).clamp_min(-60).exp()
 
 
 def _costs(splats: Splats) -> Tensor:
@@ -149,11 +158,22 @@ def _costs(splats: Splats) -> Tensor:
     return _IDLE_COST + splats.visible * (1 + _PIXEL_COST * pixels)
 
 
+def _worth(table: Table) -> Tensor:
+    """[N], at each row's own time."""
+    briefness = (-_BRIEF_FAVOUR * table[clip.LOG_DURATION].clamp_max(0)).exp()
+    return (briefness * table.row_state(_SCORE) / table.row_state(_COST)).nan_to_num(0)
+
+
 def _ranks(table: Table) -> Tensor:
-    """The top bits of each row's score for its cost, which its volume in space and time weighs."""
-    scores = table.row_state(_SCORE) / table.row_state(_COST)
-    volumes = table["log_scales"].sum(1) + table[clip.LOG_DURATION].clamp_max(0)
-    if len(volumes):
-        large = volumes[:: 1 + len(volumes) // 100_000].nanquantile(0.9)
-        scores = scores * (0.1 * (volumes - large).clamp_max(0)).exp()
-    return scores.nan_to_num(0).abs().view(torch.int32) >> _DROPPED_BITS
+    """The top bits of each row's worth within the clip, which sort as that does."""
+    worth = _worth(table) * _error_share(table, 0, 1)
+    return worth.nan_to_num(0).abs().view(torch.int32) >> _DROPPED_BITS
+
+
+def _worth_of(rank: int) -> float:
+    return float(torch.tensor(rank << _DROPPED_BITS, dtype=torch.int32).view(torch.float32))
+
+
+def _rank_of(counts: Tensor, count: float) -> int:
+    """The highest rank that `count` of all rows reach."""
+    return int((counts.flip(0).cumsum(0) >= count).sum()) - 1

@@ -95,7 +95,13 @@ class _Job:
         options = self._options
         masks = [(n, s.mask and s.mask.digest(), s.invert_mask) for n, s in self._masks.items()]
         digest = hashlib.sha256(ascii(masks).encode()).hexdigest() if masks else None
-        return {"lens": options.lens, "mask_still": options.mask_still, "masks": digest}
+        asked = {"lens": options.lens, "mask_still": options.mask_still, "masks": digest}
+        return asked | ({"frames": self._range} if self._range != [0, None] else {})
+
+    @property
+    def _range(self) -> list[Any]:
+        """Of a video's frames: the first, and the one after the last."""
+        return [self._options.frame_range.start, self._options.frame_range.stop]
 
     def entry(self, fetch: Callable[[list[Path | bytes]], Path | None]) -> Path | None:
         """The first solve of these pictures, or a further one if that was asked for otherwise."""
@@ -110,6 +116,8 @@ class _Job:
         report, options = read_report(entry), self._options
         if "asked" in report:
             return bool(report["asked"] == self._asked)
+        if "frames" in self._asked:
+            return False
         # Release 0.1 took all for pinholes, unmasked. Where it was right, its coordinates stay.
         if options.lens not in ("auto", "pinhole") or (self._masks and report["unregistered"]):
             return False
@@ -135,7 +143,8 @@ class _Job:
         log.info("Finding the cameras of %s. This is done once.", self.path)
         for number, video in enumerate(self._sources if self._is_video else ()):
             frames = folder / "images"
-            extract_frames(video, frames / f"video{number}" if self._sources[1:] else frames)
+            own = frames / f"video{number}" if self._sources[1:] else frames
+            extract_frames(video, own, *self._range)
         pictures = self.pictures(folder)
         mapping = solve(pictures, scratch)
         if self._masks and mapping.placed < len(mapping.facts):

@@ -66,7 +66,8 @@ def retriangulate(model: Path, views: Sequence[View]) -> tuple[np.ndarray, np.nd
         return np.hstack([seen[:, 2:], origins, lens.rays(*seen.T[:2]) @ turn, colours])
 
     photos = list({view.photo_name: view for view in views}.values())
-    rows = np.vstack(list(in_parallel("Reading colours", sightings, photos)))
+    photos = [view for view in photos if view.photo_name in images]  # A clip has further frames.
+    rows = np.vstack([np.zeros((0, 10)), *in_parallel("Reading colours", sightings, photos)])
     _, tracks, counts = np.unique(rows[:, 0], return_inverse=True, return_counts=True)
     points, parallax = _nearest(rows[:, 1:4], rows[:, 4:7], tracks, np.ones(len(rows)))
     colours = _sums(tracks, rows[:, 7:], len(counts)) / counts[:, None]

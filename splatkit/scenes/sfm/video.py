@@ -15,6 +15,7 @@ from PIL import Image
 
 from splatkit.core.errors import InputError, log
 from splatkit.core.terminal import Progress
+from splatkit.scenes.sfm.photos import MIN_PHOTOS
 from splatkit.scenes.sfm.video_pictures import (
     as_shown,
     as_stored,
@@ -32,15 +33,16 @@ VIDEO_SUFFIXES = frozenset(
     | {".3gp", ".flv", ".mxf", ".ogv", ".ts"}
 )
 _FEWEST_FRAMES, _MOST_FRAMES = 60, 300
+_MOST_CLIP_FRAMES, _USUAL_RATE = 600, 30
 _SPACING = 0.04  # Between chosen frames the picture moves by this share of its width.
 _THUMBNAIL = 48
 _SHARPNESS_WIDTH = 640
 _NO_FRAME = "holds no frame that can be decoded", "Export the video again"
 
 
-def extract_frames(video: Path, folder: Path) -> None:
-    """Save the chosen frames upright as JPEG files, named after their place in the video."""
-    chosen = set(choose_frames(*_measure(video)))
+def extract_frames(video: Path, folder: Path, first: int = 0, stop: int | None = None) -> None:
+    """Save frames chosen from that range upright as JPEG files, named after their numbers."""
+    chosen = {first + index for index in choose_frames(*_measure(video, first, stop))}
     folder.mkdir(parents=True)
     log.info("Keeping %d frames of %s", len(chosen), video.name)
     for index, (frame, stretch, _) in enumerate(_frames(video, "Saving frames")):
@@ -48,6 +50,34 @@ def extract_frames(video: Path, folder: Path) -> None:
             _save(as_shown(frame, stretch), folder, index)
         if index == max(chosen):
             break
+
+
+def extract_clip(video: Path, folder: Path, wanted: slice) -> dict[str, float]:
+    """Save those frames likewise, or of too many every Nth. Returns their seconds, by name."""
+    seconds: dict[str, float] = {}
+    step = wanted.step
+    for index, (frame, stretch, count) in islice(
+        enumerate(_frames(video, "Saving frames")), wanted.start, wanted.stop
+    ):
+        if not seconds:
+            check_colours(video, frame)
+            step = step or max(1, -(-len(range(count)[wanted]) // _MOST_CLIP_FRAMES))
+        if (index - wanted.start) % step == 0:
+            seconds[_save(as_shown(frame, stretch), folder, index)] = frame.time or 0.0
+    if len(seconds) < MIN_PHOTOS:
+        raise _too_few(video, len(seconds), wanted != slice(0, None))
+    if (np.diff(list(seconds.values())) <= 0).any():  # A bare stream has no timestamps.
+        return {name: place * step / _USUAL_RATE for place, name in enumerate(seconds)}
+    return seconds
+
+
+def _too_few(video: Path, count: int, is_cut: bool) -> InputError:
+    if is_cut:
+        cause = f"has {count} frames in the range of --capture.frames"
+        return InputError(video, cause, "Choose a wider range; `splatkit info` counts the frames")
+    if count:
+        return InputError(video, f"has only {count} frames", "Pass a longer video")
+    return InputError(video, *_NO_FRAME)
 
 
 def release_misread(video: Path) -> bool:
@@ -82,8 +112,9 @@ def extract_stored_frames(video: Path, folder: Path, indices: Collection[int]) -
             break
 
 
-def _save(picture: Image.Image, folder: Path, index: int) -> None:
-    picture.save(folder / f"{index:06}.jpg", quality=97, subsampling=0)
+def _save(picture: Image.Image, folder: Path, index: int) -> str:
+    picture.save(folder / (name := f"{index:06}.jpg"), quality=97, subsampling=0)
+    return name
 
 
 def frame_sizes(video: Path) -> dict[str, int]:
@@ -112,9 +143,9 @@ def choose_frames(sharpness: np.ndarray, motion: np.ndarray) -> list[int]:
     return [int(frame) for frame in best[sharpness[best] >= 0.3 * usual]]
 
 
-def _measure(video: Path) -> tuple[np.ndarray, np.ndarray]:
+def _measure(video: Path, first: int, stop: int | None) -> tuple[np.ndarray, np.ndarray]:
     sharpness, motion, previous = [], [], None
-    for frame, *_ in _frames(video, "Reading frames"):
+    for frame, *_ in islice(_frames(video, "Reading frames"), first, stop):
         if previous is None:
             check_colours(video, frame)
             width = min(frame.width, _SHARPNESS_WIDTH)
@@ -128,7 +159,7 @@ def _measure(video: Path) -> tuple[np.ndarray, np.ndarray]:
         motion.append(change / (np.abs(np.gradient(small)).mean() + 0.5) / _THUMBNAIL)
         previous = small
     if previous is None:
-        raise InputError(video, *_NO_FRAME)
+        raise _too_few(video, 0, is_cut=first > 0)
     return np.array(sharpness), np.array(motion)
 
 

@@ -95,3 +95,42 @@ def test_render_plays_the_clip_or_holds_it(source, tmp_path):
         1,
         0,
     ]
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".spz", ".glb", ".compressed.ply"])
+def test_a_sequence_has_each_instant_in_the_same_coordinates(source, tmp_path, capsys, suffix):
+    out = tmp_path / "new 100%" / f"frame_%04d{suffix}"
+    assert main(["export", str(source), str(out), "--frames", "3", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["fps"] == 0.5
+    files = sorted(out.parent.iterdir())
+    assert [file.name for file in files] == [f"frame_000{n}{suffix}" for n in range(3)]
+    models = [splatkit.load(file) for file in files]
+    assert all(psnr(rendered(m), shown(MODEL, n / 2)) > 35 for n, m in enumerate(models))
+    assert all(model.up == pytest.approx(models[0].up) for model in models if model.up)
+
+
+def test_a_sequence_from_python_follows_the_edits_and_keeps_earlier_files_whole(tmp_path):
+    out = tmp_path / "%d.ply"
+    assert splatkit.export(MODEL, out, frames=4, move=(1, 0, 0))["files"] == 4
+    moved = splatkit.load(tmp_path / "3.ply")
+    expected = MODEL.at_time(1).means + torch.tensor([1.0, 0, 0])
+    torch.testing.assert_close(moved.means + torch.tensor(moved.offset), expected)
+    with pytest.raises(splatkit.InputError, match=r"3\.ply: is the rest of a longer sequence"):
+        splatkit.export(MODEL, out, frames=3)
+    assert splatkit.load(tmp_path / "3.ply").means.equal(moved.means)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "options", "words"),
+    [
+        (MODEL.at_time(0), "%02d.ply", {}, "stands still"),
+        (MODEL, "%02d.html", {}, "is of model files"),
+        (MODEL, "%02d.ply", {"time": 0.5}, "--time: is one instant"),
+        (MODEL, "%02d.ply", {"frames": 1}, "--frames: is 1"),
+        (MODEL, "50%done.ply", {"frames": 5}, "is no sequence"),
+    ],
+)
+def test_what_is_no_sequence_is_refused(tmp_path, model, name, options, words):
+    with pytest.raises(splatkit.InputError, match=words):
+        splatkit.export(model, tmp_path / name, **options)
+    assert not any(tmp_path.iterdir())

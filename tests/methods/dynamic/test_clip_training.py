@@ -13,7 +13,7 @@ from splatkit.core.table import Census, Table
 from splatkit.methods.context import Setup
 from splatkit.methods.dynamic import sampling
 from splatkit.methods.dynamic.stereo import Rig
-from splatkit.methods.dynamic.thinning import STAGES_AT, Thinning
+from splatkit.methods.dynamic.thinning import Thinning
 from splatkit.methods.settings import DynamicSettings, SplatSettings
 from splatkit.raster.project import Splats
 from splatkit.scenes import PhotoCache, load_scene
@@ -58,7 +58,7 @@ def test_a_scene_with_times_trains_as_a_clip_that_beats_a_still_model(run, scene
     model = splatkit.load(run)
     assert model.method == "dynamic"
     assert 'method = "dynamic"' in (run / "config.toml").read_text()
-    assert len(model) == pytest.approx(1000, rel=0.03)
+    assert 0.97 * 5000 * (1 - DynamicSettings.prune) < len(model) < 2500
     still = start_run(settings(scene, method="splats", steps=400), out=tmp_path)
     assert metrics_of(run)["psnr"] > still.metrics["psnr"] + 1.5
     assert len(splatkit.load(run / "scene.ply")) == len(model.at_time(0)) < len(model)
@@ -73,22 +73,53 @@ def test_masks_leave_out_rows_and_not_what_shows(run, scene):
     assert masked > evaluate(model, capture, views, perceptual=False)["psnr"] - 0.05
 
 
-def test_of_rows_that_matter_alike_the_costlier_are_pruned(scene):
-    capture = load_scene(scene)
-    setup = Setup(capture, SplatSettings(), torch.device("cpu"), dynamic=DynamicSettings(prune=0.5))
-    thinning = Thinning(setup, Rig(capture))
-    columns = {"means": torch.eye(4, 3), "log_scales": torch.zeros(4, 3), "row": torch.arange(4)}
-    table = Table(columns | {clip.TIME: torch.zeros(4), clip.LOG_DURATION: torch.zeros(4)})
+def thinned(scene, splats_at, errors, durations, **settings):
+    """A table of rows that are centred on the clip's middle, after all stages."""
+    capture, count = load_scene(scene), len(errors)
+    dynamic = DynamicSettings(**settings)
+    thinning = Thinning(Setup(capture, SplatSettings(), "cpu", dynamic=dynamic), Rig(capture))
+    columns = {"means": torch.eye(count, 3), "opacity_logits": torch.zeros(count)}
+    lives = {clip.TIME: torch.full([count], 0.5), clip.LOG_DURATION: durations.log()}
+    table = Table(columns | lives | {"row": torch.arange(count)})
     thinning.restart(table)
     for index, view in enumerate(capture.views):
+        splats, fades = splats_at(index), (-(((view.camera.time - 0.5) / durations) ** 2)).exp()
+        importance = torch.stack([0 * errors, errors * fades**2], 1)
+        thinning.observe(table, Splats(splats, splats[:, :3], 64, 48), importance, view.camera)
+    for _ in thinning.stages_at:
+        thinning.apply(table, Census(len(table), 0, thinning.survey(table)))
+    return table
+
+
+SPLAT = torch.tensor([[9, 9, 1, 0, 1, 0.5, 1, 3]])
+
+
+def test_of_rows_that_matter_alike_the_costlier_are_pruned(scene):
+    def splats_at(index):
         # Row 0 is wide, row 1 is in every frame, and the others are small and in every other.
-        splats = torch.tensor([[9, 9, 1, 0, 1, 0.5, 1, 3]]).repeat(4, 1)
+        splats = SPLAT.repeat(4, 1)
         splats[0, 2:5] /= 100
         splats[[0, 2, 3]] *= index % 2
-        thinning.observe(table, Splats(splats, splats[:, :3], 64, 48), torch.ones(4), view.camera)
-    for _ in STAGES_AT[:-1]:
-        thinning.apply(table, Census(len(table), 0, thinning.survey(table)))
+        return splats
+
+    table = thinned(scene, splats_at, torch.ones(4), torch.ones(4), prune=0.5, prune_limit=1)
     assert sorted(table["row"].tolist()) == [2, 3]
+
+
+def test_a_brief_row_outlives_a_lasting_one_that_matters_less_and_is_masked_while_away(scene):
+    errors, durations = torch.tensor([1.0, 0.8, 1.2]), torch.tensor([0.15, 9, 9])
+    table = thinned(
+        scene, lambda _: SPLAT.repeat(3, 1), errors, durations, prune=0.34, prune_limit=1
+    )
+    shown = [table["row"][clip.active_in(table[clip.MASK], k)].tolist() for k in (0, 8, 16)]
+    assert [sorted(rows) for rows in shown] == [[2], [0, 2], [2]]
+
+
+@pytest.mark.parametrize(("power", "kept"), [(8, 20), (0.5, 44)])
+def test_fewer_are_pruned_where_all_rows_matter(scene, power, kept):
+    errors = torch.linspace(0.01, 1, 100) ** power
+    table = thinned(scene, lambda _: SPLAT.repeat(100, 1), errors, torch.ones(100))
+    assert len(table) == pytest.approx(kept, abs=2) and table["row"].min() == 100 - len(table)
 
 
 def test_a_resumed_run_ends_bit_for_bit_alike(run):
@@ -171,13 +202,14 @@ def test_a_still_scene_is_refused(tiny_scene, tmp_path):
 
 @pytest.mark.parametrize("steps", [50, 66, 90])
 def test_no_pruning_comes_too_late_to_recover_from(scene, tmp_path, monkeypatch, steps):
-    monkeypatch.setattr("splatkit.methods.dynamic.thinning._VIEWS_TO_PRUNE", 1)
+    monkeypatch.setattr("splatkit.methods.dynamic.thinning._FEWEST_VIEWS", 1)
     counts = {}
 
     def watcher(live):
         return contextlib.nullcontext(lambda now: counts.update({now.step: now.gaussians}))
 
     asked = settings(scene, steps=steps, downscale=4, max_gaussians=300)
+    asked["dynamic"] = {"prune_from": 0.07}
     metrics = start_run(asked, out=tmp_path, watchers=[watcher]).metrics
     settled = counts[max(step for step in counts if step <= steps - 20)]
     assert (metrics["steps"], metrics["gaussians"]) == (steps, settled)
