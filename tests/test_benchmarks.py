@@ -191,7 +191,7 @@ def test_clips(benchmark, tmp_path):
     mean = records(benchmark(name, "pruning", scene, *flags, "--seeds", 1))[-1]
     assert mean["gaussians"] < mean["gaussians_before"] and mean["player_speedup"] > 0
     video = takes.film(tmp_path / "a.mkv", walk=0)
-    rows = records(benchmark(name, "video", video, *flags, "--downscale", 4))
+    rows = records(benchmark(name, "video", video, *flags, "--downscale", 4, "--steps", 240))
     moving, still = (row for row in rows if "method" in row)
     assert moving["test_images"] == still["test_images"] == 2 and moving["psnr"] > still["psnr"]
     assert records(benchmark(name, "fit", scene, *flags))[-1]["training_psnr"] > lite["test"] - 1
