@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ _PIXELS = 1.5, 8.0
 _THICKNESS, _LEAST_ROOM = 4, 12
 _DIRECTIONS, _FROM_ABOVE = 4, 0.75
 _NEW_PLACES, _KNOWN_PLACES, _UNCHOSEN_EVERY = 3, 3, 8
-_PREVIEW_SHRINK, _MOST_PREVIEWED_ROWS = 4, 1 << 17
+_LEAST_SHRINK, _MOST_PREVIEW_WIDTH, _MOST_PREVIEWED_ROWS = 4, 80, 1 << 13
 # The pixels that a Gaussian must cover to count as seen, and past which it shows no more.
 _SEEN_PIXELS, _RESOLVED_PIXELS = 0.25, 16
 _ROWS_PER_EXTRA_TRY = 1000
@@ -75,40 +76,47 @@ class _Preview:
     """A model in patches of adjacent rows, drawn roughly, at a cost that its size cannot raise."""
 
     def __init__(self, model: Gaussians, count: int) -> None:
-        self._model, self.starts = model, np.arange(count) * len(model) // count
+        self.starts = np.arange(count) * len(model) // count
         self.counts = np.diff(self.starts, append=len(model))
+        self._patches = np.arange(count).repeat(self.counts)
+        self._model = model.with_sh_degree(0)
         means = model.means.cpu().double().numpy() + model.offset
         reach = 3 * model.scales.amax(1, keepdim=True).cpu().numpy()
         low = np.minimum.reduceat(means - reach, self.starts)
         high = np.maximum.reduceat(means + reach, self.starts)
-        self._middles, self._radii = (low + high) / 2, np.linalg.norm(high - low, axis=1) / 2
+        self._middles, self._radii = (low + high).T / 2, np.linalg.norm(high - low, axis=1) / 2
+        self._thinned: dict[int, Gaussians] = {}
 
     def before(self, camera: Camera) -> tuple[Gaussians, np.ndarray, int]:
         """The patches in view, their rows' indices, and how many Gaussians a row stands for."""
         pose = camera.world_to_camera.numpy()
-        x, y, z = pose[:3, :3] @ self._middles.T + pose[:3, 3:]
+        x, y, z = pose[:3, :3] @ self._middles + pose[:3, 3:]
         slope = math.hypot(camera.width, camera.height) / 2 / camera.K[0, 0].item()
-        in_cone = np.hypot(x, y) - slope * z < self._radii * math.hypot(1, slope)
-        patches = np.flatnonzero(in_cone & (z + self._radii > 0) & (z - self._radii < camera.far))
+        in_cone = np.sqrt(x * x + y * y) - slope * z < self._radii * math.hypot(1, slope)
+        in_view = in_cone & (z + self._radii > 0) & (z - self._radii < camera.far)
         # A power of two, so that thinned views take the same rows as each other.
-        stride = 1 << int(self.counts[patches].sum() // _MOST_PREVIEWED_ROWS).bit_length()
-        taken = -(-self.counts[patches] // stride)
-        within = np.arange(taken.sum()) - (taken.cumsum() - taken).repeat(taken)
-        rows = self.starts[patches].repeat(taken) + stride * within
+        stride = 1 << int(self.counts @ in_view // _MOST_PREVIEWED_ROWS).bit_length()
+        if stride not in self._thinned:
+            some = self._model[::stride].map_columns(Tensor.contiguous)
+            self._thinned[stride] = replace(some, log_scales=some.log_scales + math.log(stride) / 2)
+        rows = np.flatnonzero(in_view[self._patches[::stride]])
         indices = torch.from_numpy(rows).to(self._model.device)
-        shown = self._model.map_columns(lambda column: column.index_select(0, indices))
-        shown.log_scales += math.log(stride) / 2
-        return shown, rows, stride
+        shown = self._thinned[stride].map_columns(lambda column: column.index_select(0, indices))
+        return shown, stride * rows, stride
 
-    def resolved_pixels(self, small: Camera) -> tuple[np.ndarray, np.ndarray, int]:
-        """As `before`, with each row's pixels in the picture that `small` previews."""
-        shown, rows, stride = self.before(small)
-        pixels = _PREVIEW_SHRINK**2 / stride * coverage(shown, small).cpu().numpy()
+    def resolved_pixels(self, camera: Camera) -> tuple[np.ndarray, np.ndarray, int]:
+        """As `before`, with about each row's pixels in the camera's picture."""
+        shown, rows, stride = self.before(camera)
+        shrink = max(_LEAST_SHRINK, camera.width / _MOST_PREVIEW_WIDTH)
+        small = camera.resized(int(camera.width / shrink), int(camera.height / shrink))
+        pixels = shrink**2 / stride * coverage(shown, small).cpu().numpy()
         return np.minimum(pixels, _RESOLVED_PIXELS), rows, stride
 
-    def patch_means(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        patches = self.starts.searchsorted(rows, "right") - 1
-        return np.bincount(patches, values, len(self.counts)) / self.counts
+    def patch_means(self, values: np.ndarray, rows: np.ndarray, stride: int) -> np.ndarray:
+        """Of rows as `before` gives them. Each stands for itself and for those that follow it."""
+        spread = np.zeros(-(-len(self._patches) // stride), np.float32)
+        spread[rows // stride] = values
+        return np.add.reduceat(spread.repeat(stride)[: len(self._patches)], self.starts) / self.counts
 
 
 class _Visitor:
@@ -166,15 +174,14 @@ class _Visitor:
         best = None
         for place in (place for place in places if place is not None):
             camera = self._looking(place, self.centres[patch])
-            small = camera.resized(*(side // _PREVIEW_SHRINK for side in self.size))
-            pixels, rows, stride = self._preview.resolved_pixels(small)
+            pixels, rows, stride = self._preview.resolved_pixels(camera)
             worth = stride * (pixels / (1 + self._times_shown[rows])).sum()
             if best is None or worth > best[0]:
                 best = worth, place, camera, pixels, rows, stride
         if best is not None:
             _, place, camera, pixels, rows, stride = best
             self.cameras.append(camera)
-            self.seen += self._preview.patch_means(stride * pixels, rows) > _SEEN_PIXELS
+            self.seen += self._preview.patch_means(pixels, rows, stride) > _SEEN_PIXELS
             self._times_shown[rows] += pixels / _RESOLVED_PIXELS
             self._places = np.vstack([self._places, place]) if choose else self._places
 
@@ -218,7 +225,7 @@ class _Visitor:
         return Camera(pose, K, width, height, near=0.05 * distance)
 
     def _pose(self, place: np.ndarray, forward: np.ndarray) -> np.ndarray:
-        right = np.cross(forward, self._up)
-        right /= np.linalg.norm(right)
-        rotation = np.stack([right, np.cross(forward, right), forward])
+        down = (forward @ self._up) * forward - self._up
+        down /= np.linalg.norm(down)
+        rotation = np.stack([np.cross(down, forward), down, forward])
         return np.column_stack([rotation, -rotation @ place])

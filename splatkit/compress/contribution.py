@@ -14,11 +14,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from splatkit.compress.harmonics import DIRECTION_CELLS, direction_cells
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import SH_C0
 from splatkit.raster.blend import blend
-from splatkit.raster.project import project, project_columns
+from splatkit.raster.project import Splats, project, project_columns
 from splatkit.raster.structs import ProjectionSettings
 
 Posing = Callable[[Gaussians, int], Gaussians]
@@ -29,6 +30,10 @@ _LARGEST_LOGIT = 6.0
 _ALPHA_WEIGHT = 0.5
 # The quantile of coverage that is well shown, and the least share of that which a row counts as.
 _WELL_SHOWN, _LEAST_SHOWN, _MOST_LIFT = 0.9, 1 / 16, 1e6
+# The share of a row's views that may come from where no made-up camera stands.
+_UNGUESSED_SHARE = 0.3
+# The pixels probed for each row, by all cameras together. A small model counts as a larger one.
+_PIXELS_PER_ROW, _LEAST_ROWS = 100, 30_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,7 @@ class Sensitivity:
         opacity: [N], of alpha.
         color: [N], of one channel of one SH coefficient.
         importance: [N], the error that removing the row would add.
+        directions: [N, DIRECTION_CELLS] bfloat16, `color` by the direction that it is seen from.
     """
 
     position: Tensor
@@ -50,6 +56,7 @@ class Sensitivity:
     opacity: Tensor
     color: Tensor
     importance: Tensor
+    directions: Tensor
 
     def __getitem__(self, rows: Tensor | slice) -> Sensitivity:
         return Sensitivity(*(column[rows] for column in vars(self).values()))
@@ -71,8 +78,9 @@ class Sensitivity:
         shown = (self.color / model.opacities.detach().square()).nan_to_num(0, 0)
         least = _LEAST_SHOWN * shown.kthvalue(math.ceil(_WELL_SHOWN * len(shown))).values
         lift = (least / shown).nan_to_num(1, 1).clamp(1, _MOST_LIFT)
-        columns = vars(self).values()
-        return Sensitivity(*(c * (lift if c.ndim == 1 else lift[:, None]) for c in columns))
+        shares = self.directions + _UNGUESSED_SHARE * self.directions.mean(1, keepdim=True)
+        columns = (vars(self) | {"directions": shares}).values()
+        return Sensitivity(*((c.t() * lift.to(c)).t() for c in columns))
 
 
 def measure_sensitivity(
@@ -88,15 +96,22 @@ def measure_sensitivity(
     logits = model.opacity_logits.clamp_max(_LARGEST_LOGIT)
     model = dataclasses.replace(model, opacity_logits=logits)
     leaves = [getattr(model, name).requires_grad_() for name in _GEOMETRY]
-    sums = [torch.zeros_like(column) for column in (*leaves, model.sh0)]
+    sums = [torch.zeros_like(column) for column in (*leaves, logits)]
+    directions = model.means.new_zeros(len(model), DIRECTION_CELLS, dtype=torch.bfloat16)
+    pixels = sum(camera.width * camera.height for camera in cameras)
+    spacing = math.sqrt(max(1, pixels / _PIXELS_PER_ROW / max(len(model), _LEAST_ROWS)))
     signs = _Signs(model.device)
     for index, camera in enumerate(cameras):
         with torch.enable_grad():
             posed = model if posing is None else posing(model, index)
-            gradients = _probe(posed, camera, leaves, signs)
-        weight = 1 / (3 * camera.width * camera.height * len(cameras))
-        for total, gradient in zip(sums, gradients, strict=True):
+            gradients, weight = _probe(posed, camera, leaves, signs, spacing)
+        weight /= len(cameras)
+        for total, gradient in zip(sums[:-1], gradients[:-1], strict=True):
             total.addcmul_(gradient, gradient, value=weight)
+        by_color = gradients[-1].square_() @ model.sh0.new_full((3,), weight * SH_C0**2 / 3)
+        sums[-1] += by_color
+        if model.sh_degree:
+            _add_directions(directions, by_color, posed, camera)
     means, log_scales, quaternions, by_logit, colors = sums
     with torch.no_grad():
         importance = by_logit / (1 - model.opacities).square()
@@ -105,10 +120,29 @@ def measure_sensitivity(
             log_scales,
             quaternions.sum(1) / 3 * model.quaternions.square().sum(1),
             importance / model.opacities.square(),
-            colors.mean(1) * SH_C0**2,
+            colors,
             importance,
+            directions,
         ]
     return Sensitivity(*(column.nan_to_num(0, 1e30) for column in columns))
+
+
+def _add_directions(directions: Tensor, weights: Tensor, model: Gaussians, camera: Camera) -> None:
+    rows = weights.nonzero()[:, 0]
+    position = camera.with_origin(model.offset).position.to(weights)
+    cells = direction_cells(model.means.detach().index_select(0, rows) - position)
+    added = weights.index_select(0, rows).to(directions)
+    directions.view(-1).index_add_(0, cells.add_(rows, alpha=DIRECTION_CELLS), added)
+
+
+def sampled(splats: Splats, spacing: float) -> Splats:
+    """As a picture with pixels `spacing` apart has them. A smaller camera would blur them more."""
+    if spacing == 1:
+        return splats
+    width, height = (math.ceil(side / spacing) for side in (splats.width, splats.height))
+    x, y = splats.width / width, splats.height / height
+    factors = splats.rows.new_tensor([1 / x, 1 / y, x * x, x * y, y * y, 1, 1, 1 / min(x, y)])
+    return Splats(splats.rows * factors, splats.features, width, height)
 
 
 def coverage(model: Gaussians, camera: Camera) -> Tensor:
@@ -116,15 +150,23 @@ def coverage(model: Gaussians, camera: Camera) -> Tensor:
     return shared_out(model, camera, model.means.new_ones(camera.height, camera.width, 1))[:, 0]
 
 
-def shared_out(model: Gaussians, camera: Camera, image: Tensor) -> Tensor:
-    """[N, C]: the pixels of `image` [H, W, C], summed by each Gaussian's blending weights."""
+def shared_out(model: Gaussians, camera: Camera, image: Tensor, spacing: float = 1) -> Tensor:
+    """[N, C]: the pixels of `image` [H, W, C], summed by each Gaussian's blending weights.
+
+    C is 3 at most. The weights are looked up `spacing` pixels apart.
+    """
     with torch.no_grad():
-        splats = project(model, camera, sh_degree=0)
-    # That sum is the gradient by the Gaussian's features.
-    splats.features = features = image.new_zeros(len(model), image.shape[2], requires_grad=True)
+        splats = sampled(_project_geometry(model, camera), spacing)
+    if spacing > 1:
+        size, planes = (splats.height, splats.width), image.permute(2, 0, 1)
+        planes = torch.nn.functional.adaptive_avg_pool2d(planes, size)
+        image = planes.permute(1, 2, 0) * (camera.width * camera.height / math.prod(size))
+    # That sum is the gradient by the Gaussian's features. The kernels are fastest with three.
+    splats.features = features = image.new_zeros(len(model), 3, requires_grad=True)
     with torch.enable_grad():
         # Given `image` as the output's gradient, torch would import sympy, in half a second.
-        return torch.autograd.grad((blend(splats).image * image).sum(), features)[0]
+        total = (blend(splats).image[..., : image.shape[2]] * image).sum()
+        return torch.autograd.grad(total, features)[0][:, : image.shape[2]]
 
 
 class _Signs:
@@ -146,19 +188,25 @@ class _Signs:
 
 
 def _probe(
-    model: Gaussians, camera: Camera, leaves: list[Tensor], signs: _Signs
-) -> tuple[Tensor, ...]:
-    """Gradients of the leaves and of the colours. Those of the harmonics are never formed."""
+    model: Gaussians, camera: Camera, leaves: list[Tensor], signs: _Signs, spacing: float
+) -> tuple[tuple[Tensor, ...], float]:
+    """Gradients of the leaves and of the colours, and one over the count of values probed."""
     with torch.no_grad():
         colors = project(model, camera).features
+    splats = sampled(_project_geometry(model, camera), spacing)
     # Wildly bright rows would make all that overlaps them seem as important as they are.
-    colors = colors.clamp_max(2).requires_grad_()
+    splats.features = colors.clamp_max_(2).requires_grad_()
+    out = blend(splats, background=torch.tensor(model.background))
+    total = sum(
+        weight * plane.flatten().dot(signs.like(plane).flatten())
+        for plane, weight in ((out.image, 1), (out.alpha, _ALPHA_WEIGHT))
+    )
+    gradients = torch.autograd.grad(total, [*leaves, colors], materialize_grads=True)
+    return gradients, 1 / out.image.numel()
+
+
+def _project_geometry(model: Gaussians, camera: Camera) -> Splats:
+    """Without colours, so that the gradients of the harmonics are never formed."""
     geometry = [getattr(model, name) for name in _GEOMETRY]
     local = camera.with_origin(model.offset) if any(model.offset) else camera
-    splats = project_columns(geometry, local, ProjectionSettings(0, model.antialiased))
-    splats.features = colors
-    out = blend(splats, background=torch.tensor(model.background))
-    weights = signs.like(out.image), _ALPHA_WEIGHT * signs.like(out.alpha)
-    return torch.autograd.grad(
-        (out.image, out.alpha), [*leaves, colors], weights, materialize_grads=True
-    )
+    return project_columns(geometry, local, ProjectionSettings(0, model.antialiased))

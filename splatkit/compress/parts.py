@@ -22,9 +22,15 @@ def tree_of(model: Gaussians) -> KDTree:
     return KDTree(model.means.detach().cpu().double().numpy(), balanced_tree=False)
 
 
+def spatial_order(model: Gaussians) -> Tensor:
+    """The indices of all rows, which must be finite, with neighbours next to each other."""
+    return torch.tensor(tree_of(model).indices, device=model.device)
+
+
 def neighbourhoods(model: Gaussians) -> Sequence[Tensor]:
     """The indices of each part's rows. A larger model has more parts, and larger ones."""
     rows = placed_rows(model).nonzero()[:, 0]
     size = max(_LEAST_ROWS, 2 * math.isqrt(len(rows)))
-    order = torch.tensor(tree_of(model[rows]).indices)
-    return rows[order].tensor_split(max(1, len(rows) // size))
+    return rows[spatial_order(model.with_sh_degree(0)[rows])].tensor_split(
+        max(1, len(rows) // size)
+    )

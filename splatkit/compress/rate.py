@@ -8,6 +8,7 @@ h s^2 = 6 price / ln 2. Rows that want like steps share a class.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,9 +17,9 @@ import torch
 from torch import Tensor
 
 from splatkit.compress.contribution import Sensitivity
+from splatkit.compress.harmonics import rounded_harmonics
 from splatkit.compress.pruning import most_important
 from splatkit.core.gaussians import Gaussians
-from splatkit.core.harmonics import rest_count
 from splatkit.core.sizes import too_small
 from splatkit.formats.skz.values import COLORS, OPPONENTS, Precision, class_centres, to_values
 from splatkit.formats.skz.writer import encode_skz
@@ -27,30 +28,47 @@ from splatkit.formats.skz.writer import encode_skz
 _STEP_COST = 6 / math.log(2)
 # Steps of three scales, the rotation, opacity and colour. Past these, errors are not quadratic.
 _COARSEST = (0.7, 1.0, 1.5, 0.15, 0.125, 0.6)
+_COARSEST_QUATERNION, _COARSEST_LOGIT = 0.25, 1.5
 _FINEST = 1e-4
 # Moving a Gaussian also changes the order of blending, which no gradient shows.
 _POSITION_WEIGHT = 2.0
 # Neighbours lose the same harmonics, so those errors add up instead of cancelling.
 _COLOR_WEIGHT = 3.0
 _THINNEST = 1 / 8  # Of the position's step.
-_DEAD_ZONE = 0.15  # In steps.
-_ROWS_PER_CLASS, _MOST_CLASSES_PER_DEGREE = 2000, 32
+# Of each degree's step to the base colour's. The lower degrees make up for errors of the higher.
+_DEGREE_STEPS = (1.0, 1.6, 2.1, 2.6)
+# About how many stored values take each of those six steps.
+_USES = (1, 1, 1, 3, 1, 7)
+_ROWS_PER_CLUSTER, _MOST_CLUSTERS = 5000, 32
 _FITTED_ROWS, _ROUNDS = 20_000, 8
 _MOST_TRIALS = 20
 _LONGEST_LEAP = 5.0
-# What a barely visible row takes. One that saves less error than these bits are worth is pruned.
-_ROW_BITS = 60.0
+# A row that saves less error than these bits are worth is pruned. A barely visible one takes about
+# 50, but tuning closes the gap that it leaves, and without tuning the gaps of neighbours add up.
+TUNED_ROW_BITS, UNTUNED_ROW_BITS = 60.0, 25.0
 _DEFAULT_ERROR = 1e-4
 _PRICES = (1e-22, 1.0)
-_SIZE_POWER = -0.3
-_SAMPLED_ROWS = 40_000
+# The size goes as this power of the price, where the rows stay and where they are pruned to suit.
+_SIZE_POWERS = (-0.2, -0.45)
+_WINDOW, _ROUGH_WINDOW = 0.01, 0.03
+_SAMPLED_ROWS, _SAMPLED_RUN = 12_000, 128
 # The shares of the rows that arrive first and second, in a file that is worth drawing early.
 _TIERS, _LEAST_TIERED_ROWS = (0.05, 0.25), 20_000
 
 
-def color_steps(sensitivity: Sensitivity, price: float) -> Tensor:
-    """[N]: the best step for each row's SH coefficients."""
-    return _sharpness(_COLOR_WEIGHT * sensitivity.color, price, _COARSEST[-1]).rsqrt()
+def column_steps(model: Gaussians, sensitivity: Sensitivity, price: float) -> dict[str, Tensor]:
+    """About the best step for each value, in its column's own units and ready to broadcast."""
+    slopes = model.opacities * (1 - model.opacities)
+    colors = _sharpness(_COLOR_WEIGHT * sensitivity.color, price, _COARSEST[-1])
+    sharpness = {
+        "means": _position_sharpness(model, sensitivity, price)[:, None],
+        "log_scales": _sharpness(sensitivity.log_scales, price, _COARSEST[1]),
+        "quaternions": _sharpness(sensitivity.rotation, price, _COARSEST_QUATERNION)[:, None],
+        "opacity_logits": _sharpness(sensitivity.opacity * slopes**2, price, _COARSEST_LOGIT),
+        "sh0": colors[:, None],
+        "sh_rest": colors[:, None, None],
+    }
+    return {name: each.rsqrt() for name, each in sharpness.items()}
 
 
 def allocate(
@@ -60,9 +78,7 @@ def allocate(
 
     `model` is as `storable` returns it.
     """
-    sizes = model.scales.amax(1)
-    widest = sizes.clamp_min(sizes.median())
-    position_steps = _sharpness(_POSITION_WEIGHT * sensitivity.position, price, widest).rsqrt()
+    position_steps = _position_sharpness(model, sensitivity, price).rsqrt()
     exponents = position_steps.log2().nan_to_num(0, 100, -100).round().long()
     thinnest = (_THINNEST * position_steps).log().minimum(model.log_scales.amax(1))
     log_scales = model.log_scales.maximum(thinnest[:, None])
@@ -74,20 +90,23 @@ def allocate(
     )
     coarsest = measured.new_tensor(_COARSEST).expand_as(measured).clone()
     coarsest[:, :3].scatter_(1, log_scales.argsort(1, descending=True), coarsest[:, :3].clone())
-    sharpness = _sharpness(measured, price, coarsest).clamp_max(_FINEST**-2)
+    clusters, sharpness = _clustered(_sharpness(measured, price, coarsest).clamp_max(_FINEST**-2))
+    steps = _value_steps(sharpness, model.sh_degree)
 
     opponents = OPPONENTS.to(model.device)
-    harmonics = model.sh_rest @ opponents.T
-    row_degrees = _degrees(harmonics * sharpness[:, -1, None, None].sqrt(), model.sh_degree)
-    classes, degrees, group_steps = _classes(sharpness, row_degrees)
-    dead = (_DEAD_ZONE * group_steps[classes, -1])[:, None, None]
-    harmonics -= harmonics.clamp(-dead, dead)
-    model = dataclasses.replace(model, log_scales=log_scales, sh_rest=harmonics @ opponents)
+    harmonics, degrees = rounded_harmonics(
+        torch.cat([model.sh0[:, None], model.sh_rest], 1) @ opponents.T,
+        steps[:, COLORS.start :: 3][clusters],
+        (measured[:, -1] / price).clamp_max(_STEP_COST * _FINEST**-2),
+        sensitivity.directions,
+    )
+    sh0, sh_rest = harmonics[:, 0] @ opponents, harmonics[:, 1:] @ opponents
+    model = dataclasses.replace(model, log_scales=log_scales, sh0=sh0, sh_rest=sh_rest)
 
-    colors = 3 * (model.sh_degree + 1) ** 2
-    steps = group_steps[:, [0, 1, 2, 3, 3, 3, 4] + [5] * colors]
-    centres = class_centres(to_values(model.with_sh_degree(0)), classes, len(degrees))
-    centres = torch.nn.functional.pad(centres, (0, COLORS.start + colors - centres.shape[1]))
+    kinds, classes = (degrees * len(steps) + clusters).unique(return_inverse=True)
+    centres = class_centres(to_values(model.with_sh_degree(0)), classes, len(kinds))
+    centres = torch.nn.functional.pad(centres, (0, steps.shape[1] - centres.shape[1]))
+    degrees, steps = kinds // len(steps), steps[kinds % len(steps)]
     return model, Precision(classes, exponents, degrees, centres, steps)
 
 
@@ -96,41 +115,28 @@ def _sharpness(sensitivity: Tensor, price: float, coarsest: Tensor | float) -> T
     return sensitivity / (_STEP_COST * price) + coarsest**-2
 
 
-def _degrees(harmonics: Tensor, most: int) -> Tensor:
-    """The degree at which bits and error cost each row least. `harmonics` are in its steps."""
-    sizes = harmonics.abs().clamp_max_(1e6).flatten(1)
-    counts = (sizes - _DEAD_ZONE).round_()
-    # A rough fit to the coder: a zero takes half a bit, and each doubling two more.
-    bits = (counts + 1).log2_().mul_(2.5).add_(0.5)
-    gains = (2 * sizes - counts).mul_(counts).mul_(_STEP_COST).sub_(bits)
-    totals = [gains[:, : 3 * rest_count(degree)].sum(1) for degree in range(most + 1)]
-    return torch.stack(totals, 1).argmax(1)
+def _position_sharpness(model: Gaussians, sensitivity: Sensitivity, price: float) -> Tensor:
+    sizes = model.scales.amax(1)
+    widest = sizes.clamp_min(sizes.median())
+    return _sharpness(_POSITION_WEIGHT * sensitivity.position, price, widest)
 
 
-def _classes(sharpness: Tensor, row_degrees: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's class, and each class's degree and steps."""
-    classes = torch.zeros_like(row_degrees)
-    degrees: list[int] = []
-    means = []
-    for degree in row_degrees.unique().tolist():
-        members = (row_degrees == degree).nonzero()[:, 0]
-        # How many stored values take each step. Harmonics that round to zero hardly care.
-        uses = sharpness.new_tensor([1, 1, 1, 3, 1, 3 + rest_count(degree)])
-        labels, centres = _clustered(sharpness[members], uses)
-        classes[members] = labels + len(degrees)
-        degrees += [degree] * len(centres)
-        means.append(centres)
-    steps = torch.cat(means).double().rsqrt()
+def _value_steps(sharpness: Tensor, degree: int) -> Tensor:
+    """[K, value_count], from the sharpness [K, 6] of the scales, rotation, opacity and colour."""
+    steps = sharpness.double().rsqrt()
+    factors = [_DEGREE_STEPS[math.isqrt(k // 3)] for k in range(3 * (degree + 1) ** 2)]
+    colors = steps[:, 5:] * steps.new_tensor(factors)
+    steps = torch.cat([steps[:, [0, 1, 2, 3, 3, 3, 4]], colors], 1)
     # Two significant digits keep the header small.
     unit = 10 ** (steps.log10().floor() - 1)
-    return classes, classes.new_tensor(degrees), ((steps / unit).round() * unit).float()
+    return ((steps / unit).round() * unit).float()
 
 
-def _clustered(sharpness: Tensor, uses: Tensor) -> tuple[Tensor, Tensor]:
-    """k-means, where the distance is the bits and error of a row in a class, its label included."""
-    count = min(_MOST_CLASSES_PER_DEGREE, 1 + len(sharpness) // _ROWS_PER_CLASS)
-    count = max(count, min(4, len(sharpness) // 100))
-    sample = sharpness[:: 1 + len(sharpness) // _FITTED_ROWS]
+def _clustered(sharpness: Tensor) -> tuple[Tensor, Tensor]:
+    """k-means, where the distance is a row's bits and error in a cluster, its label included."""
+    count = min(_MOST_CLUSTERS, 1 + len(sharpness) // _ROWS_PER_CLUSTER)
+    count = max(count, min(4, len(sharpness) // 200))
+    sample, uses = sharpness[:: 1 + len(sharpness) // _FITTED_ROWS], sharpness.new_tensor(_USES)
     labels = (sample.log() @ uses).argsort().argsort() * count // len(sample)
     for index in range(_ROUNDS):
         members = torch.nn.functional.one_hot(labels).T.to(sample)
@@ -180,24 +186,30 @@ def largest_within(
     return math.exp((under or trials[-1])[0])
 
 
-def worth_keeping(sensitivity: Sensitivity, price: float) -> int:
-    return max(1, int((sensitivity.importance > _ROW_BITS * price).sum()))
+def worth_keeping(sensitivity: Sensitivity, threshold: float) -> int:
+    return max(1, int((sensitivity.importance > threshold).sum()))
 
 
-def default_price(sensitivity: Sensitivity, share: float) -> float:
-    """Where pruning and rounding are predicted to add an error that is hard to see.
+def threshold_for(sensitivity: Sensitivity, count: int) -> float:
+    """The importance that only `count` rows exceed."""
+    importance = sensitivity.importance
+    return importance.kthvalue(max(1, len(importance) - count)).values.item()
 
-    Only `share` of that error may be spent.
+
+def default_threshold(sensitivity: Sensitivity, share: float) -> float:
+    """The importance below which to prune, so that pruning and rounding are hard to see.
+
+    Only `share` of such an error may be spent.
     """
     importance = sensitivity.importance.double()
     limit = min(_DEFAULT_ERROR, 0.02 * importance.sum().item()) * share
 
-    def error(price: float) -> float:
-        return importance.clamp_max(_ROW_BITS * price).sum().item()
+    def error(threshold: float) -> float:
+        return importance.clamp_max(threshold).sum().item()
 
     if limit <= 0:
         return _PRICES[0]
-    start = limit / _ROW_BITS / len(importance)
+    start = limit / len(importance)
     return largest_within(error, limit, start=start, bounds=_PRICES, power=0.7, tolerance=0.01)
 
 
@@ -240,17 +252,38 @@ class Encoder:
             tiers=tiers,
         )
 
-    def price_for(self, size: int, start: float, *, prune: bool, tolerance: float) -> float:
-        """The price at which the file takes `size`; estimated, if rows are pruned to suit it."""
+    def estimated_price(self, size: int, start: float, row_bits: float) -> float:
+        """At which the file takes about `size`, less the rows that are not worth `row_bits`.
+
+        It codes only some runs of rows. They should be neighbours, as they are in the whole file.
+        """
+        runs = torch.arange(len(self.model), device=self.model.device) // _SAMPLED_RUN
 
         def measure(price: float) -> float:
-            if prune:
-                return self.strongest(worth_keeping(self.sensitivity, price))._estimate(price)
-            return len(self.encode(price))
+            count = worth_keeping(self.sensitivity, row_bits * price) if row_bits else len(runs)
+            rows = most_important(self.sensitivity.importance, count)
+            some = rows[runs[: len(rows)] % math.ceil(count / _SAMPLED_ROWS) == 0]
+            return len(self[some].encode(price)) * count / len(some)
 
+        power = _SIZE_POWERS[row_bits > 0]
         return largest_within(
-            measure, size, start=start, bounds=_PRICES, power=_SIZE_POWER, tolerance=tolerance
+            measure, size, start=start, bounds=_PRICES, power=power, tolerance=_ROUGH_WINDOW
         )
+
+    def allocated_within(self, size: int, start: float) -> tuple[Gaussians, Precision]:
+        """`allocate`, at the price at which the file takes a little less than `size`."""
+        allocated = functools.lru_cache(1)(
+            functools.partial(allocate, self.model, self.sensitivity)
+        )
+        price = largest_within(
+            lambda price: len(self.encode_as(*allocated(price))),
+            size,
+            start=start,
+            bounds=_PRICES,
+            power=_SIZE_POWERS[False],
+            tolerance=_WINDOW,
+        )
+        return allocated(price)
 
     def fitted(self, model: Gaussians, precision: Precision, size: int | None) -> bytes:
         """`encode_as`, less as many of the weakest rows as it takes to stay within `size`."""
@@ -262,9 +295,3 @@ class Encoder:
             rows = most_important(self.sensitivity.importance, count)
             content = self[rows].encode_as(model[rows], precision[rows])
         return content
-
-    def _estimate(self, price: float) -> float:
-        stride = 1 + len(self.model) // _SAMPLED_ROWS
-        size = len(self[::stride].encode(price)) * stride
-        # Sparser rows lie further apart, which costs each a bit for every halving.
-        return max(size - len(self.model) * math.log2(stride) / 8, size / stride)

@@ -31,7 +31,7 @@ from splatkit.scenes.scene import world_camera
 from splatkit.training.held_out import seen_by, unseen
 
 # How many are made up at least, and how many are to show each patch of the model.
-_FITTED_CAMERAS, _SCORED_CAMERAS = (300, 8), (12, 2)
+_FITTED_CAMERAS, _SCORED_CAMERAS = (96, 4), (12, 2)
 _CHECKED_PHOTOS, _CHECKED_ROWS = 5, 50_000
 _STRAY_SHARE = 0.005
 

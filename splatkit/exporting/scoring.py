@@ -24,6 +24,8 @@ from splatkit.training.evaluation import conditions, evaluate
 
 _LEAST_ALPHA = 0.05
 _LEAST_PART_PIXELS = 100
+# Parts are large, so errors are shared out in a picture of about this width.
+_SHARING_WIDTH = 200
 
 
 def score_on_photos(
@@ -74,7 +76,8 @@ def score_on_renders(
         dissimilarity += loss.item() * errors.numel()
         pixels += (old.alpha.maximum(new.alpha) > _LEAST_ALPHA).sum().item()
         shown = clip.posed(original, camera.time or 0.0) if clip.is_clip(original) else original
-        by_row += shared_out(shown, camera, torch.stack([errors, torch.ones_like(errors)], 2))
+        spacing = max(1, camera.width // _SHARING_WIDTH)
+        by_row += shared_out(shown, camera, torch.stack([errors, torch.ones_like(errors)], 2), spacing)
     error, dissimilarity = error / max(1, pixels), dissimilarity / max(1, pixels)
     parts = [by_row[rows].sum(0).tolist() for rows in neighbourhoods(original)]
     worst = max([error, *(total / area for total, area in parts if area >= _LEAST_PART_PIXELS)])

@@ -8,9 +8,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from splatkit.compress.contribution import Sensitivity, measure_sensitivity
+from splatkit.compress.contribution import Sensitivity, measure_sensitivity, sampled
+from splatkit.compress.parts import spatial_order
 from splatkit.compress.pruning import most_important, next_count, rounds_between
-from splatkit.compress.rate import Encoder, allocate, color_steps, default_price, worth_keeping
+from splatkit.compress.rate import (
+    TUNED_ROW_BITS,
+    UNTUNED_ROW_BITS,
+    Encoder,
+    allocate,
+    column_steps,
+    default_threshold,
+    threshold_for,
+    worth_keeping,
+)
 from splatkit.core.camera import Camera
 from splatkit.core.errors import log
 from splatkit.core.files import atomic_path
@@ -19,14 +29,16 @@ from splatkit.exporting.tuning import tuning
 from splatkit.exporting.views import RenderedView, evenly
 from splatkit.formats.skz.values import with_sorted_axes
 from splatkit.formats.skz.writer import storable
-from splatkit.raster.render import render_view
+from splatkit.raster.blend import blend
+from splatkit.raster.project import project
 from splatkit.scenes import View
 from splatkit.scenes.identity import seen_in
 
 # Shares of the fine-tuning by which pruning is over, and at which rounding begins.
-_PRUNED_BY, _ROUNDED_AT = 0.4, 0.8
+_PRUNED_BY, _ROUNDED_AT = 0.4, 0.85
 _ROUNDED_LAST = ("opacity_logits", "sh0")
-_CAMERAS_AGAIN, _CAMERAS_FOR_FILL = 64, 32
+_CAMERAS_AGAIN = 48
+_CAMERAS_FOR_FILL, _SPACING_FOR_FILL = 16, 8
 _STEPS_PER_ROUND = {"cpu": 400, "cuda": 1000}
 _VISITS_PER_RENDER = 2
 # The views that nobody guessed lose more than those that the file was fitted to.
@@ -53,6 +65,7 @@ def compress_skz(
         made_up: whether the cameras only stand in for unknown ones.
     """
     model = storable(model, path).to(model.device)
+    model = model[spatial_order(model)]  # The kernels skip runs of rows that are out of view.
     photos = [view for view in views if not isinstance(view, RenderedView)]
     if photos and steps != 0:
         model = replace(model, seen=model.seen | seen_in(photos))
@@ -62,19 +75,22 @@ def compress_skz(
     sensitivity = sensitivity.evened(model) if made_up else sensitivity
     # All of the error falls on the pixels where something is drawn.
     error_share = _filled_share(model, cameras) * (_MADE_UP_MARGIN if made_up else 1)
-    price = default_price(sensitivity, error_share)
+    row_bits = UNTUNED_ROW_BITS if steps == 0 else TUNED_ROW_BITS
+    price = default_threshold(sensitivity, error_share) / row_bits
 
     def wanted() -> int:
         nonlocal price
         if size is not None:
             encoder = _sorted(model, sensitivity)
             encoder = encoder if count is None else encoder.strongest(count)
-            price = encoder.price_for(size, price, prune=count is None, tolerance=0.04)
-        return count or worth_keeping(sensitivity, price)
+            price = encoder.estimated_price(size, price, row_bits if count is None else 0)
+        return count or worth_keeping(sensitivity, row_bits * price)
 
     with ExitStack() as stack:
         tuner, target = None, wanted()
         rounds = rounds_between(len(model), target)
+        # The more is pruned, the farther the rest have to move, however finely they are stored.
+        pace = max(price, threshold_for(sensitivity, target) / row_bits)
         if steps is None:  # Or some part would be pruned, and no step would make up for it.
             visits = len(views) * (1 if photos else _VISITS_PER_RENDER)
             steps = rounds * max(_STEPS_PER_ROUND[model.device.type], visits)
@@ -89,20 +105,21 @@ def compress_skz(
                 tuner = stack.enter_context(tuning(model, views, steps))
             if tuner is not None:
                 share = _ROUNDED_AT if done == rounds else _PRUNED_BY * done / (rounds - 1)
-                model = tuner.advance(share, color_steps(sensitivity, price))
+                model = tuner.advance(share, column_steps(model, sensitivity, pace), _ROUNDED_AT)
             if made_up and done < rounds:  # A sample of them would prune unevenly.
                 sensitivity = measure_sensitivity(model, cameras).evened(model)
-            else:
+            elif steps or rounds > 1:
                 sensitivity = _measured_again(model, sensitivity, cameras, done)
             target = wanted() if done < rounds else target
 
         encoder = _sorted(model, sensitivity)
-        if size is not None:
-            price = encoder.price_for(int(0.997 * size), price, prune=False, tolerance=0.008)
-        model, precision = allocate(encoder.model, encoder.sensitivity, price)
+        if size is None:
+            model, precision = allocate(encoder.model, encoder.sensitivity, price)
+        else:
+            model, precision = encoder.allocated_within(int(0.998 * size), price)
         if tuner is not None:
             tuner.hold(precision.rounded(model), free=_ROUNDED_LAST)
-            tuned = tuner.advance(1.0)
+            tuned = tuner.advance(1.0, column_steps(model, encoder.sensitivity, pace))
             model = replace(model, opacity_logits=tuned.opacity_logits, sh0=tuned.sh0)
     content = encoder.fitted(model, precision, size)
     with atomic_path(path) as partial:
@@ -111,7 +128,8 @@ def compress_skz(
 
 def _filled_share(model: Gaussians, cameras: Sequence[Camera]) -> float:
     some = evenly(cameras, _CAMERAS_FOR_FILL)
-    return statistics.fmean(render_view(model, camera).alpha.mean().item() for camera in some)
+    views = (sampled(project(model, camera, sh_degree=0), _SPACING_FOR_FILL) for camera in some)
+    return statistics.fmean(blend(splats).alpha.mean().item() for splats in views)
 
 
 def _measured_again(

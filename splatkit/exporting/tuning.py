@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +15,6 @@ from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.memory import free_bytes
 from splatkit.core.table import Census, Table
 from splatkit.exporting.views import RenderCache, RenderedView, scene_of
-from splatkit.formats.skz.values import OPPONENTS
 from splatkit.methods.context import Clock, Setup
 from splatkit.methods.settings import GrowthSettings, Rates, SplatSettings
 from splatkit.methods.splats.method import SplatMethod
@@ -25,7 +25,7 @@ from splatkit.training.reporting import Reporter, console_reporter
 from splatkit.training.schedule import Feed, Schedule, ViewOrder
 from splatkit.training.step import Step
 
-# That of the means is in units of the median Gaussian's size.
+# Where no steps are known. That of the means is in units of the median Gaussian's size.
 _RATES = {
     "means": 6e-3,
     "log_scales": 5e-3,
@@ -34,48 +34,61 @@ _RATES = {
     "sh0": 2.5e-3,
     "sh_rest": 1e-3,
 }
-_FINAL_SHARE = 0.1
+# Elsewhere a value's rate is this share of the step that it would be rounded to.
+_STEP_SHARE, _HARMONICS_STEP_SHARE = 0.06, 0.01
+_FINEST_QUANTILE, _PACING_INTERVAL = 0.02, 10
+_COOL_FROM, _FINAL_SHARE = 0.3, 0.03
 # Adam's first steps move a row by the whole rate, however little it was seen.
 _WARM_UP = 0.05
 _MOST_SIZE_RATIO = 8
-_SHRINK_INTERVAL = 10
-_SHRINKAGE = 0.3
 
 
 class _TuningMethod(SplatMethod):
     """Nothing grows. Columns in `held` stay as they are.
 
-    Higher harmonics pay for their bits: about log(1 + |value| / step) each, which is descended
-    apart from Adam, as AdamW treats weight decay, so that steps stay fused.
+    A value that matters little can learn fast without harm, so each gets a rate of its own. Fused
+    Adam has one for each column: that is the finest values', and every few steps the way that each
+    value has come is stretched to what its own rate would have made it.
+
+    Attributes:
+        span: the shares of the run between which the rates warm up and cool down.
     """
 
     def __init__(self, setup: Setup, model: Gaussians, factors: Mapping[str, float]) -> None:
         super().__init__(setup)
-        self._rates = {name: rate * factors.get(name, 1) for name, rate in _RATES.items()}
         self.held: set[str] = set()
-        self.color_steps: Tensor | None = None
-        # One rate serves all rows, and a part of a much finer scale must not be shaken apart.
+        self.span = 0.0, 1.0
+        self._rates = {name: rate * factors.get(name, 1) for name, rate in _RATES.items()}
+        # A part of a much finer scale must not be shaken apart.
         sizes = model.scales.amax(1)
         finest = min(sizes[rows].median().item() for rows in neighbourhoods(model))
-        self._size = min(sizes.median().item(), _MOST_SIZE_RATIO * finest)
+        self._rates["means"] *= min(sizes.median().item(), _MOST_SIZE_RATIO * finest)
+        self._stretches: dict[str, Tensor] = {}
+        self._before: dict[str, Tensor] = {}
+
+    def pace(self, table: Table, steps: Mapping[str, Tensor]) -> None:
+        """From now on, learn each value at a rate in proportion to its step."""
+        self._stretches, self._before = {}, {}
+        for name, own in steps.items():
+            if name not in self.held:
+                finest = own.flatten().kthvalue(math.ceil(_FINEST_QUANTILE * own.numel())).values
+                share = _HARMONICS_STEP_SHARE if name == "sh_rest" else _STEP_SHARE
+                self._rates[name] = share * finest.item()
+                self._stretches[name], self._before[name] = own / finest, table[name].clone()
 
     def rates(self, clock: Clock) -> dict[str, float]:
-        share = _FINAL_SHARE ** (clock.progress**2) * min(1, 0.1 + clock.progress / _WARM_UP)
-        rates = {name: rate * share * (name not in self.held) for name, rate in self._rates.items()}
-        return rates | {"means": rates["means"] * self._size}
+        start, end = self.span
+        progress = min(max((clock.progress - start) / (end - start), 0), 1)
+        cooling = (1 - progress) / (1 - _COOL_FROM) + _FINAL_SHARE
+        share = min(1, cooling) * min(1, 0.1 + progress / _WARM_UP)
+        return {name: rate * share * (name not in self.held) for name, rate in self._rates.items()}
 
     def refines_at(self, clock: Clock) -> bool:
-        return clock.reaches(_SHRINK_INTERVAL) and "sh_rest" not in self.held
+        return bool(self._stretches) and clock.reaches(_PACING_INTERVAL)
 
     def refine(self, table: Table, clock: Clock, census: Census) -> None:
-        if self.color_steps is None:
-            return
-        opponents, steps = OPPONENTS.to(table.device), self.color_steps[:, None, None]
-        values = table["sh_rest"] @ opponents.T
-        pull = _SHRINKAGE * _SHRINK_INTERVAL * self.rates(clock)["sh_rest"] * steps
-        pull = values.abs().add_(steps).reciprocal_().mul_(pull)
-        values -= values.clamp(-pull, pull)
-        torch.matmul(values, opponents, out=table["sh_rest"])
+        for name, stretch in self._stretches.items():
+            table[name].copy_(self._before[name].lerp_(table[name], stretch))
 
 
 class Tuner:
@@ -99,10 +112,10 @@ class Tuner:
             exposure=False,
             refine_poses=False,
             ssim_weight=0.2,
-            squared_weight=0.0,
+            squared_weight=10.0,
             opacity_penalty=0.0,
             depth_weight=0.0,
-            rates=Rates(beta1=0.9, beta2=0.999),
+            rates=Rates(beta1=0.8, beta2=0.99),
             growth=GrowthSettings(strategy="none"),
         )
         scene = scene_of(views, model.offset)
@@ -113,9 +126,21 @@ class Tuner:
         step, self._report = Step(self._method, Placement(self._table)), report
         self._trainer = Trainer(step, feed, Schedule(steps, 0))
 
-    def advance(self, progress: float, color_steps: Tensor | None = None) -> Gaussians:
-        """Train until this share of the run is done. Returns the model, with unit quaternions."""
-        schedule, self._method.color_steps = self._trainer.schedule, color_steps
+    def advance(
+        self,
+        progress: float,
+        steps: Mapping[str, Tensor] | None = None,
+        cooled_by: float = 1.0,
+    ) -> Gaussians:
+        """Train until this share of the run is done. Returns the model, with unit quaternions.
+
+        Args:
+            steps: as `column_steps` gives them.
+            cooled_by: the share of the run at which the rates reach their lowest.
+        """
+        schedule = self._trainer.schedule
+        self._method.span = self._method.span[0], cooled_by
+        self._method.pace(self._table, steps or {})
         for now in self._trainer.run(lambda: schedule.progress >= progress):
             self._report(now)
         model = self._trainer.model().map_columns(torch.clone)
@@ -129,9 +154,11 @@ class Tuner:
     def hold(self, model: Gaussians, free: Sequence[str]) -> None:
         """Go on from `model`, which has the same rows, learning only the columns in `free`."""
         self._method.held = set(STANDARD_COLUMNS) - set(free)
+        self._method.span = min(self._trainer.schedule.progress, 0.99), 1.0
         everything = torch.ones(len(model), dtype=torch.bool, device=model.device)
-        for name in self._method.held:
+        for name in STANDARD_COLUMNS:
             self._table[name].copy_(getattr(model, name))
+        for name in self._method.held:
             self._table.reset_state(everything, name)
 
 

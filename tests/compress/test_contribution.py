@@ -5,6 +5,7 @@ import torch
 
 from splatkit.compress import contribution
 from splatkit.compress.contribution import measure_sensitivity
+from splatkit.compress.harmonics import direction_cells
 from splatkit.compress.pruning import prune, ranking
 from splatkit.kernels.backend import substitute_backend
 from splatkit.kernels.cpu import CpuBackend
@@ -49,6 +50,28 @@ def test_importance_is_the_error_of_removing_a_row(monkeypatch):
             importance[row].item(), rel=0.6
         )
     assert importance[-100:].max() < importance.mean() / 100
+
+
+def test_probing_fewer_pixels_measures_the_same(monkeypatch):
+    model = ball()
+    cameras = [camera.resized(192, 144) for camera in orbit(model, 12)]
+    every = measure_sensitivity(model, cameras)
+    monkeypatch.setattr(contribution, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(contribution, "_PIXELS_PER_ROW", 20)
+    some = measure_sensitivity(model, cameras)
+    assert not some.importance.equal(every.importance)
+    for name in ("position", "log_scales", "rotation", "color", "importance"):
+        assert 0.8 < getattr(some, name).sum() / getattr(every, name).sum() < 1.25, name
+
+
+def test_a_row_is_seen_from_where_the_cameras_stand():
+    model = ball(offset=(5e5, 5e6, 0.0))
+    [camera] = orbit(model, 1)
+    found = measure_sensitivity(model, [camera])
+    seen = found.color > 0
+    cells = direction_cells(model.means - camera.with_origin(model.offset).position)
+    assert found.directions.argmax(1)[seen].equal(cells[seen]) and seen.sum() > 500
+    torch.testing.assert_close(found.directions.float().sum(1), found.color, rtol=0.01, atol=1e-30)
 
 
 def test_every_back_end_measures_alike(device):
