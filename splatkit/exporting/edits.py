@@ -31,7 +31,8 @@ from splatkit.scenes.scene import world_camera
 from splatkit.training.held_out import seen_by, unseen
 
 # How many are made up at least, and how many are to show each patch of the model.
-_FITTED_CAMERAS, _SCORED_CAMERAS = (96, 4), (12, 2)
+# Tuning needs the most, or the model would learn to look right from those alone.
+_MEASURED_CAMERAS, _TUNED_CAMERAS, _SCORED_CAMERAS = (96, 4), (300, 8), (12, 2)
 _CHECKED_PHOTOS, _CHECKED_ROWS = 5, 50_000
 _STRAY_SHARE = 0.005
 
@@ -65,10 +66,7 @@ class EditedModel:
     @cached_property
     def cameras(self) -> list[Camera]:
         """The training cameras, and made-up ones where those leave a part out."""
-        known = [view.camera for view in self._views("train")]
-        if self.needs_made_up_cameras:
-            return known + made_up_cameras(self.original, *_FITTED_CAMERAS)
-        return known
+        return self._cameras(_MEASURED_CAMERAS)
 
     @property
     def needs_made_up_cameras(self) -> bool:
@@ -76,10 +74,14 @@ class EditedModel:
 
     @property
     def training_views(self) -> list[View]:
+        return self.fitted_views(tuned=True)
+
+    def fitted_views(self, *, tuned: bool) -> list[View]:
         """The training photos, or renders of the original. Never a held-out photo."""
         use_photos = self.use_photos and self.tune_on_photos and self._is_covered
         photos = self._views("train") if use_photos else []
-        return photos or rendered_views(self.original, self.cameras, with_alpha=True)
+        wanted = _TUNED_CAMERAS if tuned else _MEASURED_CAMERAS
+        return photos or rendered_views(self.original, self._cameras(wanted), with_alpha=True)
 
     def score(self, decoded: Gaussians) -> dict[str, Any]:
         """Against the held-out photos, or else the original, from cameras not used before."""
@@ -111,6 +113,12 @@ class EditedModel:
             "fitted to its own renders."
         )
         return False
+
+    def _cameras(self, made_up: tuple[int, int]) -> list[Camera]:
+        known = [view.camera for view in self._views("train")]
+        if self.needs_made_up_cameras:
+            return known + made_up_cameras(self.original, *made_up)
+        return known
 
     def _views(self, split: Split) -> list[View]:
         return self.scene.in_world(split) if self.scene else []

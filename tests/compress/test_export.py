@@ -25,7 +25,8 @@ from tests.scene_fixtures import metrics_of
 
 @pytest.fixture(autouse=True)
 def few_views(monkeypatch):
-    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (12, 1))
+    monkeypatch.setattr(edits, "_MEASURED_CAMERAS", (12, 1))
+    monkeypatch.setattr(edits, "_TUNED_CAMERAS", (12, 1))
     monkeypatch.setattr(edits, "_SCORED_CAMERAS", (3, 0))
 
 

@@ -25,7 +25,8 @@ from tests.exporting.worlds import dots, looking, moved
 
 @pytest.fixture(autouse=True)
 def few_views(monkeypatch):
-    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (24, 6))
+    monkeypatch.setattr(edits, "_MEASURED_CAMERAS", (24, 6))
+    monkeypatch.setattr(edits, "_TUNED_CAMERAS", (24, 6))
     monkeypatch.setattr(edits, "_SCORED_CAMERAS", (4, 1))
 
 
@@ -109,7 +110,7 @@ def test_every_part_survives(shape, tmp_path):
 
 @pytest.mark.parametrize(("name", "flags"), [("a.ply", ["--keep", "60%"]), ("a.sog", [])])
 def test_equal_parts_fare_alike_at_any_scale(tmp_path, monkeypatch, name, flags):
-    monkeypatch.setattr(edits, "_FITTED_CAMERAS", (40, 8))
+    monkeypatch.setattr(edits, "_MEASURED_CAMERAS", (40, 8))
     model, views = balls((1, 0, 0, 0), (1, 30, 0, 0), (0.1, 5, 0, 0), (10, 0, 90, 0), count=400)
     scores = psnrs(exported(model, tmp_path, name, *flags), model, views)
     assert min(scores) > 30 and max(scores) - min(scores) < 5
