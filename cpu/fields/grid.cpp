@@ -69,10 +69,10 @@ struct Corners {
   bool are_paired;  // each odd corner's row follows the even one's
 
   __attribute__((noinline, flatten)) Corners(const FieldGrid& grid, const GridLevel level,
-                                             const PointTile& points, int count,
+                                             const PointTile& points,
                                              const PointTile* directions = nullptr) {
     BitVector found[COUNT], gaps = {};
-    for (int first = 0; first < count; first += LANES) {
+    for (int first = 0; first < TILE; first += LANES) {
       const auto cell = cells_at<DIMENSIONS>(grid, level, points, first);
       with_weights(grid, level, cell, directions, first, [&](const auto& given) {
         UNROLL
@@ -91,7 +91,7 @@ struct Corners {
       }
     }
     are_paired = !level.hashes_rows && !sign_bits(BitVector(gaps != 0));
-    if (level.slots) follow_probes(grid.offsets, count);
+    if (level.slots) follow_probes(grid.offsets);
   }
 
   // WIDTH floats from a corner's row on, for the points from `first` on.
@@ -109,20 +109,27 @@ struct Corners {
     }
   }
 
-  // Single loads are faster than the processor's gather. All come before any is used.
-  __attribute__((noinline)) void follow_probes(const unsigned char* offsets, int count) {
-    alignas(64) unsigned char chosen[COUNT][TILE] = {};
+  // Single loads are faster than the processor's gather. A word takes a byte from each quarter of
+  // the tile, so that there are few stores, and a shift puts a quarter's bytes into lanes.
+  __attribute__((noinline)) void follow_probes(const unsigned char* offsets) {
+    constexpr int QUARTER = TILE / 4;
+    alignas(64) uint32_t chosen[COUNT][QUARTER];
     for (int corner = 0; corner < COUNT; ++corner) {
-      for (int first = 0; first < count; first += LANES) {
+      UNROLL
+      for (int n = 0; n < QUARTER; ++n) {
+        uint32_t word = 0;
         UNROLL
-        for (int i = 0; i < LANES; ++i) {
-          *static_cast<volatile unsigned char*>(&chosen[corner][first + i]) =
-              offsets[slots[corner][first + i]];
-        }
+        for (int i = 0; i < 4; ++i) word |= offsets[slots[corner][i * QUARTER + n]] << 8 * i;
+        asm("" : "+r"(word));  // or the compiler builds vectors byte by byte
+        chosen[corner][n] = word;
       }
     }
     for (int corner = 0; corner < COUNT; ++corner) {
-      for (int n = 0; n < TILE; ++n) rows[corner][n] += chosen[corner][n];
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        for (int n = 0; n < QUARTER; ++n)
+          rows[corner][i * QUARTER + n] += chosen[corner][n] >> 8 * i & 255;
+      }
     }
   }
 };
@@ -206,7 +213,7 @@ void scatter_level(const EncodeBackwardArguments& args, int index) {
     const float* gradients =
         args.encoded_gradients + first * forward.columns + index * grid.features;
     specialise_grid(grid, [&](auto dimensions, auto features) {
-      const Corners<dimensions> corners(grid, level, tile.points, count, directions);
+      const Corners<dimensions> corners(grid, level, tile.points, directions);
       specialise<1, 2, 4, 8, 16>(learned_probes, [&](auto probes) {
         scatter<decltype(features)::value, probes>(args, corners, count, gradients);
       });
@@ -265,7 +272,7 @@ void differentiate_points(const EncodeBackwardArguments& args, size_t first, int
   for (int index = 0; index < grid.level_count; ++index) {
     const GridLevel& level = grid.levels[index];
     const size_t place = first * columns + index * grid.features;
-    Corners<DIMENSIONS> corners(grid, level, tile.points, count, directions);
+    Corners<DIMENSIONS> corners(grid, level, tile.points, directions);
     specialise<1, 2, 4, 8>(grid.features, [&](auto features) {
       float* tangents = args.tangents ? args.tangents + place : nullptr;
       find_pulls<features>(grid.table, corners, count, args.encoded_gradients + place, tangents,
@@ -280,17 +287,33 @@ void differentiate_points(const EncodeBackwardArguments& args, size_t first, int
   }
 }
 
+// Those hold only inside the unit cube. And they are large, so points that are scattered all over,
+// a third of the cube apart on average, are served sooner by the probes.
+bool suit_resolved_levels(const PointTile& points, int dimensions) {
+  constexpr float WIDEST_MEAN_GAP = 0.2f;
+  constexpr int GAPS = TILE - 16;
+  Lanes gaps = 0.f;
+  for (int axis = 0; axis < dimensions; ++axis) {
+    for (int n = 0; n < TILE; n += LANES) {
+      const Lanes values = Lanes::load(points.axes[axis] + n);
+      if (any_lane(values != clamped<Lanes>(values, 0.f, 1.f))) return false;
+      if (n < GAPS) gaps = gaps + absolute(values - Lanes::load(points.axes[axis] + n + 1));
+    }
+  }
+  return sum_lanes(gaps) < WIDEST_MEAN_GAP * GAPS * dimensions;
+}
+
 }  // namespace
 
 void encode_tile(const FieldGrid& grid, const PointTile& points, int count, float* out,
                  int stride) {
-  const bool is_resolved = grid.resolved_table && points.lie_in_unit_cube(grid.dimensions);
+  const bool is_resolved = grid.resolved_table && suit_resolved_levels(points, grid.dimensions);
   const GridLevel* levels = is_resolved ? grid.resolved_levels : grid.levels;
   const float* table = is_resolved ? grid.resolved_table : grid.table;
   specialise_grid(grid, [&](auto dimensions, auto features) {
     constexpr int PAIR = features <= 2 ? 2 : 1;  // longer rows fill a load by themselves
     for (int index = 0; index < grid.level_count; ++index, out += features) {
-      const Corners<dimensions> corners(grid, levels[index], points, count);
+      const Corners<dimensions> corners(grid, levels[index], points);
       if (corners.are_paired) {
         interpolate<features, PAIR>(table, corners, count, out, stride);
       } else {

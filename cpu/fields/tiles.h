@@ -52,14 +52,6 @@ struct PointTile {
     for (int axis = 0; axis < DIMENSIONS; ++axis) point[axis] = Lanes::load(axes[axis] + first);
     return point;
   }
-
-  bool lie_in_unit_cube(int dimensions) const {
-    for (int i = 0; i < dimensions * TILE; i += LANES) {
-      const Lanes values = Lanes::load(axes[i / TILE] + i % TILE);
-      if (any_lane(values != clamped<Lanes>(values, 0.f, 1.f))) return false;
-    }
-    return true;
-  }
 };
 
 // Writes the features of every level, in rows that are `stride` apart.

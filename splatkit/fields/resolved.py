@@ -1,7 +1,8 @@
 """Learned probes, looked up once for every vertex, so that inference reads a plain dense level.
 
 On a CPU a probe costs half as much again as a plain hash, and a dense level less than either. The
-values are the same to the bit. A GPU keeps the small tables, which suit its cache.
+values are the same to the bit, so the kernel takes whichever suits a tile of points. A GPU keeps
+the small tables, which suit its cache.
 """
 
 from __future__ import annotations

@@ -14,9 +14,9 @@ def probed_field(dimensions=3, features=2):
 
 
 def points(count, dimensions=3):
-    """Some lie on the cube's faces."""
-    drawn = torch.rand(count, dimensions, generator=torch.Generator().manual_seed(0))
-    return (1.1 * drawn - 0.05).clamp(0, 1)
+    """Each near the last, as pixels or samples are. Some lie on the cube's faces."""
+    steps = torch.randn(count, dimensions, generator=torch.Generator().manual_seed(0))
+    return (0.5 + 0.6 * (0.3 * steps.cumsum(0)).sin()).clamp(0, 1)
 
 
 def is_resolved(field):
@@ -32,7 +32,7 @@ def test_resolving_changes_no_value_inside_the_cube_or_outside(dimensions, featu
     assert is_resolved(field)
     assert torch.equal(field(inside), before[0]) and torch.equal(field(3 * inside - 1), before[1])
     field.grid.struct(1).values["resolved_table"].zero_()
-    assert field(inside).abs().max() == 0
+    assert field(inside[:256]).abs().max() == 0
 
 
 def test_levels_that_do_not_fit_keep_their_probes(monkeypatch):
@@ -56,11 +56,14 @@ def test_a_change_to_the_table_or_the_probes_is_seen():
 
 
 def test_a_marched_picture_stays_the_same():
-    field, rays = checks.sample_radiance(False), checks.sample_rays(60)
+    field, rays = checks.sample_radiance(False), checks.sample_rays()[:1].repeat(900, 1)
+    rays[:, :2] = torch.cartesian_prod(*2 * [torch.linspace(-0.9, 0.9, 30)])
     before = field.trace(rays, 0.5)
     assert not is_resolved(field.geometry)
     field.geometry.grid.struct(10**6)
     assert is_resolved(field.geometry) and torch.equal(field.trace(rays, 0.5), before)
+    field.geometry.grid.struct(1).values["resolved_table"].zero_()
+    assert not torch.equal(field.trace(rays, 0.5), before)
 
 
 def test_a_field_made_in_inference_mode_runs():
