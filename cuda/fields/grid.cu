@@ -78,6 +78,7 @@ MATH void backward(const EncodeBackwardArguments& args) {
   const GridLevel level = forward.grid.levels[blockIdx.y];
   const long long first = own_point() * POINTS_IN_A_ROW;
   const long long end = min(first + POINTS_IN_A_ROW, (long long)forward.count);
+  constexpr bool SUMS_FIT = CORNERS * GRID_FEATURES <= 64;  // in registers
   Features sums[CORNERS] = {};
   for (long long n = first; n < end; ++n) {
     const float* point = forward.points + n * GRID_DIMENSIONS;
@@ -104,7 +105,7 @@ MATH void backward(const EncodeBackwardArguments& args) {
     for (int corner = 0; corner < CORNERS; ++corner) {
       add_scaled(sums[corner], gradient, weights.weight(corner));
     }
-    if (n + 1 < end && is_same(corners.cell, next)) continue;
+    if (SUMS_FIT && n + 1 < end && is_same(corners.cell, next)) continue;
     UNROLL
     for (int corner = 0; corner < CORNERS; ++corner) {
       scatter(args, corners, corner, sums[corner]);

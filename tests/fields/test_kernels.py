@@ -24,7 +24,7 @@ GRIDS = {
     "flat dense": GridSpec(2, 3, 1, 5, 2, log2_rows=0, is_smooth=True),
     "flat probes": GridSpec(2, 4, 2, 6, 2, log2_rows=6, probes=16, log2_slots=8),
     "spacetime": GridSpec(4, 4, 2, 2, 1.8, log2_rows=7, is_smooth=True),
-    "spacetime probes": GridSpec(4, 3, 4, 3, 1.6, log2_rows=6, probes=2, log2_slots=10),
+    "spacetime probes": GridSpec(4, 3, 8, 3, 1.6, log2_rows=6, probes=2, log2_slots=10),
     "tiled": TiledGridSpec(3, 5, 2, 3, 1.7, log2_rows=0),
 }
 NETWORKS = [

@@ -168,9 +168,9 @@ LAUNCHERS: dict[str, Launcher] = {
 
 
 def representative_kernels() -> list[Kernel]:
-    """Those of a radiance field with learned probes, and a smooth grid of four dimensions."""
+    """Those of a radiance field with learned probes, and the grid that takes the most registers."""
     grid = SimpleNamespace(dimensions=3, features=4, probes=4, is_smooth=0)
-    smooth = SimpleNamespace(dimensions=4, features=2, probes=1, is_smooth=1)
+    smooth = SimpleNamespace(dimensions=4, features=8, probes=1, is_smooth=1)
     lookups = ("encode", "encode_backward", "encode_double_backward")
     shape = {"inputs": 32, "width": 64, "outputs": 16, "activation": constant("ACTIVATION_RELU")}
     density = SimpleNamespace(**shape, hidden_layers=1, output_activation=0)
