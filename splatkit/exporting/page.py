@@ -103,12 +103,15 @@ def _linked_view(link: str, photo_names: Collection[str]) -> dict[str, Any]:
 
 
 def _first_view(framing: Framing) -> dict[str, Any]:
-    return {
+    view: dict[str, Any] = {
         "up": framing.up.tolist(),
         "target": framing.target.tolist(),
         "position": framing.camera().position.tolist(),
         "fieldOfView": math.degrees(framing.upright_view),
     }
+    if framing.is_timed and framing.route is not None:
+        view["route"] = [{"position": a, "target": b} for a, b in framing.route.tolist()]
+    return view
 
 
 def _camera(name: str, camera: Camera) -> dict[str, Any]:

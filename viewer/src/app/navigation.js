@@ -2,7 +2,7 @@
 
 /** @import { Vector } from "../core/algebra.js" */
 /** @import { TrainingCamera } from "./manifest.js" */
-/** @import { Viewpoint } from "./rig.js" */
+/** @import { Shot, Viewpoint } from "./rig.js" */
 /** @import { Item } from "./scene.js" */
 /** @import { Stage } from "./stage.js" */
 import { add, dot, length, normalize, scale, subtract } from "../core/algebra.js";
@@ -28,6 +28,8 @@ export class Navigation {
   cameraIndex = -1;
   /** The rig's goal as that jump left it. */
   #jumpedTo = "";
+  /** The clip's time that the rig has been carried to. */
+  #carriedTo = 0;
 
   /** @param {Stage} stage @param {TrainingCamera[]} cameras */
   constructor(stage, cameras) {
@@ -38,6 +40,15 @@ export class Navigation {
     this.unturned = stage.rig.viewpoint;
     /** @type {Viewpoint} */
     this.home = this.unturned;
+    stage.addEventListener("time", () => this.#ride());
+  }
+
+  /** One camera's clip is right only near where that was at the time. */
+  #ride() {
+    const [{ route }, { time }] = [this.home, this.stage.clock];
+    if (route && time !== this.#carriedTo)
+      this.rig.carry(shotAt(route, this.#carriedTo), shotAt(route, time));
+    this.#carriedTo = time;
   }
 
   /** @param {Viewpoint} viewpoint */
@@ -66,7 +77,8 @@ export class Navigation {
   }
 
   goHome() {
-    this.rig.goTo({ ...this.home, up: this.rig.up });
+    const { route } = this.home;
+    this.rig.goTo({ ...this.home, ...(route && shotAt(route, this.#carriedTo)), up: this.rig.up });
   }
 
   /** Levelling keeps the view, and a larger turn starts it anew. @param {Vector} direction */
@@ -128,6 +140,7 @@ export class Navigation {
     );
     this.#jumpedTo = JSON.stringify(this.rig.goal);
     if (time != null) Object.assign(this.stage.clock, { time, isPlaying: false });
+    this.#carriedTo = this.stage.clock.time;
     this.stage.changed();
   }
 
@@ -154,6 +167,15 @@ export class Navigation {
   }
 }
 
+/** @param {Shot[]} route @param {number} time @returns {Shot} */
+function shotAt(route, time) {
+  const place = time * (route.length - 1);
+  const [a, b] = [route[Math.floor(place)], route[Math.ceil(place)]];
+  const between = (/** @type {keyof Shot} */ key) =>
+    add(a[key], subtract(b[key], a[key]), place % 1);
+  return { position: between("position"), target: between("target") };
+}
+
 /** @type {(a: Vector, b: Vector) => boolean} */
 export const isNear = (a, b) => dot(normalize(a), normalize(b)) > Math.cos(40 * DEGREE);
 
@@ -171,6 +193,7 @@ function turned(viewpoint, up) {
     ...viewpoint,
     up,
     roll: 0,
+    route: undefined,
     position: add(add(target, front, length(level)), up, height),
   };
 }

@@ -22,8 +22,10 @@ import { frontOf } from "../core/vantage.js";
  * @property {Vector} target
  * @property {number} fieldOfView Across the shorter side.
  * @property {number} [roll]
+ * @property {Shot[]} [route] Where a clip's one camera was, evenly in time. The view rides with it.
  */
 
+/** @typedef {{ position: Vector, target: Vector }} Shot */
 /** @typedef {{ target: Vector, distance: number, yaw: number, pitch: number, roll: number, fieldOfView: number }} Pose */
 
 export const DEGREE = Math.PI / 180;
@@ -47,7 +49,7 @@ export class Rig {
     this.onChange = onChange;
   }
 
-  /** @returns {Required<Viewpoint>} */
+  /** @returns {Required<Omit<Viewpoint, "route">>} */
   get viewpoint() {
     const { target, roll, fieldOfView } = this.goal;
     return {
@@ -63,22 +65,32 @@ export class Rig {
   goTo({ up, position, target, fieldOfView, roll = 0 }, right = undefined) {
     const isNewUp = length(subtract(normalize(up), this.up)) > 1e-9;
     this.up = normalize(up);
-    const [offset, front] = [subtract(position, target), frontOf(this.up)];
-    const [x, y] = [dot(offset, front), dot(offset, cross(this.up, front))];
-    const pitch = Math.atan2(dot(offset, this.up), Math.hypot(x, y));
-    const goal = {
-      target,
-      distance: length(offset),
-      yaw: Math.atan2(y, x),
-      pitch,
-      roll: 0,
-      fieldOfView,
-    };
+    const goal = { ...this.#orbitOf({ position, target }), roll: 0, fieldOfView };
     const level = this.axes(goal);
     goal.roll = right ? Math.atan2(dot(right, level.down), dot(right, level.right)) : roll * DEGREE;
     goal.yaw += 2 * Math.PI * Math.round((this.pose.yaw - goal.yaw) / (2 * Math.PI));
     this.change(goal);
     if (isNewUp) this.arrive();
+  }
+
+  /** Moves at once as from one shot to another, and stays as far aside as it was.
+   * @param {Shot} from @param {Shot} to */
+  carry(from, to) {
+    const [before, after] = [this.#orbitOf(from), this.#orbitOf(to)];
+    for (const pose of [this.goal, this.pose]) {
+      pose.target = add(pose.target, subtract(after.target, before.target));
+      pose.distance *= after.distance / before.distance;
+      pose.yaw += after.yaw - before.yaw;
+      pose.pitch = clamp(pose.pitch + after.pitch - before.pitch, -STEEPEST, STEEPEST);
+    }
+  }
+
+  /** @param {Shot} shot */
+  #orbitOf({ position, target }) {
+    const [offset, front] = [subtract(position, target), frontOf(this.up)];
+    const [x, y] = [dot(offset, front), dot(offset, cross(this.up, front))];
+    const pitch = Math.atan2(dot(offset, this.up), Math.hypot(x, y));
+    return { target, distance: length(offset), yaw: Math.atan2(y, x), pitch };
   }
 
   /** Ends the easing. */

@@ -156,6 +156,7 @@ export class Stage extends EventTarget {
     if (wasMoving && !rig.isMoving) this.dispatchEvent(new Event("rest"));
     const isPlaying = clock.isPlaying && this.isAnimated;
     if (isPlaying) clock.time = (clock.time + seconds / clock.loopSeconds) % 1;
+    this.dispatchEvent(new Event("time"));
     this.#isStale ||= rig.isMoving || isPlaying;
     clearTimeout(this.#stillTimer);
     if (wasMoving || isPlaying) this.#isStill = false;
