@@ -81,23 +81,28 @@ struct RestHarmonics {
 // What the rows of a backward pass add up to: per task, and then the tasks in order.
 class BackwardSums {
   struct alignas(64) Task {
-    double camera[CAMERA_GRADIENTS];
+    double camera[REAL_CAMERA_GRADIENTS];
     GradientTally tally;
   };
   std::vector<Task> tasks_;
   double* camera_;
+  int camera_count_;
   GradientTally* tally_;
 
  public:
   BackwardSums(const ProjectArguments& args, double* camera_gradients)
-      : tasks_(row_task_count(args.count)), camera_(camera_gradients), tally_(args.tally) {}
+      : tasks_(row_task_count(args.count)),
+        camera_(camera_gradients),
+        camera_count_(args.optics ? REAL_CAMERA_GRADIENTS : CAMERA_GRADIENTS),
+        tally_(args.tally) {}
 
   bool wants_camera() const { return camera_ != nullptr; }
 
+  template <int COUNT = CAMERA_GRADIENTS>
   MATH void add_camera(RowBatch batch, const Lanes* gradients) {
     if (!wants_camera()) return;
     double* sums = tasks_[batch.first / ROWS_PER_TASK].camera;
-    for (int i = 0; i < CAMERA_GRADIENTS; ++i) sums[i] += sum_lanes(gradients[i]);
+    for (int i = 0; i < COUNT; ++i) sums[i] += sum_lanes(gradients[i]);
   }
 
   MATH void tally(RowBatch batch, unsigned touched, unsigned sound) {
@@ -105,28 +110,29 @@ class BackwardSums {
     own.rows += __builtin_popcount(touched), own.dropped += __builtin_popcount(touched & ~sound);
   }
 
-  template <int DEGREE>
-  MATH void add(RowBatch batch, LaneMask touched, const RowGradient<DEGREE, Lanes>& gradient) {
-    add_camera(batch, gradient.camera);
+  template <int DEGREE, class Camera>
+  MATH void add(RowBatch batch, LaneMask touched,
+                const RowGradient<DEGREE, Lanes, Camera>& gradient) {
+    add_camera<CameraTraits<Camera>::GRADIENTS>(batch, gradient.camera);
     tally(batch, lane_bits(touched), lane_bits(gradient.sound));
   }
 
   void finish() const {
     for (const Task& task : tasks_) {
-      for (int i = 0; camera_ && i < CAMERA_GRADIENTS; ++i) camera_[i] += task.camera[i];
+      for (int i = 0; camera_ && i < camera_count_; ++i) camera_[i] += task.camera[i];
       if (tally_) tally_->rows += task.tally.rows, tally_->dropped += task.tally.dropped;
     }
   }
 };
 
 // The backward pass of one batch. Most batches are hidden or off screen and skip it.
-template <int DEGREE>
+template <int DEGREE, class Camera = CameraState>
 struct BatchGradient {
   static constexpr int REST_FLOATS = RestHarmonics<DEGREE>::FLOATS;
   Splat<Lanes> d_splat;
   LaneMask visible;
   bool is_zero;
-  RowGradient<DEGREE, Lanes> row;  // unset where is_zero
+  RowGradient<DEGREE, Lanes, Camera> row;  // unset where is_zero
 
   MATH BatchGradient(const ProjectArguments& args, const float* splat_gradients,
                      const float* color_gradients, RowBatch batch, BackwardSums& sums) {
@@ -145,8 +151,8 @@ struct BatchGradient {
     is_zero = false;
     if (args.colors) batch.load<3>(args.colors, color);
     const RestHarmonics<DEGREE> rest(args, batch, touched);
-    row_backward(args, *args.camera, load_geometry(args.gaussians, batch), rest.values, color,
-                 d_splat, d_color, touched, sums.wants_camera(), row);
+    row_backward(args, CameraTraits<Camera>::of(args), load_geometry(args.gaussians, batch),
+                 rest.values, color, d_splat, d_color, touched, sums.wants_camera(), row);
     sums.add(batch, touched, row);
   }
 

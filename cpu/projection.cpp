@@ -2,6 +2,7 @@
 #include "export.h"
 #include "gaussian_rows.h"
 #include "kernels.h"
+#include "math/optics.h"
 #include "math/playback.h"
 
 namespace {
@@ -51,12 +52,15 @@ struct PackedColors {
 };
 
 // Writes the batch's splats, and returns those that are visible.
-MATH LaneMask project_batch(const ProjectArguments& args, const CameraState& camera,
-                            RowBatch batch) {
+template <class Camera>
+__attribute__((noinline, flatten)) LaneMask project_batch(const ProjectArguments& args,
+                                                          const Camera& camera, RowBatch batch) {
   Lanes mean[3];
   batch.load<3>(args.gaussians.means, mean);
   Splat<Lanes> s;
-  LaneMask visible = within_range(camera, to_camera(camera, vector_at<Lanes>(mean)).z);
+  const Lanes range = range_of(camera, to_camera(camera, vector_at<Lanes>(mean)));
+  if (args.order) batch.store<1>(&range, args.order);
+  LaneMask visible = within_range(camera, range);
   if (any_lane(visible)) {
     const Gaussian<Lanes> gaussian = activate(load_geometry(args.gaussians, batch), args.activated);
     visible = project_gaussian(args, camera, gaussian, s) & batch.present();
@@ -86,16 +90,21 @@ MATH void color_batch(const ProjectArguments& args, const CameraState& camera, R
 
 // Colours come a few batches after splats, while their harmonics are on the way from memory.
 template <int DEGREE, class Colors>
-void project_rows(const ProjectArguments& args, const Colors& colors) {
+void project_rows(const ProjectArguments& all, const Colors& colors) {
   constexpr size_t LAG = 2 * 16;
-  parallel_for(row_task_count(args.count), [&](int task) __attribute__((flatten)) {
-    const CameraState camera = *args.camera;
-    const size_t begin = task * ROWS_PER_TASK,
+  // The views of the same rows follow each other, and find them in the cache.
+  parallel_for(row_task_count(all.count) * all.views, [&](int task) __attribute__((flatten)) {
+    const ProjectArguments args = view_of(all, task % all.views);
+    const RealCamera real_camera(args);
+    const CameraState& camera = real_camera;
+    const size_t begin = task / all.views * ROWS_PER_TASK,
                  end = std::min<size_t>(args.count, begin + ROWS_PER_TASK);
     LaneMask visible[ROWS_PER_TASK / LANES];
     for (size_t first = begin; first < end + LAG; first += LANES) {
       if (first < end) {
-        const LaneMask own = project_batch(args, camera, RowBatch::at(first, end));
+        const RowBatch batch = RowBatch::at(first, end);
+        const LaneMask own = args.optics ? project_batch(args, real_camera, batch)
+                                         : project_batch(args, camera, batch);
         visible[(first - begin) / LANES] = own;
         if (args.colors)
           for_each_bit(lane_bits(own), [&](int lane) { colors.prefetch(first + lane); });
@@ -115,9 +124,9 @@ MATH void clear_gradients(const ProjectBackwardArguments& args, RowBatch batch) 
   if (out.sh0) batch.clear(out.sh0, 3), batch.clear(out.sh_rest, args.forward.rest_floats);
 }
 
-template <int DEGREE>
+template <int DEGREE, class Camera>
 MATH void add_gradients(const ProjectBackwardArguments& args, RowBatch batch,
-                        const BatchGradient<DEGREE>& gradient) {
+                        const BatchGradient<DEGREE, Camera>& gradient) {
   const GaussianColumns& out = args.gradients;
   add_geometry(out, batch, gradient.row.geometry);
   if (!out.sh0) return;
@@ -131,6 +140,28 @@ MATH void add_gradients(const ProjectBackwardArguments& args, RowBatch batch,
     const LaneMask colored = (sh0[0] != 0.f) | (sh0[1] != 0.f) | (sh0[2] != 0.f);
     add_rest<FLOATS>(args.forward, batch, colored, rows, out.sh_rest);
   }
+}
+
+template <class Camera>
+void backward_rows(const ProjectBackwardArguments& all) {
+  std::vector<ProjectBackwardArguments> views;
+  std::vector<BackwardSums> sums;
+  for (int view = 0; view < all.forward.views; ++view) {
+    views.push_back(view_of<Camera>(all, view));
+    sums.emplace_back(views[view].forward, views[view].camera_gradients);
+  }
+  with_sh_degree(all.forward.sh_degree, [&](auto degree) {
+    parallel_batches(all.forward.count, [&](RowBatch batch) {
+      for (size_t view = 0; view < views.size(); ++view) {
+        const ProjectBackwardArguments& args = views[view];
+        const BatchGradient<decltype(degree)::value, Camera> gradient(
+            args.forward, args.splat_gradients, args.color_gradients, batch, sums[view]);
+        if (!args.accumulate) clear_gradients(args, batch);
+        if (!gradient.is_zero) add_gradients(args, batch, gradient);
+      }
+    });
+  });
+  for (const BackwardSums& each : sums) each.finish();
 }
 
 }  // namespace
@@ -150,14 +181,5 @@ void project_packed(const ProjectPackedArguments& args) {
 EXPORT_KERNEL(project_packed);
 
 void project_backward(const ProjectBackwardArguments& args) {
-  BackwardSums sums(args.forward, args.camera_gradients);
-  with_sh_degree(args.forward.sh_degree, [&](auto degree) {
-    parallel_batches(args.forward.count, [&](RowBatch batch) {
-      const BatchGradient<decltype(degree)::value> gradient(args.forward, args.splat_gradients,
-                                                            args.color_gradients, batch, sums);
-      if (!args.accumulate) clear_gradients(args, batch);
-      if (!gradient.is_zero) add_gradients(args, batch, gradient);
-    });
-  });
-  sums.finish();
+  args.forward.optics ? backward_rows<RealCamera>(args) : backward_rows<CameraState>(args);
 }

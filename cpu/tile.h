@@ -12,19 +12,21 @@
 struct Tile {
   int left, top, width, height;
   int image_width;
+  size_t image_row;  // `top` among the rows of all views
 
   Tile(const TileLists& lists, const BlendArguments& args, int index)
       : left(index % lists.columns * TILE_WIDTH),
-        top(index / lists.columns * TILE_HEIGHT),
+        top(index / lists.columns % lists.rows * TILE_HEIGHT),
         width(std::min(TILE_WIDTH, args.width - left)),
         height(std::min(TILE_HEIGHT, args.height - top)),
-        image_width(args.width) {}
+        image_width(args.width),
+        image_row(size_t(index / lists.columns / lists.rows) * args.height + top) {}
 
   // Calls `visit(pixel in the image, block, lane)`.
   template <class Visit>
   MATH void for_each_pixel(Visit visit) const {
     for (unsigned y = 0; y < unsigned(height); ++y) {
-      const size_t row = size_t(top + y) * image_width + left;
+      const size_t row = (image_row + y) * image_width + left;
       for (unsigned x = 0; x < unsigned(width); ++x) {
         visit(row + x, y / BLOCK_HEIGHT * 8 + x / BLOCK_WIDTH,
               y % BLOCK_HEIGHT * BLOCK_WIDTH + x % BLOCK_WIDTH);
@@ -58,7 +60,7 @@ struct Tile {
   template <int WIDTH>
   MATH void prefetch_row(size_t row, const float* image) const {
     if (row >= size_t(height) || width < TILE_WIDTH) return;
-    prefetch_floats<TILE_WIDTH * WIDTH>(image + ((top + row) * image_width + left) * WIDTH);
+    prefetch_floats<TILE_WIDTH * WIDTH>(image + ((image_row + row) * image_width + left) * WIDTH);
   }
 
  private:
@@ -67,7 +69,7 @@ struct Tile {
     const int x = block % 8 * BLOCK_WIDTH, y = block / 8 * BLOCK_HEIGHT;
     const auto visit_rows = [&](int rows, int count) {
       for (int row = 0; row < rows; ++row)
-        visit(size_t(top + y + row) * image_width + left + x, row * BLOCK_WIDTH, count);
+        visit((image_row + y + row) * image_width + left + x, row * BLOCK_WIDTH, count);
     };
     // With a constant size, a copy is a few moves and no call.
     if (x + BLOCK_WIDTH <= width && y + BLOCK_HEIGHT <= height) {

@@ -29,8 +29,10 @@ void emit_exactly(const BlendArguments& args, const float* row, int top, int bot
   }
 }
 
-__attribute__((flatten)) void list_pairs(const BlendArguments& args, int columns, Chunk& chunk) {
-  size_t count = 0;
+__attribute__((flatten)) void list_pairs(const BlendArguments& args, int columns, int rows,
+                                         Chunk& chunk) {
+  size_t count = 0, view_end = 0;
+  int first_tile = -columns * rows;  // of the view whose splats end there
   for_each_batch(chunk.begin, chunk.end, [&](RowBatch batch) {
     Lanes values[SPLAT_FLOATS];
     batch.load<SPLAT_FLOATS>(args.splats, values);
@@ -42,9 +44,12 @@ __attribute__((flatten)) void list_pairs(const BlendArguments& args, int columns
     const Interval<Lanes> y = cells_within<TILE_HEIGHT>(outline.y_range(), args.height);
     const TileBox box = {to_integers(x.low), to_integers(x.high), to_integers(y.low),
                          to_integers(y.high)};
+    Lanes order = splat.depth;
+    if (args.order) batch.load<1>(args.order, &order);
     for_each_bit(drawable, [&](int lane) {
       const size_t index = batch.first + lane;
-      const Pair pair = {uint32_t(index), sortable_depth(BitVector(splat.depth.v)[lane])};
+      while (index >= view_end) view_end += args.count / args.views, first_tile += columns * rows;
+      const Pair pair = {uint32_t(index), sortable_depth(BitVector(order.v)[lane])};
       const int left = box.left[lane], width = box.right[lane] - left;
       const int top = box.top[lane], height = box.bottom[lane] - top;
       const size_t most = count + size_t(width) * height + 1;
@@ -54,14 +59,14 @@ __attribute__((flatten)) void list_pairs(const BlendArguments& args, int columns
       if (std::max(width, height) <= 2) {
         UNROLL
         for (int i = 0; i < 4; ++i) {
-          out[count] = {pair, uint32_t((top + i / 2) * columns + left + i % 2)};
+          out[count] = {pair, uint32_t(first_tile + (top + i / 2) * columns + left + i % 2)};
           count += (i / 2 < height) & (i % 2 < width);
         }
         return;
       }
       const auto emit = [&](int row, int from, int to) {
         for (int column = from; column < to; ++column)
-          out[count++] = {pair, uint32_t(row * columns + column)};
+          out[count++] = {pair, uint32_t(first_tile + row * columns + column)};
       };
       if (width * height > LARGEST_BOXED_SPLAT) {
         emit_exactly(args, args.splats + index * SPLAT_FLOATS, top, top + height,
@@ -95,6 +100,7 @@ bool finish_by_insertion(uint64_t* keys, uint32_t count) {
 void TileLists::build(const BlendArguments& args) {
   columns = (args.width + TILE_WIDTH - 1) / TILE_WIDTH;
   rows = (args.height + TILE_HEIGHT - 1) / TILE_HEIGHT;
+  views = args.views;
   const size_t batches = (size_t(args.count) + LANES - 1) / LANES;
   chunks.resize(std::min(CHUNKS_PER_THREAD * thread_count(), row_task_count(args.count)));
   parallel_for(int(chunks.size()), [&](int index) {
@@ -102,7 +108,7 @@ void TileLists::build(const BlendArguments& args) {
     chunk.begin = batches * index / chunks.size() * LANES;
     chunk.end = std::min<size_t>(batches * (index + 1) / chunks.size() * LANES, args.count);
     chunk.per_tile.assign(tile_count(), 0);
-    list_pairs(args, columns, chunk);
+    list_pairs(args, columns, rows, chunk);
     chunks[index] = std::move(chunk);
   });
 

@@ -41,7 +41,7 @@ struct Visit {
 
 // Kept from frame to frame: the vectors only grow, so a steady state allocates nothing.
 struct TileLists {
-  int columns = 0, rows = 0;
+  int columns = 0, rows = 0, views = 0;  // tiles are numbered row by row, and view by view
   std::vector<Chunk> chunks;
   std::vector<uint32_t> starts;  // tile t owns starts[t] up to starts[t + 1] of the vectors below
   std::vector<Pair> pairs;
@@ -57,7 +57,7 @@ struct TileLists {
   // the splats. Valid until this thread sorts another tile.
   const uint64_t* sort_by_depth(int tile) const;
 
-  int tile_count() const { return columns * rows; }
+  int tile_count() const { return columns * rows * views; }
   size_t pair_count() const { return starts.empty() ? 0 : starts.back(); }
 
   size_t bytes() const {

@@ -1,7 +1,7 @@
 // From splats to an unsorted list for each tile, with every count kept on the device: count each
 // tile's splats, give each list its room, and fill the lists. sorting.cu goes on from there.
 //
-// Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile.
+// Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile, and by BATCHED.
 #include "lists.cuh"
 #include "math/footprint.h"
 #include "row_access.cuh"
@@ -68,8 +68,9 @@ MATH void for_each_pair(const BinArguments& args, Visit visit) {
     const Interval<float> columns = cells_within<BIN_WIDTH>(outline.x_range(), frame.width);
     const Interval<float> rows = cells_within<BIN_HEIGHT>(outline.y_range(), frame.height);
     tiles = int((columns.high - columns.low) * (rows.high - rows.low));
+    const float order = BATCHED && frame.order ? frame.order[index] : splat.depth;
     boxes[threadIdx.x] = {outline, int(columns.low), int(rows.low), int(columns.high - columns.low),
-                          sortable_depth(__float_as_uint(splat.depth))};
+                          sortable_depth(__float_as_uint(order))};
   }
   const int total = block_scan(tiles);
   starts[threadIdx.x] = tiles;
@@ -89,7 +90,8 @@ MATH void for_each_pair(const BinArguments& args, Visit visit) {
     const Interval<float> span = box.outline.span(top + 0.5f, top + (BIN_HEIGHT - 0.5f));
     const bool reaches = first + lane_index() < total && span.low <= left + (BIN_WIDTH - 0.5f) &&
                          span.high >= left + 0.5f;
-    const int tile = row * args.pairs.columns + column;
+    const int view = BATCHED ? splat_of(owner) / (frame.count / frame.views) : 0;
+    const int tile = (view * args.pairs.rows + row) * args.pairs.columns + column;
     visit(Pair{reaches ? args.pairs.counters + tile * COUNTER_STRIDE : nullptr,
                __match_any_sync(FULL_WARP, reaches ? tile : -1),
                (unsigned long long)box.depth << 32 | splat_of(owner)});

@@ -3,13 +3,23 @@
 #pragma once
 
 #include "arguments/tiles.h"
-#include "math/real.h"
+#include "row_access.cuh"
 
 // After an overflow, every list counts as empty.
 MATH int pair_count(const SortedPairs& pairs) {
   const unsigned long long needed = pairs.totals->pairs;
   return needed > (unsigned long long)pairs.capacity ? 0 : int(needed);
 }
+
+// Tiles are numbered row by row, and view by view.
+struct TilePlace {
+  int column, row, view = 0;
+
+  MATH TilePlace(const SortedPairs& pairs, int tile)
+      : column(tile % pairs.columns), row(tile / pairs.columns) {
+    if (BATCHED) view = row / pairs.rows, row %= pairs.rows;
+  }
+};
 
 template <int SIZE>
 MATH int next_cut(int position, int end) {

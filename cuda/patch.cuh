@@ -6,7 +6,7 @@
 // not, so they stop alike. That rests on outlines being padded: a splat's cells miss none of its
 // pixels.
 //
-// Specialised by FEATURES, WITH_DEPTH and PIXELS_PER_LANE.
+// Specialised by FEATURES, WITH_DEPTH, PIXELS_PER_LANE and BATCHED.
 #pragma once
 
 #include "lists.cuh"
@@ -32,13 +32,14 @@ struct Light {
 struct Patch {
   Stretch stretch;
   int index;
-  int left, top;
+  int left, top, view;
   int pixel_count = PIXELS_PER_LANE, first_pixel = 0;  // which of a lane's pixels it takes
 
   MATH Patch(const SortedPairs& pairs, const Stretch& own) : stretch(own), index(warp_index()) {
-    left = own.tile % pairs.columns * TILE_SIZE + index % CELL_COLUMNS * CELL_WIDTH;
-    top =
-        own.tile / pairs.columns * TILE_SIZE + index / CELL_COLUMNS * PIXELS_PER_LANE * CELL_HEIGHT;
+    const TilePlace place(pairs, own.tile);
+    left = place.column * TILE_SIZE + index % CELL_COLUMNS * CELL_WIDTH;
+    top = place.row * TILE_SIZE + index / CELL_COLUMNS * PIXELS_PER_LANE * CELL_HEIGHT;
+    view = place.view;
   }
 
   // With a whole list, on a grid of one block per tile.
@@ -85,7 +86,8 @@ struct Patch {
   // The index of the lane's p-th pixel, or -1 beyond the image's edge.
   MATH long long pixel(const BlendArguments& args, int p) const {
     const int x = left + column(), y = top + row(p);
-    return x < args.width && y < args.height ? (long long)y * args.width + x : -1;
+    return x < args.width && y < args.height ? (long long)(view * args.height + y) * args.width + x
+                                             : -1;
   }
 
   MATH Light no_light(const BlendArguments& args, int p) const {

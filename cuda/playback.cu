@@ -94,10 +94,9 @@ extern "C" __global__ void __launch_bounds__(PLAY_THREADS) play(TileBlendArgumen
   const int lane = lane_index(), warp = warp_index();
   const Stretch region = Stretch::by_length(pairs, blockIdx.x / BLOCKS_PER_REGION);
   const int cell = blockIdx.x % BLOCKS_PER_REGION * WARPS + warp;
-  const int left =
-      region.tile % pairs.columns * REGION_WIDTH + cell % CELL_COLUMNS * PLAY_CELL_SIZE;
-  const int top =
-      region.tile / pairs.columns * REGION_HEIGHT + cell / CELL_COLUMNS * PLAY_CELL_SIZE;
+  const TilePlace place(pairs, region.tile);
+  const int left = place.column * REGION_WIDTH + cell % CELL_COLUMNS * PLAY_CELL_SIZE;
+  const int top = place.row * REGION_HEIGHT + cell / CELL_COLUMNS * PLAY_CELL_SIZE;
   if (left >= args.width || top >= args.height) return;
   Batch& batch = batches[warp];
   int* queue = queues[warp];
@@ -145,7 +144,8 @@ extern "C" __global__ void __launch_bounds__(PLAY_THREADS) play(TileBlendArgumen
 
   UNROLL
   for (int p = 0; p < 2; ++p) {
-    const long long pixel = (long long)(top + own_y + p * MIDDLE) * args.width + left + own_x;
+    const long long row = place.view * args.height + top + own_y + p * MIDDLE;
+    const long long pixel = row * args.width + left + own_x;
     if (inside[p]) totals.write(args, p, pixel);
   }
 }

@@ -1,17 +1,22 @@
 // Projection with its activations and colours, and the backward pass that stores gradients.
+//
+// Specialised by SH_DEGREE, BATCHED and WITH_OPTICS.
 #include "half.cuh"
 #include "math/playback.h"
 #include "rows.cuh"
 
 template <class ColorOf>
-MATH void project_row(const ProjectArguments& args, ColorOf color_of) {
+MATH void project_row(const ProjectArguments& all, ColorOf color_of) {
+  const ProjectArguments args = BATCHED ? view_of(all, blockIdx.y) : all;
   const long long index = thread_row();
   if (index >= args.count) return;
-  const CameraState camera = *args.camera;
+  const Camera camera = CameraTraits<Camera>::of(args);
   float mean[3], color[3] = {};
   load_row<3>(args.gaussians.means, index, mean);
   Splat<float> splat;
-  bool visible = within_range(camera, to_camera(camera, vector_at<float>(mean)).z);
+  const float range = range_of(camera, to_camera(camera, vector_at<float>(mean)));
+  if (BATCHED && args.order) args.order[index] = range;
+  bool visible = within_range(camera, range);
   if (visible) {
     const Gaussian<float> gaussian = activate(load_geometry(args.gaussians, index), args.activated);
     visible = project_gaussian(args, camera, gaussian, splat);
@@ -54,8 +59,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   });
 }
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    project_backward(ProjectBackwardArguments args) {
+MATH void view_backward(const ProjectBackwardArguments& args) {
   __shared__ RestFactors factors[ROW_THREADS];
   const ProjectArguments& forward = args.forward;
   const long long index = thread_row();
@@ -73,4 +77,14 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   }
   factors[threadIdx.x].set(gradient.row);
   write_rest(forward, factors, args.gradients.sh_rest, args.accumulate);
+}
+
+// A row's views come one after another, so their gradients add up without atomics.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    project_backward(ProjectBackwardArguments args) {
+  if (!BATCHED) return view_backward(args);
+  for (int view = 0; view < args.forward.views; ++view) {
+    view_backward(view_of<Camera>(args, view));
+    __syncthreads();
+  }
 }

@@ -4,6 +4,11 @@
 #include "math/projection.h"
 #include "reduce_scatter.cuh"
 
+// A kernel takes several views only if it is compiled to, so that one view pays nothing for that.
+#ifndef BATCHED
+#define BATCHED 0
+#endif
+
 MATH long long thread_row() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 
 template <int WIDTH>
@@ -47,10 +52,11 @@ MATH void add_geometry(const GaussianColumns& columns, long long index,
 }
 
 // These two add up the rows of a backward pass. Every lane of a warp must call them.
+template <int COUNT = CAMERA_GRADIENTS>
 MATH void add_camera_gradients(double* totals, bool contributes, const float* gradients) {
   if (totals == nullptr || !__any_sync(FULL_WARP, contributes)) return;
-  reduce_scatter<CAMERA_GRADIENTS>(gradients, 0, CAMERA_GRADIENTS,
-                                   [&](int i, float sum) { atomicAdd(totals + i, double(sum)); });
+  reduce_scatter<COUNT>(gradients, 0, COUNT,
+                        [&](int i, float sum) { atomicAdd(totals + i, double(sum)); });
 }
 
 MATH void tally_gradients(GradientTally* tally, bool touched, bool sound) {

@@ -8,7 +8,14 @@
 constexpr int REST_COUNT = Harmonics<SH_DEGREE, float>::COUNT;
 constexpr int REST_FLOATS = 3 * REST_COUNT;
 
-using Gradient = RowGradient<SH_DEGREE, float>;
+#ifdef WITH_OPTICS
+#include "math/optics.h"
+using Camera = RealCamera;
+#else
+using Camera = CameraState;
+#endif
+
+using Gradient = RowGradient<SH_DEGREE, float, Camera>;
 
 // The backward pass of this thread's row. Every lane of a warp must construct one.
 struct ThreadGradient {
@@ -29,12 +36,12 @@ struct ThreadGradient {
     if (touched) {
       if (args.colors) load_row<3>(args.colors, index, color);
       const float* rest = args.gaussians.sh_rest + index * args.rest_floats;
-      row_backward<SH_DEGREE, float>(args, *args.camera, load_geometry(args.gaussians, index), rest,
-                                     color, d_splat, d_color, true, camera_gradients != nullptr,
-                                     row);
+      row_backward<SH_DEGREE, float>(args, CameraTraits<Camera>::of(args),
+                                     load_geometry(args.gaussians, index), rest, color, d_splat,
+                                     d_color, true, camera_gradients != nullptr, row);
     }
     tally_gradients(args.tally, touched, row.sound);
-    add_camera_gradients(camera_gradients, touched, row.camera);
+    add_camera_gradients<CameraTraits<Camera>::GRADIENTS>(camera_gradients, touched, row.camera);
   }
 };
 

@@ -4,7 +4,7 @@
 // A block sorts a run in shared memory, and then each key is ranked among its list's other runs.
 // That is quadratic in their number, so a very long list first has them merged into long runs.
 //
-// Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile.
+// Specialised by BIN_WIDTH and BIN_HEIGHT, the size of a tile, and by BATCHED.
 #include "arguments/playback.h"
 #include "lists.cuh"
 #include "math/footprint.h"
@@ -88,8 +88,8 @@ MATH unsigned cells_reached(const BinArguments& args, int splat, int tile) {
   constexpr int COLUMNS = BIN_WIDTH / CELL_WIDTH, ROWS = BIN_HEIGHT / HEIGHT;
   static_assert(COLUMNS * ROWS <= 32, "a tile's cells must fit one word");
   Footprint<float> footprint = footprint_of(load_splat(args.frame.splats, splat));
-  footprint.x -= tile % args.pairs.columns * BIN_WIDTH;
-  footprint.y -= tile / args.pairs.columns * BIN_HEIGHT;
+  const TilePlace place(args.pairs, tile);
+  footprint.x -= place.column * BIN_WIDTH, footprint.y -= place.row * BIN_HEIGHT;
   const Outline<float> outline(footprint);
   unsigned reached = 0;
   UNROLL

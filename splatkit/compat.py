@@ -5,22 +5,26 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from itertools import product
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from splatkit.core.camera import Camera, Lens
+from splatkit.core.camera import Camera, Lens, Shutter
 from splatkit.core.errors import InputError
 from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.raster.blend import Depth, blend_reporting
+from splatkit.raster.pictures import Planes, within_rims
 from splatkit.raster.project import Splats, project_columns
 from splatkit.raster.reference import MIN_ALPHA
 from splatkit.raster.structs import ProjectionSettings
+from splatkit.raster.views import Views
 
 __all__ = ["rasterization"]
 
 _LENSES: dict[str, Lens] = {"pinhole": "pinhole", "ortho": "orthographic", "fisheye": "fisheye"}
+_SHUTTERS = {f"ROLLING_{name.upper()}": name for name in get_args(Shutter)}
 _DEPTHS: dict[str, Depth | None] = {
     "RGB": None,
     "D": "accumulated",
@@ -71,20 +75,23 @@ def rasterization(
     `tile_size`, `channel_chunk` and `segmented` tune gsplat's kernels and change no result, so any
     value is accepted. An argument that would change the result and is not honoured raises
     `InputError`. `meta` holds gsplat's per-Gaussian entries and sizes, but not its tile lists.
+
+    Distortion and a rolling shutter go through the camera's exact Jacobian, which gsplat's
+    unscented transform estimates. So `with_ut` changes nothing, and they have gradients.
     """
     _refuse(
         sparse_grad=sparse_grad,
         distributed=distributed,
         covars=covars,
-        with_ut=with_ut,
         with_eval3d=with_eval3d,
-        radial_coeffs=radial_coeffs,
-        tangential_coeffs=tangential_coeffs,
-        thin_prism_coeffs=thin_prism_coeffs,
         ftheta_coeffs=ftheta_coeffs,
-        rolling_shutter=getattr(rolling_shutter, "name", rolling_shutter) not in (None, "GLOBAL"),
-        viewmats_rs=viewmats_rs,
     )
+    shutter = getattr(rolling_shutter, "name", rolling_shutter) or "GLOBAL"
+    _check_choice("rolling_shutter", shutter, ["GLOBAL", *_SHUTTERS])
+    if shutter == "GLOBAL" and viewmats_rs is not None:
+        raise InputError("viewmats_rs", "is given for a global shutter", "Pass rolling_shutter too")
+    if shutter != "GLOBAL" and viewmats_rs is None:
+        raise InputError("rolling_shutter", "has no end poses", "Pass viewmats_rs too")
     _check_choice("render_mode", render_mode, list(_DEPTHS))
     _check_choice("rasterize_mode", rasterize_mode, ["classic", "antialiased"])
     _check_choice("camera_model", camera_model, list(_LENSES))
@@ -102,6 +109,13 @@ def rasterization(
     ]
     poses = _flat("viewmats", viewmats, batch, cameras, 4, 4).cpu()
     intrinsics = _flat("Ks", Ks, batch, cameras, 3, 3).cpu()
+    ends = (
+        None
+        if viewmats_rs is None
+        else _flat("viewmats_rs", viewmats_rs, batch, cameras, 4, 4).cpu()
+    )
+    coefficients = radial_coeffs, tangential_coeffs, thin_prism_coeffs
+    distortions = _distortions(camera_model, batch, cameras, *coefficients)
     with_colors = render_mode.startswith("RGB")
     shading = _per_image_colors(colors, batch, cameras, count, sh_degree) if with_colors else None
     with_sh = shading is not None and sh_degree is not None
@@ -113,36 +127,83 @@ def rasterization(
         min_radius=math.floor(radius_clip),  # gsplat compares radii after rounding them up
     )
 
-    views = []
-    for index in range(len(poses) * cameras):
-        scene, view = divmod(index, cameras)
-        pose, K, lens = poses[scene, view], intrinsics[scene, view], _LENSES[camera_model]
-        camera = Camera(pose, K, width, height, lens=lens, near=near_plane, far=far_plane)
-        columns = [column[scene] for column in geometry]
+    every = [
+        Camera(
+            poses[at],
+            intrinsics[at],
+            width,
+            height,
+            lens=_LENSES[camera_model],
+            distortion=None if distortions is None else distortions[at],
+            end_pose=None if ends is None else ends[at],
+            shutter=_SHUTTERS.get(shutter, "top_to_bottom"),
+            near=near_plane,
+            far=far_plane,
+        )
+        for at in product(range(len(poses)), range(cameras))
+    ]
+    # A scene's cameras share a launch, unless each has harmonics of its own.
+    together = 1 if with_sh and colors.ndim == len(batch) + 4 else cameras
+    parts = []
+    for first in range(0, len(every), together):
+        columns = [column[first // cameras] for column in geometry]
         if shading is not None and with_sh:
-            columns += [shading[index][:, 0], shading[index][:, 1:]]
-        views.append(project_columns(columns, camera, settings))
-        if shading is not None and not with_sh:
-            views[-1].features = shading[index]
-
-    rows = torch.stack([splats.rows for splats in views])
+            columns += [shading[first][:, 0], shading[first][:, 1:]]
+        views = Views(every[first : first + together], only_ahead=True)
+        parts.append(project_columns(columns, views, settings))
+    features = _joined(shading if shading and not with_sh else [part.features for part in parts])
+    rows = _joined([part.rows for part in parts]).unflatten(0, (len(every), count))
     meta, rows = _describe(rows, (*batch, cameras), packed)
     meta |= {"width": width, "height": height, "n_batches": len(poses), "n_cameras": cameras}
-    behind: list[Tensor | None] = [None] * len(views)
-    if backgrounds is not None and with_colors:
-        channels = views[0].features.shape[1]
-        behind = list(_flat("backgrounds", backgrounds, batch, cameras, channels).flatten(0, 1))
 
-    images, alphas = [], []
-    reporters = _absgrad_reporters(meta["means2d"], rows.detach(), packed) if absgrad else None
-    for index, splats in enumerate(views):
-        described = Splats(rows[index], splats.features, width, height)
-        report = reporters[index] if reporters else None
-        out = blend_reporting(described, behind[index], _DEPTHS[render_mode], report)
-        images.append(out.image if out.depth is None else torch.dstack([out.image, out.depth]))
-        alphas.append(out.alpha)
+    report = _absgrad_reporter(meta["means2d"], rows.detach(), packed) if absgrad else None
+    splats = Splats(rows.flatten(0, 1), features, width, height, pictures=len(every))
+    out = blend_reporting(splats, None, _DEPTHS[render_mode], report)
+    image = out.image if out.depth is None else torch.cat([out.image, out.depth[..., None]], -1)
+    size = len(every), height, width
+    planes = Planes(image.reshape(*size, image.shape[-1]), out.alpha.view(size))
+    image, alpha, _ = within_rims(every, planes, image.new_zeros(0))
+    assert alpha is not None
+    if backgrounds is not None and with_colors:
+        behind = _flat("backgrounds", backgrounds, batch, cameras, features.shape[1]).to(image)
+        behind = torch.nn.functional.pad(behind, (0, image.shape[-1] - features.shape[1]))
+        image = torch.addcmul(image, 1 - alpha[..., None], behind.view(len(every), 1, 1, -1))
     shape = (*batch, cameras, height, width)
-    return torch.stack(images).view(*shape, -1), torch.stack(alphas).view(*shape, 1), meta
+    # Copies, since a caller may change them in place, and the backward pass reads the originals.
+    return (
+        image.clone(memory_format=torch.contiguous_format).view(*shape, -1),
+        alpha.view(*shape, 1).clone(),
+        meta,
+    )
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if tensors[1:] else tensors[0]
+
+
+def _distortions(
+    camera_model: str,
+    batch: torch.Size,
+    cameras: int,
+    radial: Tensor | None,
+    tangential: Tensor | None,
+    thin_prism: Tensor | None,
+) -> Tensor | None:
+    """Each camera's, in OpenCV's order."""
+    if radial is None and tangential is None and thin_prism is None:
+        return None
+
+    def given(name: str, tensor: Tensor | None, width: int) -> Tensor:
+        if tensor is None:
+            return torch.zeros(math.prod(batch), cameras, width)
+        return _flat(name, tensor, batch, cameras, width).cpu()
+
+    if camera_model == "fisheye":
+        if tangential is not None or thin_prism is not None:
+            raise InputError("A fisheye", "takes only radial_coeffs", "Leave the others out")
+        return given("radial_coeffs", radial, 4)
+    k, p = given("radial_coeffs", radial, 6), given("tangential_coeffs", tangential, 2)
+    return torch.cat([k[..., :2], p, k[..., 2:], given("thin_prism_coeffs", thin_prism, 4)], -1)
 
 
 def _refuse(**arguments: Any) -> None:
@@ -213,20 +274,13 @@ def _radii(rows: Tensor) -> Tensor:
     return torch.where(rows[..., 5:6] >= MIN_ALPHA, radii, 0).int()
 
 
-def _absgrad_reporters(
-    means2d: Tensor, rows: Tensor, packed: bool
-) -> list[Callable[[Tensor], None]]:
-    """For each image, a function that enters its absolute gradients in `means2d.absgrad`."""
-    gathered, visible = rows.new_zeros(*rows.shape[:2], 2), rows[..., 5] > 0
-    owner = weakref.ref(means2d)
+def _absgrad_reporter(means2d: Tensor, rows: Tensor, packed: bool) -> Callable[[Tensor], None]:
+    """A function that enters the absolute gradients of all images in `means2d.absgrad`."""
+    visible, owner = rows[..., 5].flatten() > 0, weakref.ref(means2d)
 
-    def reporter(index: int) -> Callable[[Tensor], None]:
-        def report(gradients: Tensor) -> None:
-            gathered[index] = gradients
-            target: Any = owner()
-            if target is not None:
-                target.absgrad = gathered[visible] if packed else gathered.view_as(target)
+    def report(gradients: Tensor) -> None:
+        target: Any = owner()
+        if target is not None:
+            target.absgrad = gradients[visible] if packed else gradients.view_as(target)
 
-        return report
-
-    return [reporter(index) for index in range(len(rows))]
+    return report

@@ -316,6 +316,14 @@ def test_moving(benchmark, tiny_run, tiny_scene):
     assert figures("moved camera: # dB", text)[0] > 50 and len(figures(": # ms", text)) == 5
 
 
+def test_lenses(benchmark, tiny_run, tiny_scene, tmp_path):
+    flags = ["--views", 1, "--rounds", 1, "--batch", 2, "--pictures", tmp_path]
+    text = benchmark("benchmarks/lenses.py", tiny_run, tiny_scene, *flags, statuses=(0, 1))
+    cameras, batches = map(table, text.split("\n\n"))
+    assert len(cameras) == len(list(tmp_path.glob("*.png"))) == 7 and len(batches) == 3
+    assert all(float(row["dB"]) > 25 for row in cameras)
+
+
 def test_tracing(benchmark, tiny_run, tiny_scene):
     flags = ["--counts", "500", "5000", "--pixels", "200"]
     rows = table(benchmark("benchmarks/tracing.py", tiny_run, tiny_scene, *flags))

@@ -11,7 +11,7 @@ import splatkit
 from splatkit.cli.main import main
 from splatkit.core import clip
 from splatkit.core.geometry import quaternion_to_matrix
-from splatkit.raster.checks import sample_camera, sample_model
+from splatkit.raster.checks import sample_camera, sample_model, sample_real_camera
 from splatkit.raster.spacetime_checks import in_motion
 from tests.methods.dynamic.models import with_masks
 from tests.methods.elastic.models import made_elastic
@@ -189,6 +189,29 @@ def test_a_player_moves_objects_as_transformed_does(device):
             assert decibels(getattr(frame, name), getattr(expected, name)) > 55, name
     as_they_stand = splatkit.merge([room, *(each.at_time(0.3) for each in objects)])
     assert decibels(player.draw(CAMERA), splatkit.render(as_they_stand, CAMERA).rgb) > 55
+
+
+@pytest.mark.parametrize(
+    "camera",
+    [
+        sample_real_camera(),
+        sample_real_camera(lens="fisheye"),
+        sample_camera(lens="equirectangular"),
+    ],
+    ids=lambda camera: camera.lens,
+)
+def test_a_player_moves_objects_before_real_cameras(camera):
+    room, objects = sample_model(101, seed=1), [sample_model(53, 2, seed=2), sample_clip(41)]
+    poses = [similarity((0.3, -0.5, 0.7, 0.4), scale, (0, 0.5, 0)) for scale in (0.6, 1.5)]
+    moved = [each.at_time(0).transformed(pose) for each, pose in zip(objects, poses, strict=True)]
+    owners = torch.eye(3)[:, 1:].repeat_interleave(torch.tensor([101, *map(len, moved)]), 0)
+    cameras = [camera, camera.with_origin((0.2, 0, 0.1))]
+    expected = splatkit.render(splatkit.merge([room, *moved]), cameras, features=owners, stack=True)
+    player = splatkit.Player(room, objects=objects)
+    assert decibels(player.draw(cameras, poses), expected.rgb) > 55
+    frame = player.render(cameras, poses)
+    for name in ("rgb", "alpha", "depth", "features"):
+        assert decibels(getattr(frame, name), getattr(expected, name)) > 55, name
 
 
 @pytest.mark.parametrize(

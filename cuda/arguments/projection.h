@@ -4,6 +4,7 @@
 constexpr int LENS_PINHOLE = 0;
 constexpr int LENS_ORTHOGRAPHIC = 1;
 constexpr int LENS_FISHEYE = 2;
+constexpr int LENS_EQUIRECTANGULAR = 3;
 
 // A splat is one 32-byte row: x, y, conic (xx, xy, yy), opacity, depth, radius in pixels.
 // A culled Gaussian's row is all zeros. Gradients use the same layout.
@@ -27,6 +28,29 @@ struct CameraState {
   float far_plane;
 };
 
+// A real camera's terms: OpenCV's twelve of distortion, and a fisheye's factor on r^8. Then, over
+// the whole readout, the rotation vector by which points turn and the way that the camera moves.
+constexpr int TURN_TERMS = 13;
+constexpr int SHIFT_TERMS = 16;
+constexpr int OPTICS_TERMS = 19;
+// The gradient to them follows that to the CameraState.
+constexpr int REAL_CAMERA_GRADIENTS = 38;
+
+// What a real camera has beside its CameraState, whose pose is that halfway through the readout.
+struct Optics {
+  float terms[OPTICS_TERMS];
+  float field;        // the undistorted radius up to which the distortion holds
+  float corner_gain;  // its radius in the picture over that on a pinhole's plane, up to 1
+  float readout[3];   // a pixel's time, from -1/2 to 1/2, is this times (x, y, 1)
+  unsigned learned;   // a bit for each number whose gradient is wanted, from the focal lengths on
+  int bends_pinhole;  // the lens is narrow enough to be drawn as a warp of a pinhole's splats
+  int is_distorted;
+  int is_rolling;
+  int across_seam;
+  int sorts_by_distance;  // and not by z; the camera's range is then of distances too
+  int depth_is_distance;
+};
+
 // The same shape serves for values, gradients and Adam's moments.
 struct GaussianColumns {
   float* means;        // [N, 3]
@@ -43,13 +67,18 @@ struct GradientTally {
   unsigned long long dropped;
 };
 
+// Only `project`, `project_packed` and `project_backward` take optics, or more than one view.
 struct ProjectArguments {
   GaussianColumns gaussians;
-  const CameraState* camera;
-  float* splats;         // [N, SPLAT_FLOATS]
-  float* colors;         // [N, 3], or null along with sh0
+  const CameraState* camera;  // [views]
+  const Optics* optics;       // [views], or null for plain pinholes and orthographic cameras
+  float* splats;              // [views, N, SPLAT_FLOATS]
+  float* colors;              // [views, N, 3], or null along with sh0
+  float* order;          // [views, N]: each splat's range, where that is not its depth; or null
   GradientTally* tally;  // the backward pass adds to it; may be null
   int count;
+  int views;
+  int view_rows;  // from a view's first splat to the next's: N, unless other models lie between
   int width;
   int height;
   int lens;
@@ -66,6 +95,6 @@ struct ProjectBackwardArguments {
   const float* splat_gradients;
   const float* color_gradients;
   GaussianColumns gradients;
-  double* camera_gradients;  // [CAMERA_GRADIENTS], added to; may be null
+  double* camera_gradients;  // each view's CAMERA_ or REAL_CAMERA_GRADIENTS, added to; or null
   int accumulate;  // add to `gradients`, and leave unseen rows alone, instead of overwriting
 };

@@ -49,6 +49,7 @@ struct SortedPairs {
   float* checkpoints;  // [capacity / PIECE_PAIRS, 1 + channels, pixels]: the light at each cut
   int capacity;
   int columns;
+  int rows;  // of one view
   int tile_count;
 };
 

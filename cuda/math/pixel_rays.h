@@ -1,4 +1,4 @@
-// The rays of a camera's pixels, in a field's own coordinates.
+// The rays of a plain camera's pixels, in a field's own coordinates.
 #pragma once
 
 #include "arguments/projection.h"
@@ -9,15 +9,6 @@ namespace fields {
 
 constexpr float FARTHEST_END = 1e9f;
 
-#ifdef LANE_COUNT
-MATH float sine(float angle) { return sinf(angle); }
-MATH float cosine(float angle) { return cosf(angle); }
-#else
-// Good to 21 bits within half a turn. The exact ones need a stack, for angles that no lens has.
-MATH float sine(float angle) { return __sinf(angle); }
-MATH float cosine(float angle) { return __cosf(angle); }
-#endif
-
 MATH void pixel_ray(const PixelRaysArguments& args, long long index) {
   const long long pixel = args.pixels[index];
   const float x = (pixel % args.width + (0.5f - args.centre[0])) / args.focal[0];
@@ -27,9 +18,6 @@ MATH void pixel_ray(const PixelRaysArguments& args, long long index) {
   Vector3<float> origin = vector_at<float>(args.position), local = {x, y, 1.f};
   if (args.lens == LENS_ORTHOGRAPHIC) {
     origin = origin + turn.times({x, y, 0.f}) * (1.f / args.radius), local = {0.f, 0.f, 1.f};
-  } else if (args.lens == LENS_FISHEYE) {
-    const float angle = sqrtf(x * x + y * y), shrink = angle > 0.f ? sine(angle) / angle : 1.f;
-    local = {x * shrink, y * shrink, cosine(angle)};
   }
   Vector3<float> direction = turn.times(local);
   const float inverse_length = 1.f / sqrtf(dot(direction, direction));

@@ -46,11 +46,11 @@ struct Projection {
   Real inverse_determinant;
   Real compensation;
 
-  MATH Projection(const ProjectArguments& args, const CameraState& camera,
-                  const Gaussian<Real>& g) {
+  template <class Camera>
+  MATH Projection(const ProjectArguments& args, const Camera& camera, const Gaussian<Real>& g) {
     const Matrix3<Real> view = camera_rotation<Real>(camera);
     point = to_camera(camera, g.mean);
-    image = through_lens(args, camera, point);
+    image = through_lens(args, camera, g, point);
     world_x = view.transposed_times(image.row_x), world_y = view.transposed_times(image.row_y);
     local_x = g.rotation.transposed_times(world_x), local_y = g.rotation.transposed_times(world_y);
     m_x = local_x * g.scale, m_y = local_y * g.scale;
@@ -63,8 +63,8 @@ struct Projection {
 };
 
 // Fills `splat` and says whether it can touch a pixel. NaN anywhere makes it invisible.
-template <class Real>
-MATH MaskOf<Real> project_gaussian(const ProjectArguments& args, const CameraState& camera,
+template <class Real, class Camera>
+MATH MaskOf<Real> project_gaussian(const ProjectArguments& args, const Camera& camera,
                                    const Gaussian<Real>& g, Splat<Real>& splat) {
   const Projection<Real> p(args, camera, g);
   const Real opacity = g.opacity * p.compensation;
@@ -76,21 +76,40 @@ MATH MaskOf<Real> project_gaussian(const ProjectArguments& args, const CameraSta
            -p.xy * p.inverse_determinant,
            p.xx * p.inverse_determinant,
            opacity,
-           p.point.z,
+           p.image.depth,
            maximum(half_width, half_height)};
   const auto on_screen = (splat.x + half_width > 0.f) & (splat.x - half_width < float(args.width)) &
                          (splat.y + half_height > 0.f) &
                          (splat.y - half_height < float(args.height));
   const auto sound = is_finite(splat.radius + splat.conic_xx + splat.conic_yy + opacity) &
                      (p.inverse_determinant > 0.f);
-  return within_range(camera, p.point.z) & (opacity >= MIN_ALPHA) & on_screen & sound &
-         (splat.radius > args.min_radius);
+  return within_range(camera, range_of(camera, p.point)) & (opacity >= MIN_ALPHA) & on_screen &
+         sound & (splat.radius > args.min_radius);
 }
+
+// The gradients that pass through a plain lens, whose image does not depend on a Gaussian's shape.
+template <class Camera, class Real>
+struct LensGradient {
+  Vector3<Real> d_point;
+
+  MATH LensGradient(const ProjectArguments& args, const Camera& camera, const Gaussian<Real>&,
+                    Vector3<Real> p, const LensImage<Real>& d_image)
+      : d_point(lens_backward(args, camera, p, d_image)) {}
+
+  MATH Vector3<Real> point() const { return d_point; }
+  MATH void add_shape(const ProjectArguments&, const Camera&, const Gaussian<Real>&,
+                      GaussianRow<Real>&) const {}
+  MATH void add_camera(const ProjectArguments& args, const Camera& camera, const Gaussian<Real>&,
+                       const Projection<Real>& p, const LensImage<Real>& d_image,
+                       Real* d_camera) const {
+    intrinsics_backward(args, camera, p.point, p.image, d_image, d_camera);
+  }
+};
 
 // Writes the gradient of the stored values, and of the pose and intrinsics if they are wanted.
 // A pointer that might be null would keep those out of a GPU's registers.
-template <class Real>
-MATH void project_gaussian_backward(const ProjectArguments& args, const CameraState& camera,
+template <class Real, class Camera>
+MATH void project_gaussian_backward(const ProjectArguments& args, const Camera& camera,
                                     const Gaussian<Real>& g, const Splat<Real>& d_splat,
                                     GaussianRow<Real>& d_row, bool wants_camera, Real* d_camera) {
   const Projection<Real> p(args, camera, g);
@@ -128,9 +147,10 @@ MATH void project_gaussian_backward(const ProjectArguments& args, const CameraSt
   const Vector3<Real> d_world_x = g.rotation.times(d_local_x);
   const Vector3<Real> d_world_y = g.rotation.times(d_local_y);
   const LensImage<Real> d_image = {d_splat.x, d_splat.y, view.times(d_world_x),
-                                   view.times(d_world_y)};
-  Vector3<Real> d_point = lens_backward(args, camera, p.point, d_image);
-  d_point.z = d_point.z + d_splat.depth;
+                                   view.times(d_world_y), d_splat.depth};
+  const LensGradient<Camera, Real> d_lens(args, camera, g, p.point, d_image);
+  const Vector3<Real> d_point = d_lens.point();
+  d_lens.add_shape(args, camera, g, d_row);
   put_vector(d_row.mean, view.transposed_times(d_point));
 
   if (!wants_camera) return;
@@ -139,6 +159,25 @@ MATH void project_gaussian_backward(const ProjectArguments& args, const CameraSt
   put_vector(d_camera + 4, g.mean * d_point.y + d_world_x * row_x.y + d_world_y * row_y.y);
   put_vector(d_camera + 8, g.mean * d_point.z + d_world_x * row_x.z + d_world_y * row_y.z);
   d_camera[3] = d_point.x, d_camera[7] = d_point.y, d_camera[11] = d_point.z;
-  intrinsics_backward(args, camera, p.point, p.image, d_image, d_camera + FOCAL_GRADIENTS,
-                      d_camera + PRINCIPAL_GRADIENTS);
+  d_lens.add_camera(args, camera, g, p, d_image, d_camera);
+}
+
+// The arguments of one view of a batch.
+MATH ProjectArguments view_of(ProjectArguments args, int view) {
+  const long long first = (long long)view * args.view_rows;
+  args.camera += view, args.splats += first * SPLAT_FLOATS;
+  if (args.optics) args.optics += view;
+  if (args.colors) args.colors += first * 3;
+  if (args.order) args.order += first;
+  return args;
+}
+
+template <class Camera>
+MATH ProjectBackwardArguments view_of(ProjectBackwardArguments args, int view) {
+  const long long first = (long long)view * args.forward.view_rows;
+  args.forward = view_of(args.forward, view), args.splat_gradients += first * SPLAT_FLOATS;
+  if (args.forward.colors) args.color_gradients += first * 3;
+  if (args.camera_gradients) args.camera_gradients += view * CameraTraits<Camera>::GRADIENTS;
+  args.accumulate |= view > 0;
+  return args;
 }

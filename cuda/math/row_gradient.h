@@ -6,13 +6,13 @@
 #include "math/projection.h"
 
 // The gradient to higher harmonic k of channel c is basis[k] * color[c], so it stays factored.
-template <int DEGREE, class Real>
+template <int DEGREE, class Real, class Camera = CameraState>
 struct RowGradient {
   static constexpr int REST_COUNT = Harmonics<DEGREE, Real>::COUNT;
   GaussianRow<Real> geometry;
   Real color[3];
   Real basis[REST_COUNT + 1];
-  Real camera[CAMERA_GRADIENTS];
+  Real camera[CameraTraits<Camera>::GRADIENTS];
   MaskOf<Real> sound;  // whether it was visible and its gradient finite
 };
 
@@ -27,11 +27,11 @@ MATH MaskOf<Real> has_gradient(const Splat<Real>& d, const Real* d_color) {
 
 // Gradients are zero where `visible` is not set, and where they would not be finite, so that one
 // bad row harms neither the camera nor the optimiser's moments.
-template <int DEGREE, class Real>
-MATH void row_backward(const ProjectArguments& args, const CameraState& camera,
+template <int DEGREE, class Real, class Camera>
+MATH void row_backward(const ProjectArguments& args, const Camera& camera,
                        const GaussianRow<Real>& row, const Real* sh_rest, const Real* color,
                        const Splat<Real>& d_splat, const Real* d_color, MaskOf<Real> visible,
-                       bool wants_camera, RowGradient<DEGREE, Real>& out) {
+                       bool wants_camera, RowGradient<DEGREE, Real, Camera>& out) {
   const Gaussian<Real> gaussian = activate(row, args.activated);
   GaussianRow<Real>& d = out.geometry;
   project_gaussian_backward(args, camera, gaussian, d_splat, d, wants_camera, out.camera);
@@ -59,7 +59,7 @@ MATH void row_backward(const ProjectArguments& args, const CameraState& camera,
   UNROLL
   for (int k = 0; k < harmonics.COUNT; ++k) out.basis[k] = keep_if(sound, harmonics.basis[k]);
   UNROLL
-  for (int i = 0; i < CAMERA_GRADIENTS; ++i) {
+  for (int i = 0; i < CameraTraits<Camera>::GRADIENTS; ++i) {
     out.camera[i] = wants_camera ? keep_if(sound, out.camera[i]) : Real(0.f);
   }
 }

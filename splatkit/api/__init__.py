@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from numpy.typing import ArrayLike
@@ -21,9 +21,16 @@ from splatkit.fields.field import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.render import render_field
 from splatkit.kernels.backend import choose_device
-from splatkit.methods.drawing import SplatRenderer, draw_model, for_format
+from splatkit.methods.drawing import (
+    SplatRenderer,
+    draw_batch,
+    draw_model,
+    for_format,
+    joined_frames,
+)
 from splatkit.raster.blend import Depth
 from splatkit.raster.render import Frame
+from splatkit.raster.views import check_batch
 from splatkit.scenes.scene import Scene
 from splatkit.tracing.rays import Traced, trace_world_rays
 
@@ -81,7 +88,20 @@ def render(
     features: Tensor | None = None,
     sh_degree: int | None = None,
     time: float | None = None,
+    stack: Literal[False] = False,
 ) -> list[Frame]: ...
+@overload
+def render(
+    model: Gaussians,
+    camera: Sequence[Camera],
+    *,
+    background: Color | None = None,
+    depth: Depth = "expected",
+    features: Tensor | None = None,
+    sh_degree: int | None = None,
+    time: float | None = None,
+    stack: Literal[True],
+) -> Frame: ...
 @overload
 def render(
     model: RadianceField | BlockedModel,
@@ -97,22 +117,37 @@ def render(
     *,
     background: Color | None = None,
     depth: Depth = "expected",
+    stack: Literal[False] = False,
 ) -> list[Rendering]: ...
+@overload
+def render(
+    model: RadianceField | BlockedModel,
+    camera: Sequence[Camera],
+    *,
+    background: Color | None = None,
+    depth: Depth = "expected",
+    stack: Literal[True],
+) -> Rendering: ...
 def render(
     model: Gaussians | RadianceField | BlockedModel,
     camera: Camera | Sequence[Camera],
+    *,
+    stack: bool = False,
     **options: Any,
 ) -> Any:
     """Render one camera to a Frame, or a list of them, of any sizes, to a list.
 
-    Gradients reach the model's columns, the camera's pose and K, the background and the features.
+    Gradients reach the model's columns, the camera's poses, K and distortion, the background and
+    the features.
 
     Args:
         background: red, green and blue. The default is the model's own.
-        depth: `expected`, `median` or `accumulated` camera z.
+        depth: `expected`, `median` or `accumulated` camera z. A panorama's is the distance.
         features: [N, C] further values to blend, for any C.
         sh_degree: leaves out the harmonics above it.
         time: the instant of a clip, from 0 to 1. The default is each camera's own, or 0.
+        stack: draw B cameras of one size and lens as a batch, to one Frame whose `rgb` is
+            [B, H, W, 3]. Plain splats then take one set of launches for all.
     """
     cameras = list(camera) if isinstance(camera, Sequence) else [camera]
     if not isinstance(model, Gaussians | RadianceField | BlockedModel) or not all(
@@ -126,9 +161,15 @@ def render(
         raise InputError(extra[0], "is for Gaussians, and this is a radiance field", "Leave it out")
     if (time := options.pop("time", None)) is not None:
         cameras = [one.replace(time=time) for one in cameras]
+    if stack:
+        check_batch(cameras)
+        if isinstance(model, Gaussians):
+            return draw_batch(model, cameras, **options)
     draw: Any = draw_model if isinstance(model, Gaussians) else render_field
     draw = BlockedModel.draw if isinstance(model, BlockedModel) else draw
     frames = [draw(model, one, **options) for one in cameras]
+    if stack:
+        return joined_frames(frames, torch.stack)
     return frames[0] if isinstance(camera, Camera) else frames
 
 

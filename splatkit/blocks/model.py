@@ -61,6 +61,10 @@ class BlockedModel(Renderer):
     def draw(
         self, camera: Camera, background: Vector | None = None, depth: Depth = "expected"
     ) -> Rendering:
+        is_bent = camera.distortion is not None or camera.end_pose is not None
+        if not self._joins and (is_bent or camera.lens == "equirectangular"):
+            cause = f"cannot be drawn through a camera that is {camera.kind}"
+            raise InputError("This model in blocks", cause, "Use a pinhole, or draw one block")
         cells, local = self.manifest.cells, camera.with_origin(self.manifest.offset)
         needed = tuple(cells.needed_by(local).tolist())
         if self._joins:

@@ -139,7 +139,7 @@ class Ground:
 
     def footprint(self, camera: Camera) -> np.ndarray | None:
         """[8, 2], whose hull holds all that is in view. None where the view reaches the horizon."""
-        if camera.lens == "fisheye":
+        if not camera.is_plain:
             return None
         origins, directions = rays(camera, np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]]))
         if camera.lens == "orthographic":  # It may stand anywhere along its rays.

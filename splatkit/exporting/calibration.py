@@ -58,8 +58,9 @@ def moved_scene(scene: Scene, matrix: np.ndarray, scale: float, offset: Vector) 
 
 
 def _moved_camera(camera: Camera, matrix: np.ndarray, scale: float) -> Camera:
-    pose = scale * (camera.world_to_camera.double().numpy() @ np.linalg.inv(matrix))[:3]
-    return camera.replace(world_to_camera=pose, near=camera.near * scale, far=camera.far * scale)
+    inverse = np.linalg.inv(matrix)
+    camera = camera.map_poses(lambda pose: scale * (pose.double().numpy() @ inverse)[:3])
+    return camera.replace(near=camera.near * scale, far=camera.far * scale)
 
 
 class CalibratedRenderer(Renderer):

@@ -11,6 +11,8 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Vector
 from splatkit.core.harmonics import sh_basis
+from splatkit.core.optics import sees_around
+from splatkit.core.rays import is_blind, rays_at
 from splatkit.fields.operands import operand, run
 from splatkit.kernels.arguments import Arguments, constant
 
@@ -46,9 +48,11 @@ class Space:
     def rays(self, camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Rays [R, 8] through the centres of pixels, which are numbered row by row.
 
-        Also the camera z that each gains over a distance of 1, in the world's units.
+        Also the depth that each gains over a distance of 1, in the world's units.
         """
-        if torch.is_grad_enabled() and camera.world_to_camera.requires_grad:
+        if not camera.is_plain or (
+            torch.is_grad_enabled() and camera.world_to_camera.requires_grad
+        ):
             return self.plain_rays(camera, pixels)
         (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
         pose = np.linalg.inv(camera.world_to_camera.tolist())
@@ -77,26 +81,22 @@ class Space:
         return rays, gains
 
     def plain_rays(self, camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The twin of that kernel, which is differentiable in the pose."""
-        (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
-        x = (pixels % camera.width + (0.5 - cx)) / fx
-        y = (pixels // camera.width + (0.5 - cy)) / fy
+        """The twin of that kernel, for any camera, and differentiable in it."""
+        x, y = pixels % camera.width + 0.5, pixels // camera.width + 0.5
+        starts, local, depths = rays_at(camera, x, y)
         pose = torch.linalg.inv(camera.world_to_camera.double())
-        axes, origins = pose[:3, :3].T.to(x), self.to_own(pose[:3, 3]).to(x).expand(len(x), 3)
-        local = torch.stack([x, y, torch.ones_like(x)], 1)
-        if camera.lens == "orthographic":
-            origins = origins + local[:, :2] @ axes[:2] / self.radius
-            local = local * local.new_tensor([0, 0, 1])
-        elif camera.lens == "fisheye":
-            angle = torch.hypot(x, y)
-            shrink = torch.sinc(angle / torch.pi)
-            local = torch.stack([x * shrink, y * shrink, angle.cos()], 1)
-        directions = local @ axes
+        axes = pose[:3, :3].T.to(x)
+        origins = self.to_own(pose[:3, 3]).to(x) + starts.T @ axes / self.radius
+        directions = local.T @ axes
         lengths = directions.norm(dim=1, keepdim=True)
-        gains = local[:, 2:] * self.radius / lengths
+        gains = depths[:, None] * self.radius / lengths
         ahead = gains.detach().clamp_min(1e-12 * self.radius)
+        if sees_around(camera):
+            ahead = torch.full_like(ahead, self.radius)
         near = (camera.near / ahead).clamp(self._nearest(camera), 1e9)
         far = (camera.far / ahead).clamp_max(1e9)
+        if not camera.is_plain:
+            far = near.where(is_blind(camera, x, y)[:, None], far)
         directions = directions / lengths
         if self.slab:
             near, far = self._within_slab(origins.detach(), directions.detach(), near, far)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
@@ -29,8 +30,9 @@ from splatkit.methods.reflective.baking import baked
 from splatkit.methods.surface.drawing import normal_view
 from splatkit.raster.blend import Depth as BlendedDepth
 from splatkit.raster.playback import ClipSource, Placed, Playback, Source, StillSource
-from splatkit.raster.render import Frame, background_color, render_view
+from splatkit.raster.render import Frame, background_color, only_frame, render_batch, render_view
 from splatkit.raster.surfels.render import render_surfels
+from splatkit.raster.views import check_batch
 from splatkit.tracing.rays import ModelTracer, trace_splats
 
 Depth = Literal["expected", "median", "surface"]
@@ -42,6 +44,7 @@ _FORMATS_WITH_METHODS = (".safetensors", ".skz")
 # Models that a method draws by a `render` of its own. A copy of one is plain splats again.
 _OWN_FRAMES: WeakKeyDictionary[Gaussians, Callable[[Camera], Frame]] = WeakKeyDictionary()
 _AnyModel = TypeVar("_AnyModel")
+_AnyFrame = TypeVar("_AnyFrame", bound=Rendering)
 
 
 class Renderer:
@@ -214,6 +217,19 @@ def draw_model(model: Gaussians, camera: Camera, **options: Any) -> Frame:
     return SplatRenderer.of(model).rasterize(model, camera, **options)
 
 
+def draw_batch(model: Gaussians, cameras: Sequence[Camera], **options: Any) -> Frame:
+    """As `render_batch`. A method that has kernels of its own draws one camera at a time."""
+    if SplatRenderer.of(model).rasterize is render_view and model not in _OWN_FRAMES:
+        return render_batch(model, cameras, **options)
+    return joined_frames([draw_model(model, camera, **options) for camera in cameras], torch.stack)
+
+
+def joined_frames(frames: Sequence[_AnyFrame], join: Callable[[list[Tensor]], Tensor]) -> _AnyFrame:
+    """One frame, each of whose planes joins theirs."""
+    names = [name for name, value in vars(frames[0]).items() if isinstance(value, Tensor)]
+    return replace(frames[0], **{name: join([vars(f)[name] for f in frames]) for name in names})
+
+
 def drawn_by(frames: Callable[[Camera], Frame], model: Gaussians) -> Gaussians:
     """`model`, which `draw_model` now leaves to `frames` unless it is asked for something else."""
     _OWN_FRAMES[model] = frames
@@ -277,25 +293,50 @@ class Player:
         self._playback = Playback(color.to(model.device, torch.float32, copy=True))
 
     @torch.inference_mode(False)
-    def draw(self, camera: Camera, poses: Poses | None = None) -> Tensor:
+    def draw(self, camera: Camera | Sequence[Camera], poses: Poses | None = None) -> Tensor:
         """RGB [H, W, 3], at the camera's time.
 
         Args:
+            camera: one, or a batch: B of one size and lens, drawn at once to [B, H, W, 3].
             poses: a 4x4 for each of the objects, as `Gaussians.transformed` takes it. Without
                 them, the objects stand where they are.
         """
-        return self._playback.draw(_one_camera(camera), self._placed(poses))
+        placed = self._placed(poses)
+        first, *more = (self._playback.draw(each, placed) for each in self._batches(camera))
+        if isinstance(camera, Camera):
+            return first[0]
+        return torch.cat([first, *more]) if more else first
 
     @torch.inference_mode(False)
     def render(
-        self, camera: Camera, poses: Poses | None = None, *, depth: BlendedDepth = "expected"
+        self,
+        camera: Camera | Sequence[Camera],
+        poses: Poses | None = None,
+        *,
+        depth: BlendedDepth = "expected",
     ) -> Frame:
         """As `draw`, but a `Frame`. Its `features` [H, W, K] are the K objects' soft masks.
 
         Args:
             depth: `expected`, `median` or `accumulated`, as for `splatkit.render`.
         """
-        return self._playback.render(_one_camera(camera), self._placed(poses), depth)
+        placed = self._placed(poses)
+        frames = [self._playback.render(each, placed, depth) for each in self._batches(camera)]
+        if isinstance(camera, Camera):
+            return only_frame(frames[0])
+        return joined_frames(frames, torch.cat) if frames[1:] else frames[0]
+
+    def _batches(self, camera: Camera | Sequence[Camera]) -> list[Sequence[Camera]]:
+        """A clip is posed once for each batch, so it needs one for each time."""
+        if isinstance(camera, Camera):
+            return [[camera]]
+        if not (isinstance(camera, Sequence) and all(isinstance(each, Camera) for each in camera)):
+            cause = f"was given a {type(camera).__name__}"
+            raise InputError("Player.draw", cause, "Pass a splatkit.Camera, or a list of them")
+        check_batch(camera)
+        if not any(isinstance(source, ClipSource) for source in self._sources):
+            return [camera]
+        return [list(run) for _, run in groupby(camera, lambda each: each.time)]
 
     def _placed(self, poses: Poses | None) -> list[Placed]:
         still, *objects = self._sources
@@ -308,13 +349,6 @@ class Player:
         for number, pose in enumerate(poses):
             matrices[number, :3] = checked_affine(f"poses[{number}]", pose).detach().numpy()
         return [(still, None), *zip(objects, matrices, strict=True)]
-
-
-def _one_camera(camera: Camera) -> Camera:
-    if not isinstance(camera, Camera):
-        cause = f"was given a {type(camera).__name__}"
-        raise InputError("Player.draw", cause, "Pass one splatkit.Camera")
-    return camera
 
 
 def _source(model: Gaussians) -> Source:

@@ -16,7 +16,8 @@ def fields_of(splats: Splats) -> list[Tensor]:
     """The matrix's columns, in groups."""
     if isinstance(splats, Surfels):
         return [splats.outlines, splats.rows, splats.planes, splats.features.float()]
-    return [splats.rows.float(), splats.features.float()]
+    order = [] if splats.order is None else [splats.order]
+    return [splats.rows.float(), *order, splats.features.float()]
 
 
 def unpacked(matrix: Tensor, like: Splats, left: int, top: int, width: int, height: int) -> Splats:
@@ -25,6 +26,7 @@ def unpacked(matrix: Tensor, like: Splats, left: int, top: int, width: int, heig
     corner = torch.nn.functional.pad(matrix.new_tensor([left, top]), (0, shapes[0].shape[1] - 2))
     first, features = (shapes[0] - corner).contiguous(), features.contiguous()
     if not isinstance(like, Surfels):
-        return Splats(first, features, width, height)
+        order = None if like.order is None else shapes[1].detach().contiguous()
+        return Splats(first, features, width, height, order=order)
     rows, planes = (shapes[1] - corner).contiguous(), shapes[2].contiguous()
     return Surfels(rows, features, width, height, planes=planes, outlines=first.detach())

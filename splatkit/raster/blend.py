@@ -67,7 +67,7 @@ def blend(
 ) -> Blended:
     """Blend any number of feature channels, differentiably in the splats and the background [C].
 
-    Depth is camera z, and 0 where nothing is drawn: `accumulated` is its sum weighted like a
+    Depth is the splats' own, 0 where nothing is drawn: `accumulated` is its sum weighted like a
     feature, `expected` is that over alpha, and `median` is that of the splat that takes alpha past
     one half. With `absolute_gradients`, the backward pass sets `splats.absolute_gradients`.
     """
@@ -93,10 +93,19 @@ def blend_reporting(
     report_absolute: Report | None,
 ) -> Blended:
     """`blend`, handing the absolute gradients to a function."""
+    image, alpha, *median = blend_planes(splats, background, depth, report_absolute)
+    count = splats.features.shape[1]
+    if median:
+        return Blended(image[..., :count], alpha, median[0])
+    return split_depth(image, alpha, count, depth)
+
+
+def blend_planes(
+    splats: Splats, background: Tensor | None, depth: Depth | None, report_absolute: Report | None
+) -> Sequence[Tensor]:
+    """The image, with any accumulated depth as a last channel; alpha; and any median depth."""
     _check(splats, background, depth)
-    draw = partial(_blend_here, background, depth)
-    image, alpha, *depths = blend_all(splats, draw, report_absolute)
-    return Blended(image, alpha, depths[0] if depths else None)
+    return blend_all(splats, partial(_blend_here, background, depth), report_absolute)
 
 
 def blend_all(splats: Splats, draw: Draw, report: Report | None) -> Sequence[Tensor]:
@@ -140,16 +149,14 @@ def _blend_here(
     summed_depth = depth in ("expected", "accumulated") or count == 0
     if background is not None:
         background = _padded_background(background, count + summed_depth, device)
-    request = _Request(
-        splats.height, splats.width, summed_depth, depth == "median", report_absolute
-    )
+    size = *[splats.pictures] * (splats.pictures > 1), splats.height, splats.width
+    request = _Request(size, splats.order, summed_depth, depth == "median", report_absolute)
     image, alpha, median_splats = _Blend.apply(rows, features, background, request)
     if depth == "median":
         # Pixels that never pass one half hold -1, which picks the appended zero.
         depths = torch.nn.functional.pad(splats.depths, (0, 1))
-        return [image[..., :count], alpha, depths[median_splats.long()]]
-    out = split_depth(image, alpha, count, depth)
-    return [out.image, alpha] if out.depth is None else [out.image, alpha, out.depth]
+        return [image, alpha, depths[median_splats.long()]]
+    return [image, alpha]
 
 
 def _padded_background(background: Tensor, channels: int, device: torch.device) -> Tensor:
@@ -203,6 +210,9 @@ def _check(splats: Splats, background: Tensor | None, depth: Depth | None) -> No
     if background is not None and background.shape != features.shape[1:]:
         remedy = f"Pass {features.shape[1]} values, one for each channel"
         raise InputError("background", f"has shape {tuple(background.shape)}", remedy)
+    if splats.order is not None and splats.order.shape != (len(rows), 1):
+        cause = f"has shape {tuple(splats.order.shape)}"
+        raise InputError("order", cause, f"Pass one row for each of the {len(rows)} Gaussians")
     if depth is not None:
         check_depth(depth)
 
@@ -214,8 +224,8 @@ def check_depth(depth: Depth, name: str = "depth") -> None:
 
 @dataclass(frozen=True)
 class _Request:
-    height: int
-    width: int
+    size: tuple[int, ...]
+    order: Tensor | None
     summed_depth: bool
     median: bool
     report_absolute: Report | None
@@ -261,11 +271,13 @@ class _Blend(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, features: Tensor, background: Tensor | None, request: _Request
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        size = request.height, request.width
+        size = request.size
         image = rows.new_empty(*size, features.shape[1] + request.summed_depth)
         alpha = rows.new_empty(size)
         median_splats = rows.new_empty(size, dtype=torch.int32) if request.median else None
-        arguments = structs.blend_arguments(rows, features, background, image, alpha, median_splats)
+        arguments = structs.blend_arguments(
+            rows, features, background, image, alpha, median_splats, request.order
+        )
         # The backward pass needs the lists, so they stay with the graph, which holds the request.
         workspace = workspaces.lend(rows.device, request)
         ctx.blender, ctx.request = workspace.blender, request
@@ -294,5 +306,5 @@ class _Blend(torch.autograd.Function):
             report_absolute(absolute)
         d_background = None
         if ctx.needs_input_grad[2]:
-            d_background = (d_image * (1 - alpha)[..., None]).sum((0, 1))
+            d_background = (d_image * (1 - alpha)[..., None]).flatten(0, -2).sum(0)
         return d_rows, d_features, d_background, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from splatkit.raster import reference
 from splatkit.raster.loss import weighted_loss
 from splatkit.raster.playback import Playback, StillSource
 from splatkit.raster.project import project
-from splatkit.raster.render import render_view
+from splatkit.raster.render import render_batch, render_view
 from splatkit.raster.spans import find_spans
 from splatkit.raster.structs import LossWeights
 
@@ -45,7 +46,24 @@ def sample_camera(width: int = 45, height: int = 37, lens: Lens = "pinhole") -> 
     pose[:3, 3] = torch.tensor([0.1, -0.2, 3.0])
     focal = width * (0.25 if lens == "orthographic" else 0.8)
     K = torch.tensor([[focal, 0, 0.46 * width], [0, 1.1 * focal, 0.55 * height], [0, 0, 1]])
+    if lens == "equirectangular":  # It stands among the Gaussians, to have some on every side.
+        pose[2, 3] = 0.3
+        return Camera(pose, None, width, height, lens=lens, near=0.5)
     return Camera(pose, K, width, height, lens=lens, near=0.2)
+
+
+def sample_real_camera(width: int = 45, height: int = 37, lens: Lens = "pinhole") -> Camera:
+    """With every term of distortion and a rolling shutter. A fisheye also sees behind itself."""
+    camera, step = sample_camera(width, height, lens), torch.eye(4)
+    terms = [-0.2, 0.05, 0.01, -0.02, 0.01, 0.03, -0.01, 0.02, 0.01, -0.004, -0.01, 0.005]
+    if lens == "fisheye":
+        inside = sample_camera(lens="equirectangular")
+        K = camera.K * torch.tensor([0.3, 0.3, 1])
+        camera = camera.replace(world_to_camera=inside.world_to_camera, K=K, near=0.5)
+        terms = [0.03, -0.01, 0.002, -0.0001]
+    step[:3, :3] = quaternion_to_matrix(torch.tensor([1.0, 0.03, 0.06, -0.02]))
+    step[:3, 3] = torch.tensor([0.1, -0.05, 0.08])
+    return camera.replace(distortion=terms, end_pose=step @ camera.world_to_camera)
 
 
 def sample_photo(width: int, height: int, *, alpha: bool = False, mask: bool = False) -> Photo:
@@ -75,24 +93,55 @@ def rasterizer_errors(model: Gaussians, camera: Camera, device: torch.device) ->
     for where, dtype in ((device, torch.float32), (torch.device("cpu"), torch.float64)):
         columns = {n: c.to(where, dtype, copy=True) for n, c in model.columns().items()}
         leaves = Gaussians.from_columns(columns, antialiased=model.antialiased).requires_grad_()
-        pose = camera.world_to_camera.to(dtype, copy=True).requires_grad_()
+        names = [
+            "world_to_camera",
+            "end_pose",
+            "distortion",
+            *["K"] * (camera.distortion is not None),
+        ]
+        given = {name: value for name in names if (value := getattr(camera, name)) is not None}
+        learned = {n: value.to(dtype, copy=True).requires_grad_() for n, value in given.items()}
         background = torch.tensor([0.2, 0.5, 0.9], dtype=dtype, requires_grad=True)
-        posed = camera.replace(world_to_camera=pose)
+        posed = camera.replace(**learned)
         if dtype == torch.float64:
             rgb, alpha, depth = reference.render(leaves, posed, background)
         else:
             frame = render_view(leaves, posed, background=background, depth="accumulated")
             rgb, alpha, depth = frame.rgb, frame.alpha, frame.depth
         (torch.dstack([rgb, alpha, depth]) * weights.to(rgb)).sum().backward()
-        inputs = leaves.columns() | {"pose": pose, "background": background}
+        inputs = leaves.columns() | learned | {"background": background}
         gradients = {f"{name} gradient": leaf.grad for name, leaf in inputs.items() if leaf.numel()}
         results.append({"rgb": rgb, "alpha": alpha, "depth": depth, **gradients})
     return {name: relative_error(results[0][name], twin) for name, twin in results[1].items()}
 
 
+def batch_errors(
+    model: Gaussians, cameras: Sequence[Camera], device: torch.device
+) -> dict[str, float]:
+    """The relative error of a batch's images and gradients, against its cameras one by one."""
+    results = []
+    for is_batch in (True, False):
+        leaves = model.to(device).map_columns(torch.clone).requires_grad_()
+        poses = [camera.world_to_camera.clone().requires_grad_() for camera in cameras]
+        posed = [c.replace(world_to_camera=pose) for c, pose in zip(cameras, poses, strict=True)]
+        frames = (
+            [render_batch(leaves, posed)] if is_batch else [render_view(leaves, c) for c in posed]
+        )
+        planes = [torch.cat([f.rgb, f.alpha[..., None], f.depth[..., None]], -1) for f in frames]
+        images = torch.stack(planes).flatten()
+        weights = torch.randn(len(images), generator=torch.Generator().manual_seed(2))
+        (images @ weights.to(images)).backward()
+        inputs = leaves.columns() | {f"pose {index}": pose for index, pose in enumerate(poses)}
+        gradients = {f"{name} gradient": leaf.grad for name, leaf in inputs.items() if leaf.numel()}
+        results.append({"images": images, **gradients})
+    return {name: relative_error(results[0][name], alone) for name, alone in results[1].items()}
+
+
 def playback_errors(model: Gaussians, camera: Camera, device: torch.device) -> dict[str, float]:
     background = torch.tensor([0.2, 0.5, 0.9])
-    found = Playback(background.to(device)).draw(camera, [(StillSource(model.to(device)), None)])
+    found = Playback(background.to(device)).draw([camera], [(StillSource(model.to(device)), None)])[
+        0
+    ]
     twin = reference.render(model.map_columns(Tensor.double), camera, background.double())[0]
     return {"rgb": relative_error(found, twin)}
 

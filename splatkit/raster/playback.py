@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,30 +13,38 @@ from torch.nn.utils.rnn import pad_sequence
 
 from splatkit.core import clip
 from splatkit.core.camera import Camera
-from splatkit.core.gaussians import Gaussians
+from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.kernels.arguments import Arguments, constant
-from splatkit.kernels.backend import backend_for
+from splatkit.kernels.backend import Backend, backend_for
 from splatkit.raster import spacetime, structs
 from splatkit.raster.blend import Depth, Workspaces, blend_whole
+from splatkit.raster.pictures import Planes, draw_pictures
 from splatkit.raster.project import Splats
-from splatkit.raster.render import Frame, blended_frame
+from splatkit.raster.render import Frame, batch_frame
+from splatkit.raster.views import Views
 
 _ROWS_AT_ONCE = 1 << 18
+
+
+class Outputs(NamedTuple):
+    """From a model's first splat on. Each further view's lie `view_rows` later."""
+
+    splats: Tensor
+    colors: Tensor
+    order: Tensor | None
+    view_rows: int
 
 
 class Source(Protocol):
     """A model, made ready to be projected many times."""
 
-    def count(self, camera: Camera) -> int:
-        """How many splats it has for this camera."""
+    def count(self, views: Views) -> int:
+        """How many splats it has in each view."""
 
-    def state(self, camera: Camera, pose: np.ndarray | None) -> Tensor:
-        """On the host, the bytes that tell its kernel of a camera in world coordinates."""
+    def state(self, views: Views, pose: np.ndarray | None) -> Tensor:
+        """On the host, the bytes that tell its kernel of cameras in world coordinates."""
 
-    def projection(
-        self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
-    ) -> tuple[str, Arguments]:
-        """The operation that fills `splats` and `colors`, and its arguments."""
+    def project(self, backend: Backend, views: Views, state: Tensor, out: Outputs) -> None: ...
 
 
 Placed = tuple[Source, np.ndarray | None]  # with its 4x4 pose, unless it stands as it is
@@ -52,19 +61,17 @@ class StillSource:
         self._harmonics, is_finite = _packed_harmonics(model)
         self._geometry[-1].masked_fill_(~is_finite, -torch.inf)
 
-    def count(self, camera: Camera) -> int:
+    def count(self, views: Views) -> int:
         return len(self._harmonics)
 
-    def state(self, camera: Camera, pose: np.ndarray | None) -> Tensor:
-        return structs.camera_state(camera, self._offset, pose)
+    def state(self, views: Views, pose: np.ndarray | None) -> Tensor:
+        return views.state(self._offset, pose)
 
-    def projection(
-        self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
-    ) -> tuple[str, Arguments]:
+    def project(self, backend: Backend, views: Views, state: Tensor, out: Outputs) -> None:
         columns = [*self._geometry, None, None]
-        project = structs.project_arguments(columns, camera, state, self._settings, splats, colors)
+        project = views.project_arguments(columns, state, self._settings, *out)
         packed = Arguments("ProjectPackedArguments", project=project, harmonics=self._harmonics)
-        return "project_packed", packed
+        backend.run("project_packed", packed)
 
 
 def _packed_harmonics(model: Gaussians) -> tuple[Tensor, Tensor]:
@@ -82,33 +89,49 @@ def _packed_harmonics(model: Gaussians) -> tuple[Tensor, Tensor]:
 
 
 class ClipSource:
-    """A lite clip. Only the rows that its masks allow at the camera's time are projected."""
+    """A lite clip, at the first camera's time. Only the rows that its masks allow are projected.
+
+    Its kernel takes one plain camera. For any others, torch first poses the rows.
+    """
 
     def __init__(self, model: Gaussians) -> None:
         clip.check(model)
+        copies = {name: _copy(model.columns()[name]) for name in spacetime.COLUMNS}
+        copies["sh_rest"] = _copy(model.sh_rest[:, :0])
+        self._model = Gaussians.from_columns(copies, method=model.method)
         self._offset, self._antialiased = model.offset, model.antialiased
-        self._columns = [_copy(model.columns()[name]) for name in spacetime.COLUMNS]
+        self._columns = [copies[name] for name in spacetime.COLUMNS]
         self._active: list[Tensor | None] = [None]
         if (masks := model.extras.get(clip.MASK)) is not None:
             intervals = range(int(model.shared[clip.INTERVALS]))
             self._active = [clip.active_in(masks, each).nonzero()[:, 0].int() for each in intervals]
 
-    def count(self, camera: Camera) -> int:
-        rows = self._rows(camera)
-        return len(self._columns[0] if rows is None else rows)
+    def count(self, views: Views) -> int:
+        rows = self._rows(views)
+        return len(self._model if rows is None else rows)
 
-    def state(self, camera: Camera, pose: np.ndarray | None) -> Tensor:
-        return spacetime.moment_state(camera, self._offset, pose)
+    def state(self, views: Views, pose: np.ndarray | None) -> Tensor:
+        if _is_one_plain(views):
+            return spacetime.moment_state(views.cameras[0], self._offset, pose)
+        return views.state(self._offset, pose)
 
-    def projection(
-        self, camera: Camera, state: Tensor, splats: Tensor, colors: Tensor
-    ) -> tuple[str, Arguments]:
-        return "project_clip", spacetime.clip_arguments(
-            camera, state, self._antialiased, self._rows(camera), self._columns, splats, colors
-        )
+    def project(self, backend: Backend, views: Views, state: Tensor, out: Outputs) -> None:
+        camera, rows = views.cameras[0], self._rows(views)
+        if _is_one_plain(views):
+            splats, colors = (each[: self.count(views)] for each in out[:2])
+            given = camera, state, self._antialiased, rows, self._columns, splats, colors
+            return backend.run("project_clip", spacetime.clip_arguments(*given))
+        posed = clip.posed(self._model if rows is None else self._model[rows], camera.time or 0.0)
+        columns = [getattr(posed, name).contiguous() for name in STANDARD_COLUMNS]
+        settings = structs.ProjectionSettings(antialiased=self._antialiased)
+        return backend.project(views.project_arguments(columns, state, settings, *out))
 
-    def _rows(self, camera: Camera) -> Tensor | None:
-        return self._active[clip.interval_at(camera.time or 0.0, len(self._active))]
+    def _rows(self, views: Views) -> Tensor | None:
+        return self._active[clip.interval_at(views.cameras[0].time or 0.0, len(self._active))]
+
+
+def _is_one_plain(views: Views) -> bool:
+    return views.is_plain and len(views) == 1
 
 
 def _copy(column: Tensor) -> Tensor:
@@ -123,48 +146,54 @@ class Playback:
         self._background = background
         self._backend, self._workspaces = backend_for(background.device), Workspaces()
 
-    def draw(self, camera: Camera, placed: Sequence[Placed]) -> Tensor:
-        """RGB [H, W, 3]."""
-        size, states = (camera.height, camera.width), self._states(camera, placed)
-        workspace = self._workspaces.lend(states.device, states)  # until this call ends
-        buffer, counts = workspace.buffers, [source.count(camera) for source, _ in placed]
-        splats = buffer("splats", sum(counts), structs.SPLAT_FLOATS)
-        colors = buffer("colors", sum(counts), 3)
-        self._project(camera, placed, states, counts, splats, colors)
-        image = self._background.new_empty(*size, 3)
+    def draw(self, cameras: Sequence[Camera], placed: Sequence[Placed]) -> Tensor:
+        """RGB [B, H, W, 3], of cameras that pass `check_batch`."""
+        play, background = partial(self._play, placed), self._background
+        return draw_pictures(cameras, play, background, background.device).image
+
+    def render(self, cameras: Sequence[Camera], placed: Sequence[Placed], depth: Depth) -> Frame:
+        """With depth and alpha. Its features are the shares of all models but the first."""
+
+        def splats_of(views: Views) -> Splats:
+            splats = self._project(
+                views, placed, lambda _, *shape: self._background.new_empty(shape)
+            )
+            if len(placed) > 1:
+                splats.features = torch.nn.functional.pad(splats.features, (0, len(placed) - 1))
+                counts = [source.count(views) for source, _ in placed]
+                parts = splats.features.unflatten(0, (len(views), sum(counts))).split(counts, 1)
+                for channel, part in enumerate(parts[1:], 3):
+                    part[..., channel] = 1
+            return splats
+
+        return batch_frame(cameras, splats_of, self._background.device, self._background, depth)
+
+    def _play(self, placed: Sequence[Placed], views: Views) -> Planes:
+        size = len(views.cameras), views.height, views.width
+        workspace = self._workspaces.lend(self._background.device, views)  # while they live
+        splats = self._project(views, placed, workspace.buffers)
+        image, alpha = self._background.new_empty(*size, 3), workspace.buffers("alpha", *size)
         frame = structs.blend_arguments(
-            splats, colors, self._background, image, buffer("alpha", *size)
+            splats.rows, splats.features, self._background, image, alpha, order=splats.order
         )
         blend_whole(workspace.blender, frame, workspace.status, playback=True)
-        return image
-
-    def render(self, camera: Camera, placed: Sequence[Placed], depth: Depth) -> Frame:
-        """With depth and alpha. Its features are the shares of all models but the first."""
-        counts = [source.count(camera) for source, _ in placed]
-        rows = self._background.new_empty(sum(counts), structs.SPLAT_FLOATS)
-        colors = self._background.new_empty(sum(counts), 3)
-        self._project(camera, placed, self._states(camera, placed), counts, rows, colors)
-        features = torch.nn.functional.pad(colors, (0, len(placed) - 1))
-        for channel, part in enumerate(features.split(counts)[1:], 3):
-            part[:, channel] = 1
-        splats = Splats(rows, features, camera.width, camera.height)
-        return blended_frame(splats, self._background, depth)
-
-    def _states(self, camera: Camera, placed: Sequence[Placed]) -> Tensor:
-        """A row for each model, sent to the device at once."""
-        states = [source.state(camera, pose) for source, pose in placed]
-        table = states[0][None] if len(states) == 1 else pad_sequence(states, batch_first=True)
-        return table.to(self._background.device, non_blocking=True)
+        return Planes(image)
 
     def _project(
-        self,
-        camera: Camera,
-        placed: Sequence[Placed],
-        states: Tensor,
-        counts: list[int],
-        splats: Tensor,
-        colors: Tensor,
-    ) -> None:
-        parts = zip(placed, states, splats.split(counts), colors.split(counts), strict=True)
-        for (source, _), *own in parts:
-            self._backend.run(*source.projection(camera, *own))
+        self, views: Views, placed: Sequence[Placed], buffer: Callable[..., Tensor]
+    ) -> Splats:
+        """In each view, the models' splats follow each other."""
+        counts = [source.count(views) for source, _ in placed]
+        views.check_room(total := sum(counts))
+        rows = buffer("splats", len(views) * total, structs.SPLAT_FLOATS)
+        colors = buffer("colors", len(rows), 3)
+        order = buffer("order", len(rows), 1) if views.has_order else None
+        states = [source.state(views, pose) for source, pose in placed]
+        table = states[0][None] if len(states) == 1 else pad_sequence(states, batch_first=True)
+        sent, first = table.to(rows.device, non_blocking=True), 0
+        for (source, _), state, count in zip(placed, sent, counts, strict=True):
+            own_order = None if order is None else order[first:]
+            out = Outputs(rows[first:], colors[first:], own_order, total)
+            source.project(self._backend, views, state, out)
+            first += count
+        return Splats(rows, colors, views.width, views.height, None, order, len(views.cameras))

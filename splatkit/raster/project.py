@@ -17,6 +17,7 @@ from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 from splatkit.raster import structs
 from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
+from splatkit.raster.views import Views
 
 
 @dataclass(eq=False)
@@ -28,6 +29,8 @@ class Splats:
         features: [N, C], what is blended. `project` fills in RGB.
         absolute_gradients: [N, 2], the sum over pixels of each pixel's absolute gradient to x and
             y. The backward pass of `blend` sets it on request.
+        order: [N, 1], what they are sorted by where that is not their depth, as for a wide fisheye.
+        pictures: how many they are for. Each of a batch's pictures has an equal run of the rows.
     """
 
     rows: Tensor
@@ -35,6 +38,8 @@ class Splats:
     width: int
     height: int
     absolute_gradients: Tensor | None = None
+    order: Tensor | None = None
+    pictures: int = 1
 
     @property
     def visible(self) -> Tensor:
@@ -49,16 +54,28 @@ class Splats:
         return self.rows[:, constant("SPLAT_DEPTH")]
 
 
-def project(model: Gaussians, camera: Camera, *, sh_degree: int | None = None) -> Splats:
+def project(
+    model: Gaussians,
+    camera: Camera,
+    *,
+    sh_degree: int | None = None,
+    dilation: float = ProjectionSettings.dilation,
+) -> Splats:
     """Project and colour a model, differentiably in its columns and in the camera's pose and K.
 
-    `camera` is in world coordinates. `sh_degree` leaves out the harmonics above it.
+    `camera` is in world coordinates. `sh_degree` leaves out the harmonics above it, and
+    `dilation` is the variance that each splat gains on screen, in square pixels.
     """
+    if camera.lens == "equirectangular":
+        cause = "was given a panorama, which is drawn in three parts"
+        raise InputError("project", cause, "Use splatkit.render")
     degree = degree_in_use(model, sh_degree)
     if any(model.offset):
         camera = camera.with_origin(model.offset)
     columns = [getattr(model, name) for name in STANDARD_COLUMNS]
-    return project_columns(columns, camera, ProjectionSettings(degree, model.antialiased))
+    return project_columns(
+        columns, camera, ProjectionSettings(degree, model.antialiased, dilation=dilation)
+    )
 
 
 def degree_in_use(model: Gaussians, sh_degree: int | None) -> int:
@@ -69,14 +86,15 @@ def degree_in_use(model: Gaussians, sh_degree: int | None) -> int:
 
 
 def project_columns(
-    columns: Sequence[Tensor], camera: Camera, settings: ProjectionSettings
+    columns: Sequence[Tensor], camera: Camera | Views, settings: ProjectionSettings
 ) -> Splats:
     """`columns` are in the order of STANDARD_COLUMNS. Without the last two there are no colours."""
-    device = columns[0].device
+    device, views = columns[0].device, Views([camera]) if isinstance(camera, Camera) else camera
     named = zip(STANDARD_COLUMNS, columns, strict=False)
     inputs = [structs.kernel_input(name, column, device) for name, column in named]
-    rows, colors = _Project.apply(camera, settings, camera.world_to_camera, camera.K, *inputs)
-    return Splats(rows, colors, camera.width, camera.height)
+    views.check_room(len(inputs[0]))
+    rows, colors, order = _Project.apply(views, settings, len(inputs), *inputs, *views.tensors())
+    return Splats(rows, colors, views.width, views.height, None, order, len(views.cameras))
 
 
 def _padded(columns: Sequence[Tensor]) -> list[Tensor | None]:
@@ -86,35 +104,33 @@ def _padded(columns: Sequence[Tensor]) -> list[Tensor | None]:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        camera: Camera,
-        settings: ProjectionSettings,
-        pose: Tensor,
-        K: Tensor,
-        *columns: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        means, colored = columns[0], len(columns) == len(STANDARD_COLUMNS)
-        rows = means.new_empty(len(means), SPLAT_FLOATS)
-        colors = means.new_empty(len(means), 3 if colored else 0)
-        state = structs.camera_state(camera).to(means.device, non_blocking=True)
+        ctx: Any, views: Views, settings: ProjectionSettings, count: int, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """`tensors` are `count` columns, and then the views' own."""
+        columns, means, colored = tensors[:count], tensors[0], count == len(STANDARD_COLUMNS)
+        rows = means.new_empty(len(views) * len(means), SPLAT_FLOATS)
+        colors = means.new_empty(len(rows), 3 if colored else 0)
+        order = means.new_empty(len(rows), 1) if views.has_order else None
+        state = views.state().to(means.device, non_blocking=True)
         # The outputs themselves would keep their own graph alive.
-        outputs = rows.detach(), colors.detach() if colored else None
-        ctx.arguments = structs.project_arguments(
-            _padded(columns), camera, state, settings, *outputs
+        outputs = rows.detach(), colors.detach() if colored else None, order
+        ctx.arguments = views.project_arguments(
+            _padded(columns), state, settings, *outputs, view_rows=len(means)
         )
-        ctx.backend, ctx.camera = backend_for(means.device), camera
+        ctx.backend, ctx.views, ctx.count = backend_for(means.device), views, count
         ctx.backend.project(ctx.arguments)
-        ctx.save_for_backward(rows, colors, pose, *columns)
-        return rows, colors
+        ctx.save_for_backward(rows, colors, *tensors)
+        if order is not None:
+            ctx.mark_non_differentiable(order)
+        return rows, colors, order
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_rows: Tensor, d_colors: Tensor) -> tuple[Tensor | None, ...]:
-        rows, _, _, *columns = ctx.saved_tensors
-        gradients = [torch.empty_like(column) for column in columns]
-        sums = None
-        if any(ctx.needs_input_grad[2:4]):
-            sums = rows.new_zeros(constant("CAMERA_GRADIENTS"), dtype=torch.float64)
+    def backward(ctx: Any, d_rows: Tensor, d_colors: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        rows, _, *tensors = ctx.saved_tensors
+        gradients = [torch.empty_like(column) for column in tensors[: ctx.count]]
+        needed = ctx.needs_input_grad[3 + ctx.count :]
+        sums = ctx.views.gradient_sums(rows.device) if any(needed) else None
         arguments = Arguments(
             "ProjectBackwardArguments",
             forward=ctx.arguments,
@@ -125,4 +141,5 @@ class _Project(torch.autograd.Function):
             accumulate=False,
         )
         ctx.backend.project_backward(arguments)
-        return None, None, *structs.camera_gradients(ctx.camera, sums), *gradients
+        of_views = [None] * len(needed) if sums is None else ctx.views.gradients(sums)
+        return None, None, None, *gradients, *of_views

@@ -4,37 +4,56 @@ against. It holds every (pixel, Gaussian) pair at once, so it suits small scenes
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from splatkit.core.camera import Camera
+from splatkit.core import optics
+from splatkit.core.camera import Camera, Lens
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.harmonics import sh_basis
 from splatkit.core.photo import Photo
+from splatkit.raster.pictures import Planes, draw_pictures
 from splatkit.raster.structs import LossWeights
+from splatkit.raster.views import Views
 
 MAX_ALPHA = 0.999
 MIN_ALPHA = 1 / 255
 MIN_TRANSMITTANCE = 1e-4
 DILATION = 0.3
 JACOBIAN_MARGIN = 0.15
+MOST_STRETCH = 2
+LEAST_SHUTTER_PACE = 0.1
+SHUTTER_STEPS = 3
+WINDOW = 0.3
 
 
-def project(model: Gaussians, camera: Camera) -> tuple[Tensor, Tensor]:
-    """Splat rows [N, 7] (without the radius) and colours [N, 3]. Only depth culls."""
-    pose = camera.world_to_camera.to(model.means)
+def project(
+    model: Gaussians, camera: Camera, cap_zoom: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Splat rows [N, 7] (without the radius) and colours [N, 3]. Only range culls."""
+    pose, motion = (each.to(model.means) for each in optics.halfway(camera))
     points = model.means @ pose[:3, :3].T + pose[:3, 3]
-    centres, jacobians = _through_lens(points, camera)
-    axes = jacobians @ pose[:3, :3] @ quaternion_to_matrix(model.quaternions)
-    axes = axes * model.scales[:, None]
-    sharp = axes @ axes.mT
-    covariances = sharp + DILATION * torch.eye(2).to(sharp)
+    axes = pose[:3, :3] @ quaternion_to_matrix(model.quaternions) * model.scales[:, None]
+    gain = None if cap_zoom else optics.pinhole_gain(camera)
+    lens = partial(_through_lens, camera, gain, axes @ axes.mT)
+    centres, jacobians, moved = _through_shutter(points, camera, motion, lens)
+    is_distance = camera.lens == "equirectangular" or cap_zoom
+    depths = moved.norm(dim=1) if is_distance else moved[:, 2]
+    ranges = points.norm(dim=1) if is_distance or optics.sees_around(camera) else points[:, 2]
+    sharp = jacobians @ axes @ (jacobians @ axes).mT
+    covariances = sharp + DILATION * (cap_zoom or 1) ** 2 * torch.eye(2).to(sharp)
     conics = torch.linalg.inv(covariances)
-    opacities = model.opacities * ((points[:, 2] >= camera.near) & (points[:, 2] <= camera.far))
+    opacities = model.opacities * ((ranges >= camera.near) & (ranges <= camera.far))
+    if not (is_distance or optics.sees_around(camera)):
+        opacities = opacities * (depths >= camera.near)
     if model.antialiased:
         opacities = opacities * (torch.linalg.det(sharp) / torch.linalg.det(covariances)).sqrt()
-    shape = [conics[:, 0, 0], conics[:, 0, 1], conics[:, 1, 1], opacities, points[:, 2]]
+    shape = [conics[:, 0, 0], conics[:, 0, 1], conics[:, 1, 1], opacities, depths]
 
     directions = torch.nn.functional.normalize(model.means - torch.linalg.inv(pose)[:3, 3], dim=-1)
     coefficients = torch.cat([model.sh0[:, None], model.sh_rest], 1)
@@ -70,10 +89,30 @@ def weights_of(shapes: Tensor, depths: Tensor, width: int, height: int) -> Tenso
 
 def render(model: Gaussians, camera: Camera, background: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Colour [H, W, 3], alpha [H, W] and accumulated depth [H, W]."""
-    rows, colors = project(model, camera)
-    weights = blend_weights(rows, camera.width, camera.height)
-    alpha = weights.sum(-1)
-    return weights @ colors + (1 - alpha[..., None]) * background, alpha, weights @ rows[:, 6]
+
+    def picture(camera: Camera, cap_zoom: float | None) -> tuple[Tensor, Tensor]:
+        rows, colors = project(model, camera, cap_zoom)
+        order = rows[:, 6]
+        if camera.lens == "equirectangular":
+            fx, _, cx, _ = camera.intrinsics
+            turns = torch.where(rows[:, :1] < cx, 1, -1).to(rows) * (math.tau * fx)
+            rows = torch.cat([rows, rows + torch.nn.functional.pad(turns, (0, 6))])
+            colors, order = colors.repeat(2, 1), order.repeat(2)
+        elif optics.sees_around(camera):
+            position = torch.linalg.inv(optics.halfway(camera)[0])[:3, 3]
+            order = (model.means - position.to(rows)).norm(dim=1)
+        weights = weights_of(rows[:, :6], order, camera.width, camera.height)
+        alpha = weights.sum(-1)
+        rgb = weights @ colors + (1 - alpha[..., None]) * background
+        return torch.dstack([rgb, weights @ rows[:, 6]]), alpha
+
+    def draw(views: Views) -> Planes:
+        pictures = [picture(each, views.cap_zoom) for each in views.cameras]
+        return Planes(*(torch.stack(planes) for planes in zip(*pictures, strict=True)))
+
+    image, alpha, _ = draw_pictures([camera], draw, background, model.device)
+    assert alpha is not None
+    return image[0, ..., :3], alpha[0], image[0, ..., 3]
 
 
 def photometric_loss(rgb: Tensor, photo: Photo, ssim_weight: float, background: Tensor) -> Tensor:
@@ -97,26 +136,92 @@ def weighted_loss(rgb: Tensor, photo: Photo, weights: LossWeights, background: T
     return pointwise.mean() + weights.ssim * (1 - ssim.mean())
 
 
-def _through_lens(points: Tensor, camera: Camera) -> tuple[Tensor, Tensor]:
-    """Pixel positions [N, 2] and Jacobians [N, 2, 3]; the latter come from autograd."""
+def _through_shutter(
+    points: Tensor, camera: Camera, motion: Tensor, lens: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `_through_lens`, and then the points in the camera's axes as they are read out."""
+    if camera.end_pose is None:
+        return *lens(points), points
+    turn, shift = motion.split(3)
+    readout, offset = points.new_tensor(optics.readout(camera)).split(2)
+    times = waits = torch.zeros_like(points[:, :1])
+    for _ in range(SHUTTER_STEPS):
+        times = (times + waits).clamp(-0.5, 0.5)
+        moved = optics.turned(times * turn, points - times * shift)
+        pixels, jacobians = lens(moved)
+        velocities = torch.linalg.cross(turn[None], moved) - optics.turned(times * turn, shift)
+        speeds = (jacobians @ velocities[..., None])[..., 0]
+        paces = (1 - speeds @ readout[:, None]).clamp_min(LEAST_SHUTTER_PACE)
+        waits = (pixels @ readout[:, None] + offset - times) / paces
+    jacobians = jacobians + speeds[..., None] * (readout @ jacobians / paces)[:, None]
+    return pixels + speeds * waits, optics.turned(-times[..., None] * turn, jacobians), moved
+
+
+def _through_lens(
+    camera: Camera, gain: float | None, covariances: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Pixel positions [N, 2] and Jacobians [N, 2, 3]; the latter come from autograd.
+
+    With the `gain` of `optics.pinhole_gain`, the lens warps a pinhole's splats.
+    """
     K = camera.K.to(points)
     focal, principal = K.diagonal()[:2], K[:2, 2]
+    lens = "pinhole" if gain else camera.lens
+    corner = -principal / (focal * (gain or 1))
+    size = K.new_tensor([camera.width, camera.height]) / (focal * (gain or 1))
+    at = points
+    if lens == "pinhole":
+        low, high = corner - JACOBIAN_MARGIN * size, corner + (1 + JACOBIAN_MARGIN) * size
+        slopes = torch.clamp(points[:, :2] / points[:, 2:], low, high)
+        at = torch.cat([slopes * points[:, 2:], points[:, 2:]], 1)
+    places, jacobians = _ideal(lens, points), _jacobians(partial(_ideal, lens), at)
+    if lens == "equirectangular":
+        stretches = points.norm(dim=1) / points[:, ::2].norm(dim=1)
+        gains = [(MOST_STRETCH / stretches).clamp_max(1), torch.ones_like(stretches)]
+        jacobians = jacobians * torch.stack(gains, 1)[..., None]
 
-    def to_pixel(point: Tensor) -> Tensor:
-        xy, z = point[..., :2], point[..., 2:]
-        if camera.lens == "pinhole":
-            xy = xy / z
-        elif camera.lens == "fisheye":
-            radius = (xy.square().sum(-1, keepdim=True) + 1e-14).sqrt()
-            xy = xy * torch.atan2(radius, z) / radius
-        return xy * focal + principal
+    anchors = places
+    if gain:
+        window, middle = torch.diag((WINDOW * size) ** 2), corner + size / 2
+        pulls = torch.linalg.solve(jacobians @ covariances @ jacobians.mT + window, places - middle)
+        anchors = torch.clamp(middle + pulls @ window, corner, corner + size)
+    if gain and camera.lens == "fisheye":
 
-    anchors = points
-    if camera.lens == "pinhole":
-        size = K.new_tensor([camera.width, camera.height])
-        low, high = -JACOBIAN_MARGIN * size - principal, (1 + JACOBIAN_MARGIN) * size - principal
-        slopes = torch.clamp(points[:, :2] / points[:, 2:], low / focal, high / focal)
-        anchors = torch.cat([slopes * points[:, 2:], points[:, 2:]], 1)
-    # Each point's pixel depends on that point alone, so summing over points loses nothing.
-    jacobians = torch.func.jacrev(lambda at: to_pixel(at).sum(0))(anchors)
-    return to_pixel(points), jacobians.transpose(0, 1)
+        def to_angles(place: Tensor) -> Tensor:
+            return _ideal("fisheye", torch.nn.functional.pad(place, (0, 1), value=1))
+
+        places, jacobians = _bent(to_angles, anchors, places, jacobians)
+        anchors = to_angles(anchors)
+    if camera.distortion is not None:
+        terms, field = optics.distortion_terms(camera).to(points), optics.field_of(camera).radius
+
+        def distorted(place: Tensor) -> Tensor:
+            return torch.stack(optics.distorted(place[:, 0], place[:, 1], terms), 1)
+
+        anchors = anchors * field / anchors.square().sum(1, True).clamp_min(field**2).sqrt()
+        places, jacobians = _bent(distorted, anchors, places, jacobians)
+    return places * focal + principal, jacobians * focal[:, None]
+
+
+def _ideal(lens: Lens, points: Tensor) -> Tensor:
+    """Where they land at a focal length of 1, without distortion."""
+    xy, z = points[:, :2], points[:, 2:]
+    if lens == "fisheye":
+        radius = (xy.square().sum(1, keepdim=True) + 1e-14).sqrt()
+        return xy * torch.atan2(radius, z) / radius
+    if lens == "equirectangular":
+        return torch.atan2(xy, torch.cat([z, torch.hypot(xy[:, :1], z)], 1))
+    return xy / z if lens == "pinhole" else xy
+
+
+def _bent(
+    warp: Callable[[Tensor], Tensor], anchors: Tensor, places: Tensor, jacobians: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Through `warp`, taken to be linear around each anchor."""
+    slopes = _jacobians(warp, anchors)
+    return warp(anchors) + (slopes @ (places - anchors)[..., None])[..., 0], slopes @ jacobians
+
+
+def _jacobians(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    # Each row's result depends on that row alone, so summing over rows loses nothing.
+    return torch.func.jacrev(lambda rows: function(rows).sum(0))(at).transpose(0, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,12 +14,13 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.photo import Photo
-from splatkit.kernels.arguments import Arguments, constant
+from splatkit.kernels.arguments import Arguments, constant, struct_type
 from splatkit.kernels.status import Status
 from splatkit.raster.tally import current_counts
 
 SPLAT_FLOATS = constant("SPLAT_FLOATS")
 SSIM_PARTIALS = constant("SSIM_PARTIALS")
+CAMERA_BYTES = ctypes.sizeof(struct_type("CameraState"))
 _COLUMN_FIELDS = ("means", "scales", "quaternions", "opacities", "sh0", "sh_rest")
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -30,6 +32,15 @@ class ProjectionSettings:
     activated: bool = False  # scales and opacities come as they are, not as logarithms and logits
     dilation: float = 0.3
     min_radius: float = 0.0
+
+
+class Batch(NamedTuple):
+    """What ProjectArguments say of several views, and of cameras that are not plain."""
+
+    views: int
+    view_rows: int
+    optics: Tensor | None = None
+    order: Tensor | None = None
 
 
 class LossWeights(NamedTuple):
@@ -126,8 +137,14 @@ def project_arguments(
     settings: ProjectionSettings,
     splats: Tensor,
     colors: Tensor | None,
+    batch: Batch | None = None,
 ) -> Arguments:
     """`columns` are in the order of STANDARD_COLUMNS, and `state` is on their device."""
+    if batch is None and not camera.is_plain:
+        remedy = "Use a pinhole here; render and Player draw any camera"
+        raise InputError(str(camera), "is no plain pinhole or orthographic camera", remedy)
+    means = columns[0]
+    count = len(splats if batch is None or means is None else means)
     sh_rest = columns[-1]
     return Arguments(
         "ProjectArguments",
@@ -136,7 +153,8 @@ def project_arguments(
         splats=splats,
         colors=colors,
         tally=current_counts(splats.device),
-        count=len(splats),
+        count=count,
+        **(batch or Batch(1, count))._asdict(),
         width=camera.width,
         height=camera.height,
         lens=constant(f"LENS_{camera.lens.upper()}"),
@@ -156,18 +174,24 @@ def blend_arguments(
     image: Tensor,
     alpha: Tensor,
     median_splats: Tensor | None = None,
+    order: Tensor | None = None,
 ) -> Arguments:
-    """An `image` with one more channel than `features` gets the accumulated depth there."""
-    height, width, channels = image.shape
+    """An `image` with one more channel than `features` gets the accumulated depth there.
+
+    That of a batch has a first axis of views.
+    """
+    *views, height, width, channels = image.shape
     return Arguments(
         "BlendArguments",
         splats=splats,
         features=features,
+        order=order,
         background=background,
         image=image,
         alpha=alpha,
         median_splats=median_splats,
         count=len(splats),
+        views=views[0] if views else 1,
         width=width,
         height=height,
         feature_count=features.shape[1],

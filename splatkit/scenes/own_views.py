@@ -81,8 +81,8 @@ def _view(name: str, given: Any, split: Split) -> View:
     if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], Camera)):
         raise wrong_type(name, given, _PAIRS)
     camera, image = given
-    if camera.lens != "pinhole":
-        raise InputError(name, f"has a {camera.lens} lens", "Undistort its photo to a pinhole's")
+    if not camera.is_pinhole:
+        raise InputError(name, f"has a {camera.kind} lens", "Undistort its photo to a pinhole's")
     if isinstance(image, str | os.PathLike):
         header = images.read_header(path := Path(image).absolute())
         photo, size, has_alpha = ImageFile(path), header.size, header.has_alpha

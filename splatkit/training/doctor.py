@@ -13,12 +13,14 @@ from splatkit.fields.checks import field_checks, tcnn_checks
 from splatkit.formats.sog.checks import grid_sort_errors, kmeans_errors
 from splatkit.methods.splats.growth_checks import growth_errors
 from splatkit.raster.checks import (
+    batch_errors,
     loss_errors,
     playback_errors,
     rasterizer_errors,
     sample_camera,
     sample_model,
     sample_photo,
+    sample_real_camera,
     span_errors,
 )
 from splatkit.raster.correction_checks import compare_errors, depth_errors
@@ -55,7 +57,7 @@ class Check:
 def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     """`crowd` is the number of Gaussians in the large checks; 0 chooses it for the device."""
     gaussians, crowd = ("gaussians",), crowd or _CROWD[device.type]
-    for degree, lens in enumerate((LENSES[0], *reversed(LENSES))):
+    for degree, lens in enumerate(reversed(LENSES)):
         antialiased = degree % 2 == 0
         model = dataclasses.replace(sample_model(_ROWS, degree), antialiased=antialiased)
         name = f"rasterizer: {lens}, SH degree {degree}{', antialiased' * antialiased}"
@@ -63,6 +65,13 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
         yield Check(name, errors, needed_by=gaussians)
     errors = partial(playback_errors, sample_model(_ROWS), sample_camera(75, 41), device)
     yield Check("playback", errors, 3e-3)
+    fisheye = sample_real_camera(lens="fisheye")
+    errors = partial(rasterizer_errors, sample_model(_ROWS), fisheye, device)
+    yield Check("distortion and a rolling shutter", errors)
+    errors = partial(playback_errors, sample_model(_ROWS), fisheye, device)
+    yield Check("playback through a lens", errors, 3e-3)
+    cameras = [sample_camera(), sample_camera().with_origin((0.3, 0.2, -0.5))]
+    yield Check("a batch of cameras", partial(batch_errors, sample_model(_ROWS), cameras, device))
     errors = partial(jacobian_errors, sample_model(131), sample_camera(35, 19), device)
     yield Check("Levenberg-Marquardt products", errors, needed_by=("lm",))
     errors = partial(span_errors, sample_model(_ROWS), sample_camera(), device)

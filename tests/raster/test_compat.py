@@ -7,7 +7,7 @@ import splatkit
 from splatkit.compat import rasterization
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.methods.splats.mcmc import share_opacity
-from splatkit.raster.checks import relative_error, sample_camera, sample_model
+from splatkit.raster.checks import relative_error, sample_camera, sample_model, sample_real_camera
 
 gsplat = pytest.importorskip("gsplat")
 CAMERA = sample_camera()
@@ -113,9 +113,10 @@ def test_radius_clip_drops_small_splats():
 @pytest.mark.parametrize(
     "change",
     [
-        *({name: True} for name in ("sparse_grad", "distributed", "with_ut", "with_eval3d")),
+        *({name: True} for name in ("sparse_grad", "distributed", "with_eval3d")),
         *({name: torch.zeros(2)} for name in ("covars", "radial_coeffs", "tangential_coeffs")),
-        *({name: torch.zeros(2)} for name in ("thin_prism_coeffs", "ftheta_coeffs", "viewmats_rs")),
+        *({name: torch.zeros(2)} for name in ("thin_prism_coeffs", "ftheta_coeffs")),
+        {"viewmats_rs": torch.eye(4).repeat(2, 1, 1)},
         {"rolling_shutter": gsplat.RollingShutterType.ROLLING_TOP_TO_BOTTOM},
         {"camera_model": "ftheta"},
         {"sh_degree": 4},
@@ -128,6 +129,30 @@ def test_radius_clip_drops_small_splats():
 def test_what_is_not_honoured_is_refused_by_name(change):
     with pytest.raises(splatkit.InputError, match=f"^{next(iter(change))}:"):
         rasterization(**inputs(**change))
+
+
+@pytest.mark.parametrize("lens", ["pinhole", "fisheye"])
+def test_distortion_and_a_rolling_shutter_are_those_of_render(lens):
+    camera = sample_real_camera().replace(shutter="left_to_right")
+    terms = camera.distortion.float().requires_grad_()
+    given = {"radial_coeffs": terms[None, [0, 1, 4, 5, 6, 7]]}
+    given |= {"tangential_coeffs": terms[None, 2:4], "thin_prism_coeffs": terms[None, 8:]}
+    model = sample_model(80)
+    if lens == "fisheye":  # Here gsplat's own Jacobian is kept, which differs for large splats.
+        camera, given = (
+            camera.replace(lens=lens, distortion=terms[:4]),
+            {"radial_coeffs": terms[None, :4]},
+        )
+        model.log_scales -= 1.5
+    image, _, _ = rasterization(
+        **inputs(cameras=1, scales=model.scales, camera_model=lens, with_ut=True, **given),
+        rolling_shutter=gsplat.RollingShutterType.ROLLING_LEFT_TO_RIGHT,
+        viewmats_rs=camera.end_pose[None],
+    )
+    error = relative_error(image[0], splatkit.render(model, camera).rgb)
+    assert error < (1e-5 if lens == "pinhole" else 0.02)
+    image.sum().backward()
+    assert terms.grad[:4].all()
 
 
 def fit_with(strategy, state, **step_options):

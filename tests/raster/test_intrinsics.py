@@ -14,6 +14,7 @@ from splatkit.raster.checks import relative_error, sample_camera, sample_model
 from splatkit.raster.spacetime_checks import in_motion
 from splatkit.raster.surfels import reference as surfel_reference
 
+WITH_K = [lens for lens in LENSES if lens != "equirectangular"]
 BLACK = torch.zeros(3, dtype=torch.float64)
 ENTRIES = [0, 1, 0, 1], [0, 1, 2, 2]
 
@@ -32,7 +33,7 @@ def assert_agree(model, camera, device, twin):
     assert relative_error(found, gradient(lambda seen: twin(exact, seen), camera)) < 1e-3
 
 
-@pytest.mark.parametrize("lens", LENSES)
+@pytest.mark.parametrize("lens", WITH_K)
 def test_splats(device, lens):
     model = sample_model(200)
     model.log_scales[:40] += 1.5  # These reach the image from beyond the Jacobian's margin.
@@ -54,7 +55,7 @@ def test_clips(device):
     assert_agree(in_motion(sample_model(150)), sample_camera().replace(time=0.4), device, twin)
 
 
-@pytest.mark.parametrize("lens", LENSES)
+@pytest.mark.parametrize("lens", WITH_K)
 def test_rays(lens):
     def rays(camera):
         return sum(camera_rays(camera, torch.device("cpu")))

@@ -17,7 +17,7 @@ def assert_small(errors):
 
 @pytest.mark.parametrize(
     ("degree", "lens", "antialiased"),
-    [(0, "orthographic", False), (3, "fisheye", True), (3, "pinhole", False)],
+    [(0, "orthographic", False), (3, "pinhole", True), (3, "pinhole", False)],
 )
 def test_products_match_the_dense_jacobian(device, degree, lens, antialiased):
     model = dataclasses.replace(sample_model(43, degree), antialiased=antialiased)

@@ -92,7 +92,7 @@ def test_what_it_cannot_draw_is_refused():
     with pytest.raises(splatkit.InputError, match=r"splatkit\.render"):
         splatkit.Player(dataclasses.replace(sample_model(5), method="surface"))
     with pytest.raises(splatkit.InputError, match="list"):
-        splatkit.Player(sample_model(5)).draw([sample_camera()])
+        splatkit.Player(sample_model(5)).draw([sample_camera(), None])
 
 
 def test_inference_mode_and_the_default_dtype_leave_no_mark(device, monkeypatch):

@@ -135,7 +135,12 @@ def test_a_standard_renderer_draws_small_surfels_nearly_alike(lens):
     frame = render_surfels(model, camera)
     assert relative_error(frame.rgb, render_view(model, camera).rgb) < 0.03
     assert (frame.normals.norm(dim=-1) <= frame.alpha + 1e-5).all()
-    assert frame.normals[..., 2].mean() < -0.3 * frame.alpha.mean()
+    facing = frame.normals[..., 2]
+    if lens == "equirectangular":
+        facing = (frame.normals * camera_rays(camera, torch.device("cpu"))[1].permute(1, 2, 0)).sum(
+            2
+        )
+    assert facing.mean() < -0.3 * frame.alpha.mean()
 
 
 def test_moving_the_shortest_axis_last_keeps_each_shape():

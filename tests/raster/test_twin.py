@@ -141,6 +141,8 @@ def test_finite_differences(device, lens, antialiased):
     columns["opacity_logits"] = columns["opacity_logits"] * 0.1 - 0.5
     columns["sh0"] = columns["sh0"].abs() + 1
     camera = sample_camera(20, 14, lens)
+    if lens == "equirectangular":  # A window on the front, since a cut-off lies somewhere behind.
+        camera = sample_camera(20, 14).replace(lens=lens)
     inputs = columns | {"pose": camera.world_to_camera[:3], "background": torch.full((3,), 0.4)}
     weights = torch.randn(14, 20, 5, generator=generator, dtype=torch.float64).to(device)
 

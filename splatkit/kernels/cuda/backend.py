@@ -9,7 +9,7 @@ from splatkit.kernels.cuda import catalogue
 from splatkit.kernels.cuda.blender import CudaBlender
 from splatkit.kernels.cuda.driver import Driver
 from splatkit.kernels.cuda.families import launchers
-from splatkit.kernels.cuda.grids import blocks_for, launch_rows
+from splatkit.kernels.cuda.grids import blocks_for, launch_rows, launch_views, specialised
 
 
 class CudaBackend:
@@ -23,11 +23,12 @@ class CudaBackend:
 
     def project(self, arguments: Arguments) -> None:
         struct = arguments.struct
-        launch_rows(self.driver, catalogue.project(struct.sh_degree), struct.count, arguments)
+        launch_views(self.driver, catalogue.project(struct.sh_degree), struct, arguments)
 
     def project_backward(self, arguments: Arguments) -> None:
         forward = arguments.struct.forward
         kernel = catalogue.project_backward(forward.sh_degree)
+        kernel = specialised(kernel, forward.views > 1, bool(forward.optics))
         launch_rows(self.driver, kernel, forward.count, arguments)
 
     def project_tangent(self, arguments: Arguments) -> None:

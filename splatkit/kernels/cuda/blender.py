@@ -11,7 +11,7 @@ from splatkit.kernels.arguments import Arguments, constant, struct_type
 from splatkit.kernels.cuda import catalogue
 from splatkit.kernels.cuda.driver import Driver, Kernel, Repeats
 from splatkit.kernels.cuda.families import surfels
-from splatkit.kernels.cuda.grids import blocks_for, launch_rows, pixels_per_lane
+from splatkit.kernels.cuda.grids import blocks_for, launch_rows, pixels_per_lane, specialised
 from splatkit.kernels.status import Status
 
 MAX_PAIRS = 2**31 - 2**20
@@ -40,18 +40,21 @@ class CudaBlender:
             raise InputError(f"A {width}x{height} frame", cause, "Render it smaller or in parts")
         tile = catalogue.REGION if playback else catalogue.TILE
         columns, rows = blocks_for(width, tile[0]), blocks_for(height, tile[1])
+        tiles, is_batched = columns * rows * struct.views, struct.views > 1 or bool(struct.order)
         capacity, channels = self._capacity, struct.feature_count + struct.with_depth
         if pairs * _LEAST_HEADROOM > capacity or capacity == 0:
-            guess = min(_FIRST_PAIRS_PER_SPLAT * struct.count, _MOST_FIRST_PAIRS) + columns * rows
+            guess = min(_FIRST_PAIRS_PER_SPLAT * struct.count, _MOST_FIRST_PAIRS) + tiles
             capacity = min(MAX_PAIRS, max(guess, int(pairs * _HEADROOM)))
-        if (shape := (columns, rows, channels, playback, capacity)) != self._shape:
+        shape = columns, rows, tiles, is_batched, channels, playback, capacity
+        if shape != self._shape:
             self._shape, self._capacity = None, 0  # until all is there, in case memory runs out
-            self._binning, self._tiles = catalogue.binning(tile), columns * rows
+            self._binning, self._tiles = catalogue.binning(tile, is_batched), tiles
+            self._is_batched = is_batched
             self._threads = _TILE_PIXELS // pixels_per_lane(channels)
             self._has_checkpoints = not playback and channels <= constant(
                 "MOST_CHECKPOINT_CHANNELS"
             )
-            self._lay_out(columns, channels, capacity)
+            self._lay_out(columns, rows, channels, capacity)
             self._shape, self._capacity = shape, capacity
 
     def count_pairs(self, frame: Arguments, status: Status) -> None:
@@ -71,7 +74,8 @@ class CudaBlender:
     def blend_backward(self, arguments: Arguments) -> None:
         frame, absolute = arguments.struct.forward, bool(arguments.struct.absolute_gradients)
         channels = frame.feature_count, frame.with_depth, absolute
-        launch_rows(self._driver, catalogue.clear_gradients(*channels), frame.count, arguments)
+        clear = specialised(catalogue.clear_gradients(*channels), self._is_batched)
+        launch_rows(self._driver, clear, frame.count, arguments)
         struct = self._on_lists(arguments)
         self._launch_pieces(catalogue.blend_backward(*channels), struct)
 
@@ -119,7 +123,9 @@ class CudaBlender:
             if frame.struct.count > constant("LONG_RUN_PAIRS"):
                 launch(kernels.merge_long_lists, min(pieces, _BLOCKS_THAT_FILL_A_GPU), _PIECE, bins)
             launch(kernels.merge_runs, pieces, _PIECE, bins)
-            launch(forward, blocks, threads, self._on_lists(arguments))
+            launch(
+                specialised(forward, self._is_batched), blocks, threads, self._on_lists(arguments)
+            )
 
         self._repeat(work, arguments, forward.name)
 
@@ -138,7 +144,7 @@ class CudaBlender:
     def _launch_pieces(self, kernel: Kernel, struct: Arguments) -> None:
         """On the grid that `Patch::of_piece` expects."""
         blocks = self._stretches(_PIECE) if self._has_checkpoints else self._tiles
-        self._driver.launch(kernel, blocks, self._threads, struct)
+        self._driver.launch(specialised(kernel, self._is_batched), blocks, self._threads, struct)
 
     @property
     def _forward_blocks(self) -> int:
@@ -149,7 +155,7 @@ class CudaBlender:
         """The most that cutting the lists at the multiples of `size` can make."""
         return blocks_for(self._capacity, size) + self._tiles
 
-    def _lay_out(self, columns: int, channels: int, capacity: int) -> None:
+    def _lay_out(self, columns: int, rows: int, channels: int, capacity: int) -> None:
         tiles, cuts, buffer = self._tiles, blocks_for(capacity, _PIECE), self._buffer
         vars(self).pop("_pairs", None)  # so that outgrown buffers are freed first
         self._zeroed = buffer("counters", _TOTALS_WORDS + tiles * constant("COUNTER_STRIDE"))
@@ -167,6 +173,7 @@ class CudaBlender:
             checkpoints=buffer("checkpoints", checkpoints, torch.float32),
             capacity=capacity,
             columns=columns,
+            rows=rows,
             tile_count=tiles,
         )
 

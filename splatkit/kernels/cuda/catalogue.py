@@ -8,7 +8,7 @@ from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.kernels.arguments import constant
 from splatkit.kernels.cuda.driver import Kernel
 from splatkit.kernels.cuda.families import families
-from splatkit.kernels.cuda.grids import pixels_per_lane
+from splatkit.kernels.cuda.grids import pixels_per_lane, projection_variants, specialised
 
 ADAM = Kernel("adam.cu", "adam")
 FIND_SPANS = Kernel("spans.cu", "find_spans")
@@ -32,10 +32,11 @@ class Binning(NamedTuple):
 
 
 @cache
-def binning(tile: tuple[int, int]) -> Binning:
+def binning(tile: tuple[int, int], is_batched: bool = False) -> Binning:
     defines = ("BIN_WIDTH", tile[0]), ("BIN_HEIGHT", tile[1])
     sources = 3 * ["binning.cu"] + 3 * ["sorting.cu"]
-    return Binning(*(Kernel(*each, defines) for each in zip(sources, Binning._fields, strict=True)))
+    kernels = [Kernel(*each, defines) for each in zip(sources, Binning._fields, strict=True)]
+    return Binning(*(specialised(kernel, is_batched) for kernel in kernels))
 
 
 def project(sh_degree: int) -> Kernel:
@@ -97,6 +98,11 @@ def representative_kernels() -> list[Kernel]:
         (32, True, False),
     ):
         kernels += [blend(*channels), blend_backward(*channels), clear_gradients(*channels)]
+    kernels += projection_variants(project(MAX_SH_DEGREE))
+    kernels += projection_variants(project_backward(MAX_SH_DEGREE))
+    kernels += [*binning(TILE, True), *binning(REGION, True)]
+    for kernel in (blend(3, True, False), blend_backward(3, True, False), PLAY):
+        kernels.append(specialised(kernel, True))
     return kernels + [each for family in families() for each in family.representative_kernels()]
 
 

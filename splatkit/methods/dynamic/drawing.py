@@ -14,8 +14,15 @@ from splatkit.core import clip
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError
 from splatkit.core.gaussians import Gaussians
-from splatkit.raster.blend import Depth, blend
-from splatkit.raster.render import Frame, background_color, check_features, render_view
+from splatkit.core.rays import camera_rays
+from splatkit.raster.blend import Depth
+from splatkit.raster.render import (
+    Frame,
+    background_color,
+    blended_frame,
+    check_features,
+    render_view,
+)
 from splatkit.raster.spacetime import project_clip
 
 # By a model's masks: their version, the count of intervals, the one drawn last, and its rows.
@@ -69,29 +76,39 @@ def render_clip(
         raise InputError("sh_degree", f"is {sh_degree}", "Choose 0, a clip's degree")
     color, time = background_color(model, background), camera.time or 0.0
     check_features(model, features)
-    rows = active_rows(model, time)
-    splats = project_clip(model, camera, rows)
+    rows = active_rows(model, time) if camera.is_plain else None
 
     def picked(column: Tensor) -> Tensor:
-        return (column if rows is None else column.index_select(0, rows)).to(splats.features)
+        return (column if rows is None else column.index_select(0, rows)).to(
+            model.device, torch.float32
+        )
 
-    channels = [splats.features]
+    channels = []
     # Degree 0 asks for the base colours, as it does of other models.
     if is_decoded := clip.FEATURES in model.extras and sh_degree is None:
         by_view, by_time = picked(model.extras[clip.FEATURES]).chunk(2, 1)
         channels += [by_view, by_time * (time - picked(model.extras[clip.TIME]))[:, None]]
     channels += [] if features is None else [picked(features)]
-    if len(channels) > 1:
-        splats.features = torch.cat(channels, 1)
-        color = torch.nn.functional.pad(color, (0, splats.features.shape[1] - 3))
-    out = blend(splats, background=color, depth=depth, absolute_gradients=absolute_gradients)
-    if out.depth is None:
-        raise InputError("depth", "is None", "Use expected, accumulated or median")
-    rgb, own, others = out.image.tensor_split([3, 3 + 6 * is_decoded], 2)
+    if camera.is_plain:
+        splats = project_clip(model, camera, rows)
+        if channels:
+            splats.features = torch.cat([splats.features, *channels], 1)
+        out = blended_frame(splats, color, depth, absolute_gradients)
+    else:  # The clip's own kernel takes plain cameras alone.
+        out = render_view(
+            clip.posed(model, time),
+            camera,
+            background=color,
+            depth=depth,
+            features=torch.cat(channels, 1) if channels else None,
+            sh_degree=0,
+            absolute_gradients=absolute_gradients,
+        )
+    own, others = out.features.tensor_split([6 * is_decoded], 2)
     if not is_decoded:
-        return ClipFrame(rgb, out.alpha, out.depth, others, splats)
+        return ClipFrame(out.rgb, out.alpha, out.depth, others, out.splats)
     decoded = _decode(model, camera, own) * out.alpha[..., None]
-    return ClipFrame(rgb + decoded, out.alpha, out.depth, others, splats, decoded)
+    return ClipFrame(out.rgb + decoded, out.alpha, out.depth, others, out.splats, decoded)
 
 
 def _decode(model: Gaussians, camera: Camera, features: Tensor) -> Tensor:
@@ -100,14 +117,8 @@ def _decode(model: Gaussians, camera: Camera, features: Tensor) -> Tensor:
     by_feature, by_origin, by_direction, bias = weights.split([6, 3, 3, 1])
     to_world = torch.linalg.inv(camera.world_to_camera.cpu().double())
     origin = (to_world[:3, 3] - to_world.new_tensor(model.offset)).to(weights)
-    fx, fy, cx, cy = camera.intrinsics
-    spread = camera.lens != "orthographic"
-    x = (torch.arange(camera.width, device=weights.device) + (0.5 - cx)) * (spread / fx)
-    y = (torch.arange(camera.height, device=weights.device)[:, None] + (0.5 - cy)) * (spread / fy)
-    # A ray is (x, y, 1) over its length, so its share of the layer is linear in x and y.
-    by_x, by_y, by_z = to_world[:3, :3].T.to(weights) @ by_direction
-    rays = (x[:, None] * by_x + (y[..., None] * by_y + by_z)) * (x * x + y * y + 1).rsqrt()[
-        ..., None
-    ]
+    directions = camera_rays(camera, weights.device)[1]
+    unit = (directions * directions.square().sum(0).rsqrt()).permute(1, 2, 0)
+    rays = unit @ (to_world[:3, :3].T.to(weights) @ by_direction)
     hidden = features @ by_feature + rays + (origin @ by_origin + bias)
     return hidden.relu() @ model.shared[clip.OUTPUT].float()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
+from splatkit.core.optics import sees_around
 
 # `stamp` counts the steps that the record includes. `bounds` are as in cuda/arguments/paging.h.
 BLOCK = np.dtype(
@@ -70,7 +71,9 @@ class Frustum:
         planes: list[tuple[float, ...]] = [(0, 0, 1, -camera.near, 0.0)]
         if math.isfinite(camera.far):
             planes.append((0, 0, -1, camera.far, 0.0))
-        for axis, size in enumerate((camera.width, camera.height) * (camera.lens != "fisheye")):
+        if sees_around(camera) or camera.end_pose is not None:
+            planes = [(0, 0, 0, 1, 0.0)]  # which nothing lies beyond
+        for axis, size in enumerate((camera.width, camera.height) * camera.is_plain):
             focal, centre = camera.K[axis, axis].item(), camera.K[axis, 2].item()
             steepest = (max(abs(centre), abs(size - centre)) + _JACOBIAN_MARGIN * size) / focal
             for sign, pixels in ((1, centre), (-1, size - centre)):

@@ -76,11 +76,13 @@ class _Blend(torch.autograd.Function):
             "BlendArguments",
             splats=outlines,
             features=features,
+            order=None,
             background=None,
             image=sums.detach(),  # The outputs themselves would keep their own graph alive.
             alpha=alpha.detach(),
             median_splats=medians,
             count=len(rows),
+            views=1,
             width=size[1],
             height=size[0],
             feature_count=features.shape[1],

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from splatkit.core.camera import Camera
-from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
+from splatkit.core.gaussians import Gaussians
 from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.rays import camera_rays
-from splatkit.raster.blend import Depth, blend, check_depth
-from splatkit.raster.project import Splats, degree_in_use, project_columns
-from splatkit.raster.render import Frame, background_color, check_features
-from splatkit.raster.structs import ProjectionSettings
+from splatkit.raster.blend import Depth, check_depth
+from splatkit.raster.project import Splats, degree_in_use
+from splatkit.raster.render import Frame, background_color, check_features, render_view
 from splatkit.raster.surfels.blend import DEPTH_CHANNELS, blend_surfels
 from splatkit.raster.surfels.project import FLAT_LOG_SCALE, project_surfels
 
@@ -51,16 +50,15 @@ def render_surfels(
     check_depth(depth)
     local = camera.with_origin(model.offset) if any(model.offset) else camera
     splats: Splats
-    if camera.lens == "pinhole":
+    if camera.is_pinhole:
         splats = project_surfels(model, local, degree)
         if features is not None:
             splats.features = torch.cat([splats.features, features.to(splats.features)], 1)
         sums, alpha, median = blend_surfels(splats, depth == "median", absolute_gradients)
     else:
-        splats = _flat_splats(model, local, degree, features)
-        median_or_none: Depth | None = "median" if depth == "median" else None
-        out = blend(splats, depth=median_or_none, absolute_gradients=absolute_gradients)
-        sums, alpha, median = out.image.permute(2, 0, 1).contiguous(), out.alpha, out.depth
+        flat = _render_flat(model, local, degree, features, depth, absolute_gradients)
+        splats, alpha, median = flat.splats, flat.alpha, flat.depth if depth == "median" else None
+        sums = torch.cat([plane.permute(2, 0, 1) for plane in (flat.rgb, flat.features)])
     widths = [3, 3, len(sums) - 6 - DEPTH_CHANNELS, *[1] * DEPTH_CHANNELS]
     rgb, normals, blended, summed, inverse, inverse_square = sums.split(widths)
     if median is not None:
@@ -93,19 +91,33 @@ def normal_inconsistency(frame: SurfelFrame, camera: Camera) -> Tensor:
     return frame.alpha[1:-1, 1:-1] - (nx * along_x + ny * along_y + nz * along_z) / length
 
 
-def _flat_splats(model: Gaussians, camera: Camera, degree: int, features: Tensor | None) -> Splats:
-    """For other lenses than a pinhole. Each surfel then has the depth of its centre."""
+def _render_flat(
+    model: Gaussians,
+    camera: Camera,
+    degree: int,
+    features: Tensor | None,
+    depth: Depth,
+    absolute_gradients: bool,
+) -> Frame:
+    """As thin 3D Gaussians over black, for any camera. Each then has the depth of its centre.
+
+    The frame's features are the channels that `blend_surfels` has after the colours.
+    """
     log_scales = torch.nn.functional.pad(model.log_scales[:, :2], (0, 1), value=FLAT_LOG_SCALE)
-    columns = model.columns() | {"log_scales": log_scales}
-    settings = ProjectionSettings(degree, model.antialiased)
-    splats = project_columns([columns[name] for name in STANDARD_COLUMNS], camera, settings)
-    pose = camera.world_to_camera.to(splats.rows)
+    pose = camera.world_to_camera.to(model.device, torch.float32)
     normals = quaternion_to_matrix(model.quaternions)[..., 2].to(pose) @ pose[:3, :3].T
     points = model.means.to(pose) @ pose[:3, :3].T + pose[:3, 3]
     away = normals[:, 2] if camera.lens == "orthographic" else (normals * points).sum(1)
-    depths = splats.depths[:, None]
+    depths = points.norm(dim=1, keepdim=True) if camera.lens == "equirectangular" else points[:, 2:]
     inverse = 1 / torch.where(depths > 0, depths, torch.inf)
-    channels = [splats.features, torch.where(away[:, None] > 0, -normals, normals).nan_to_num()]
+    channels = [torch.where(away[:, None] > 0, -normals, normals).nan_to_num()]
     channels += [] if features is None else [features.to(pose)]
-    splats.features = torch.cat([*channels, depths, inverse, inverse * inverse], 1)
-    return splats
+    return render_view(
+        replace(model, log_scales=log_scales, offset=(0.0, 0.0, 0.0)),
+        camera,
+        background=(0.0, 0.0, 0.0),
+        depth="median" if depth == "median" else "accumulated",
+        features=torch.cat([*channels, depths, inverse, inverse * inverse], 1),
+        sh_degree=degree,
+        absolute_gradients=absolute_gradients,
+    )

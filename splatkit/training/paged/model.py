@@ -136,6 +136,10 @@ class PagedModel(Renderer):
     def _draw(
         self, finish: Callable[[Table], Gaussians], camera: Camera, **options: Any
     ) -> Rendering:
+        if camera.lens == "equirectangular":
+            cause = "is not drawn from a model that is paged from the disk"
+            raise InputError("A panorama", cause, "Export the model to a file, and draw that")
+
         def parts() -> Iterator[Table]:
             frustum = Frustum(camera.with_origin(self.empty.offset))
             for number, (_, saved) in enumerate(self._stores):

@@ -4,7 +4,7 @@ from splatkit.core.harmonics import MAX_SH_DEGREE
 from splatkit.kernels.arguments import Arguments
 from splatkit.kernels.cuda.driver import Driver, Kernel
 from splatkit.kernels.cuda.families import Launcher
-from splatkit.kernels.cuda.grids import launch_rows
+from splatkit.kernels.cuda.grids import launch_views, projection_variants
 
 
 def _kernel(sh_degree: int) -> Kernel:
@@ -13,11 +13,12 @@ def _kernel(sh_degree: int) -> Kernel:
 
 def _project(driver: Driver, arguments: Arguments) -> None:
     project = arguments.struct.project
-    launch_rows(driver, _kernel(project.sh_degree), project.count, arguments)
+    launch_views(driver, _kernel(project.sh_degree), project, arguments)
 
 
 LAUNCHERS: dict[str, Launcher] = {"project_packed": _project}
 
 
 def representative_kernels() -> list[Kernel]:
-    return [_kernel(degree) for degree in range(MAX_SH_DEGREE + 1)]
+    plain = [_kernel(degree) for degree in range(MAX_SH_DEGREE + 1)]
+    return plain + projection_variants(plain[-1])
