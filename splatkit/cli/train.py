@@ -12,6 +12,7 @@ import tyro
 
 from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
+from splatkit.core.reading import require_existing
 from splatkit.core.terminal import command_line, printable
 from splatkit.training.config import Config
 from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, listen
@@ -50,11 +51,15 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "train", arguments)
-    from splatkit.api.launch import start_run
-
     asked = flags.host, flags.port, flags.stay
     if not flags.viewer and asked != (LOOPBACK, DEFAULT_PORT, "auto"):
         raise InputError("--host, --port and --stay", "are the viewer's", "Pass --viewer too")
+    # A resumed run may do without its capture, and a launcher's ranks must hear of each other.
+    is_launched = {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & os.environ.keys()
+    if flags.settings.scene and not (flags.resume or is_launched):
+        require_existing(Path(flags.settings.scene))
+    from splatkit.api.launch import start_run
+
     with ExitStack() as stack:
         viewer = None
         if flags.viewer:

@@ -86,16 +86,7 @@ class Columns(Generic[Array]):
     baked: Similarity | None = None
 
     def __post_init__(self) -> None:
-        count = self.means.shape[0] if self.means.ndim else 0
-        rest = self.sh_rest.shape[1] if self.sh_rest.ndim == 3 else 0
-        widths = [(3,), (3,), (4,), (), (3,), (rest if rest in _DEGREE_OF_REST_COUNT else 15, 3)]
-        expected: dict[str, Any] = dict(zip(STANDARD_COLUMNS, widths, strict=True))
-        columns: dict[str, Any] = self.columns()
-        for name, column in columns.items():
-            shape = (count, *expected.get(name, column.shape[1:]))
-            if column.shape != shape:
-                cause = f"has shape {tuple(column.shape)}"
-                raise InputError(f"Gaussians {name}", cause, f"Pass a tensor of shape {shape}")
+        _check_shapes({name: tuple(column.shape) for name, column in self.columns().items()})
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, Array], **attributes: Any) -> Self:
@@ -126,13 +117,25 @@ class Columns(Generic[Array]):
     def sh_degree(self) -> int:
         return _DEGREE_OF_REST_COUNT[self.sh_rest.shape[1]]
 
-    @np.errstate(invalid="ignore")
+    @np.errstate(all="ignore")
     def finite_rows(self) -> Array:
         """A mask of the rows whose standard columns hold neither NaN nor infinity."""
-        columns = (getattr(self, name) for name in STANDARD_COLUMNS)
-        rows = (column.reshape(len(self), math.prod(column.shape[1:])) for column in columns)
-        zeros: Any = sum((row * 0).sum(1) for row in rows)  # Infinity times 0 is NaN.
-        return zeros == 0
+        finite = self.opacity_logits * 0 == 0  # Infinity times 0 is NaN.
+        for name in STANDARD_COLUMNS:
+            if not math.isfinite((column := getattr(self, name)).sum().item()):
+                finite &= (column * 0).reshape(len(self), -1).sum(1) == 0
+        return finite
+
+
+def _check_shapes(shapes: dict[str, tuple[int, ...]]) -> None:
+    count = shapes["means"][0] if shapes["means"] else 0
+    rest = shapes["sh_rest"][1] if len(shapes["sh_rest"]) == 3 else 0
+    widths = [(3,), (3,), (4,), (), (3,), (rest if rest in _DEGREE_OF_REST_COUNT else 15, 3)]
+    expected = dict(zip(STANDARD_COLUMNS, widths, strict=True))
+    for name, found in shapes.items():
+        if found != (shape := (count, *expected.get(name, found[1:]))):
+            remedy = f"Pass a tensor of shape {shape}"
+            raise InputError(f"Gaussians {name}", f"has shape {found}", remedy)
 
 
 StoredModel = Columns[np.ndarray]

@@ -34,6 +34,7 @@ from splatkit.training.held_out import seen_by, unseen
 # Tuning needs the most, or the model would learn to look right from those alone.
 _MEASURED_CAMERAS, _TUNED_CAMERAS, _SCORED_CAMERAS = (96, 4), (300, 8), (12, 2)
 _CHECKED_PHOTOS, _CHECKED_ROWS = 5, 50_000
+_SPOT_CHECKED_ROWS = 3_000_000  # By all of its cameras together.
 _STRAY_SHARE = 0.005
 
 
@@ -83,18 +84,26 @@ class EditedModel:
         wanted = _TUNED_CAMERAS if tuned else _MEASURED_CAMERAS
         return photos or rendered_views(self.original, self._cameras(wanted), with_alpha=True)
 
-    def score(self, decoded: Gaussians) -> dict[str, Any]:
-        """Against the held-out photos, or else the original, from cameras not used before."""
+    def score(self, decoded: Gaussians, has_fixed_steps: bool = False) -> dict[str, Any]:
+        """Against the held-out photos, or else the original, from cameras not used before.
+
+        A format with fixed steps harms all parts alike, and warns of what it clips.
+        """
         if self.scene is not None and self.use_photos and self._is_covered:
             views = unseen(self.scene, self.scene.test, self.whole.seen)
             if views and (scores := score_on_photos(self.whole, decoded, views)):
                 return scores
         cameras = [view.camera for view in self._views("test")]
         if not (cameras and self._is_covered):
-            # Where nothing was rounded or dropped, no part can have suffered.
-            wanted = (2, 0) if _is_unchanged(self.original, decoded) else _SCORED_CAMERAS
-            cameras += made_up_cameras(self.original, *wanted, seed=1)
+            if has_fixed_steps and len(decoded) == len(self.original):
+                cameras += self._spot_check()
+            else:
+                cameras += made_up_cameras(self.original, *_SCORED_CAMERAS, seed=1)
         return score_on_renders(self.original, decoded, cameras)
+
+    def _spot_check(self) -> list[Camera]:
+        count = min(max(_SPOT_CHECKED_ROWS // len(self.original), 2), _SCORED_CAMERAS[0])
+        return made_up_cameras(replace(self.original, up=self.model.up), count, 0, seed=1)[:count]
 
     @cached_property
     def _is_covered(self) -> bool:
@@ -122,13 +131,6 @@ class EditedModel:
 
     def _views(self, split: Split) -> list[View]:
         return self.scene.in_world(split) if self.scene else []
-
-
-def _is_unchanged(model: Gaussians, decoded: Gaussians) -> bool:
-    columns = decoded.columns()
-    return all(
-        name in columns and column.equal(columns[name]) for name, column in model.columns().items()
-    )
 
 
 def is_shown_by(model: Gaussians, scene: Scene) -> bool:

@@ -181,7 +181,7 @@ def _write_model(edited: EditedModel, request: Request, path: Path | None = None
         "gaussians_before": len(edited.whole),
         "sh_degree": decoded.sh_degree,
         "up": request.up,
-        **edited.score(decoded),
+        **edited.score(decoded, has_fixed_steps=path.suffix.lower() not in (".skz", ".sog")),
         "shows_place": check_model(request.out, decoded),
     }
 

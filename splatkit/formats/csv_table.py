@@ -40,7 +40,7 @@ def read_csv(path: Path) -> StoredModel:
             raise InputError(path, f"has two columns named {repeated[0]}", "Remove one of them")
         properties = [PlyProperty(name, np.dtype(np.float64)) for name in places]
         vertex = PlyElement("vertex", sum(1 for _ in lines), properties)
-        return model_from_rows(path, vertex, _blocks(path, vertex, places, len(names)), [])
+        return model_from_rows(path, vertex, _blocks(path, vertex, places, len(names)))
 
 
 def _column_name(cell: str) -> str:

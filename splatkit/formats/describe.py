@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from splatkit.core.columns import StoredModel
-from splatkit.core.ply_file import BLOCK_ROWS
+from splatkit.core.elastic import with_ranks
 from splatkit.core.survey import Similarity, Survey
 from splatkit.core.terminal import Progress
-from splatkit.formats.dispatch import levels_of, read_field, read_stored, restored, stored_parts
+from splatkit.formats.dispatch import levels_of, read_field, restored, stored_parts
 from splatkit.formats.packing import as_stored
 from splatkit.formats.survey_file import read_survey, with_survey
 
@@ -21,20 +21,16 @@ def describe_model(path: Path) -> dict[str, Any]:
         from splatkit.formats.field_file import describe_field
 
         return {"path": str(path)} | describe_field(field)
-    levels = levels_of(path)
-    # A streamed scene may be far larger than memory.
-    parts = stored_parts(path) if levels else iter([read_stored(path)])
-    first, beside = next(parts), read_survey(path)
+    levels, parts = levels_of(path), stored_parts(path)
+    first, beside = with_ranks(next(parts)), read_survey(path)
     model, progress = _as_measured(first, beside), Progress("Reading Gaussians", sum(levels[:1]))
     count, broken, corners = 0, 0, []
     for part in itertools.chain([model], (_as_measured(part, beside) for part in parts)):
-        for start in range(0, len(part), BLOCK_ROWS // 4):  # So that they stay in the cache.
-            block = part[start : start + BLOCK_ROWS // 4]
-            axes = block.means.T.compress(block.finite_rows(), 1)
-            count, broken = count + len(block), broken + len(block) - axes.shape[1]
-            if axes.size:
-                shift = np.subtract(part.offset, model.offset).astype(np.float32)
-                corners += [axes.min(1) + shift, axes.max(1) + shift]
+        axes = part.means.T.compress(part.finite_rows(), 1)
+        count, broken = count + len(part), broken + len(part) - axes.shape[1]
+        if axes.size:
+            shift = np.subtract(part.offset, model.offset).astype(np.float32)
+            corners += [axes.min(1) + shift, axes.max(1) + shift]
         progress.advance(len(part))
     return {
         "path": str(path),

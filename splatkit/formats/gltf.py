@@ -60,6 +60,7 @@ _HARMONICS = [
 _SRGB, _LINEAR = "srgb_rec709_display", "lin_rec709_display"
 _POINTS, _ARRAY_BUFFER, _UNSIGNED_BYTE, _FLOAT = 0, 34962, 5121, 5126
 _MOST_PRIMITIVES = 100_000  # Nodes times primitives: a small file can ask for billions.
+_CACHED_ROWS = 1 << 12
 _REEXPORT = "Export it again as PLY, SPZ, or uncompressed glTF that follows the released extension"
 
 
@@ -86,14 +87,19 @@ class GltfFile:
         return sum(len(self._buffer(index)) for index in range(len(self.document["buffers"])))
 
     def accessor(self, index: Any, width: int, dtype: type = np.float32) -> np.ndarray:
-        """An accessor's values [count, width], with normalisation and sparse changes applied."""
+        """An accessor's values [count, width], with normalisation and sparse changes applied.
+
+        They may be a view of the file.
+        """
         accessor = self.item("accessors", index)
         if WIDTHS[accessor["type"]] != width:
             raise ValueError(f"accessor {index} is a {accessor['type']}")
         stored = np.dtype(COMPONENT_TYPES[accessor["componentType"]])
         shape = (whole_number(accessor["count"]), width)
         if "bufferView" in accessor:
-            values: np.ndarray = self._array(accessor, shape, stored).astype(dtype)
+            values: np.ndarray = self._array(accessor, shape, stored).astype(
+                dtype, copy="sparse" in accessor
+            )
         else:
             values = np.zeros(shape, dtype)
         if sparse := accessor.get("sparse"):
@@ -276,7 +282,11 @@ def read_gltf(path: Path) -> StoredModel:
         model = _half_turned(parts[0][0], -1)
     else:
         model = _assembled(path, parts, attributes)
-    return dataclasses.replace(model, **attributes).map_columns(np.ascontiguousarray)
+    return dataclasses.replace(model, **attributes).map_columns(_owned)
+
+
+def _owned(column: np.ndarray) -> np.ndarray:
+    return np.require(column, requirements=["C_CONTIGUOUS", "WRITEABLE"])
 
 
 def _assembled(
@@ -287,7 +297,7 @@ def _assembled(
 
     placed = []
     for stored, to_world in parts:
-        part = as_gaussians(stored)
+        part = as_gaussians(stored.map_columns(_owned))
         try:
             placed.append(
                 part if np.array_equal(to_world, np.eye(4)) else transform(part, to_world)
@@ -306,8 +316,10 @@ def _half_turned(model: StoredModel, direction: int) -> StoredModel:
 
     It negates the harmonics of odd order, which are every other one. The model is changed in place.
     """
-    model.means[:, :2] *= -1
-    model.sh_rest[:, ::2] *= -1
+    model.means = model.means * np.array([-1, -1, 1], np.float32)
+    signs = np.ones(model.sh_rest.shape[1:], np.float32)
+    signs[::2] = -1
+    model.sh_rest *= signs
     model.quaternions = model.quaternions[:, ::-1] * packing.floats(
         direction * np.array([-1, -1, 1, 1])
     )
@@ -365,8 +377,10 @@ def _read_primitive(file: GltfFile, primitive: dict[str, Any]) -> StoredModel:
         raise damaged(file.path, f"its {count} harmonics make no whole degree")
     sh0, *rest = (file.accessor(attributes[name], 3) for name in _HARMONICS[:count])
     sh_rest = np.empty((len(sh0), count - 1, 3), np.float32)
-    for index, coefficient in enumerate(rest):
-        sh_rest.view("V12")[:, index] = coefficient.view("V12")  # As in `_bytes_of`.
+    for start in range(0, len(sh0), _CACHED_ROWS):
+        rows = slice(start, start + _CACHED_ROWS)
+        for index, coefficient in enumerate(rest):
+            sh_rest[rows].view("V12")[:, index] = coefficient[rows].view("V12")  # See `_bytes_of`.
     if primitive["extensions"][_EXTENSION].get("colorSpace") == _LINEAR:
         log.warning("%s: its linear colours become sRGB, and so blend differently", file.path)
         sh = _refitted(np.hstack([sh0[:, None], sh_rest]), _to_srgb)

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -99,7 +99,8 @@ def read_ply(ply: PlyFile) -> StoredModel:
         is_mesh = "face" in ply.elements and ply.elements["face"].count > 0
         cause = f"is a {'mesh' if is_mesh else 'point cloud'}, not a Gaussian splat model"
         raise InputError(ply.path, cause, "Pass a trained model, or train one with splatkit train")
-    return model_from_rows(ply.path, ply.elements["vertex"], ply.blocks("vertex"), ply.comments)
+    attributes = from_comments(ply.path, ply.comments)
+    return model_from_rows(ply.path, ply.elements["vertex"], ply.blocks("vertex"), **attributes)
 
 
 def is_plain(ply: PlyFile) -> bool:
@@ -111,18 +112,18 @@ def is_plain(ply: PlyFile) -> bool:
 
 
 def read_ply_parts(ply: PlyFile) -> Iterator[StoredModel]:
+    attributes = from_comments(ply.path, ply.comments)
     for _, rows in ply.blocks("vertex"):
         block = dataclasses.replace(ply.elements["vertex"], count=len(rows))
-        yield model_from_rows(ply.path, block, [(0, rows)], ply.comments)
+        yield model_from_rows(ply.path, block, [(0, rows)], **attributes)
 
 
 def model_from_rows(
-    path: Path, vertex: PlyElement, blocks: Iterable[tuple[int, np.ndarray]], comments: list[str]
+    path: Path, vertex: PlyElement, blocks: Iterable[tuple[int, np.ndarray]], **attributes: Any
 ) -> StoredModel:
     """Decode blocks of rows whose fields carry the property names of a splat PLY."""
     _require_properties(path, vertex.names)
     rest = rest_names(path, vertex.names)
-    attributes = from_comments(path, comments)
     if "filter_3d" in vertex.names:
         attributes["antialiased"] = True
     if "scale_2" not in vertex.names:
