@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -57,6 +57,8 @@ from splatkit.formats.survey_file import read_survey
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene
+from splatkit.scenes.bare_poses import scene_of_poses, with_poses
+from splatkit.training.config import Config, with_changes
 from splatkit.training.paged.model import PagedModel
 from splatkit.training.paged.selection import FileModel
 
@@ -145,15 +147,43 @@ def export_frames(
     """`splatkit render`: a video, or a folder of pictures."""
     chosen, out = from_keywords(FrameOptions, options), _path(out)
     check_frames(out, chosen)
-    find_scene = scene_for if chosen.path in ("photos", "cameras") else optional_scene_for
     with opened(model, device) as (model, source):
-        found = find_scene(source, scene, downscale, capture)
+        found = _scene_to_draw(source, scene, downscale, capture, chosen)
         part = renderer_for(kept(model, keep, found))
         is_of_a_run = source is not None and source.name in ("scene.ply", "model.safetensors")
         if source and is_of_a_run and found is None and chosen.path in (None, "orbit"):
             # Only the run's cameras can keep the orbit out of walls.
             found, chosen = optional_scene_for(source.parent, None), replace(chosen, path="orbit")
         return write_frames(renderer_for(model), found, out, chosen, part)
+
+
+def _scene_to_draw(
+    model: Path | None,
+    scene: Scene | PathLike | None,
+    downscale: float | None,
+    capture: Settings | None,
+    chosen: FrameOptions,
+) -> Scene | None:
+    """A capture that is named also gives its poses that have no photo."""
+    find_scene = scene_for if chosen.path in ("photos", "cameras") else optional_scene_for
+    if not isinstance(scene, str | os.PathLike):
+        return find_scene(model, scene, downscale, capture)
+    options = with_changes(Config(), {"capture": capture or {}}).capture
+    size = (chosen.width, chosen.height) if chosen.width and chosen.height else None
+    try:
+        found = scene_for(model, scene, downscale, capture)
+    except InputError:
+        if not (poses := scene_of_poses(Path(scene), options, size, alone=True)):
+            raise
+        return poses.downscaled(downscale or 1)
+    # Placing a capture on the map moves the cameras that have photos, and no others.
+    if not found.findings.get("left_out") or found.georeference:
+        return found
+    lens = found.views[0].source.lens
+    with suppress(InputError):  # Loading has already said that those poses are left out.
+        if poses := scene_of_poses(Path(scene), options, (lens.width, lens.height)):
+            return with_poses(found, poses)
+    return found
 
 
 def _too_large_to_load(source: Path, request: Request, device: Device) -> FileModel | None:

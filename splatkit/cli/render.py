@@ -23,7 +23,7 @@ class Flags:
     out: Path
     """FILE.mp4, or a folder for the pictures."""
     scene: Path | None = None
-    """The capture whose cameras to use. A run folder knows its own."""
+    """The capture whose cameras to use, with or without its photos. A run folder knows its own."""
     options: Annotated[FrameOptions, tyro.conf.arg(name="")] = field(default_factory=FrameOptions)
     downscale: float | None = None
     """Draw the scene's cameras at round(size / F). By default a run folder's own, or 1."""

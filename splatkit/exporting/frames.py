@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from splatkit.core.camera import MAX_IMAGE_SIDE, Camera
+from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import WriteError, atomic_path, is_same_file, partial_path
 from splatkit.core.images import to_bytes, write_png
-from splatkit.core.limits import check_fields
+from splatkit.core.limits import MAX_IMAGE_SIDE, check_fields
 from splatkit.core.terminal import reporting
 from splatkit.exporting.options import FrameOptions
-from splatkit.exporting.paths import MOST_FRAMES, Tour, at_size, cameras_to_frame, read_path_file
+from splatkit.exporting.path_file import read_path_file
+from splatkit.exporting.paths import MOST_FRAMES, Tour, at_size, cameras_to_frame
 from splatkit.methods.drawing import BLACK, Renderer
 from splatkit.scenes import Scene
 from splatkit.scenes.finder import is_photo
@@ -168,7 +169,7 @@ def _write_pictures(
     views = scene.views if scene else []
     numbered = [f"{index:05}.png" for index in range(len(cameras))]
     names = picture_names([view.name for view in views] if by_photo else numbered)
-    photo_folders = {view.path.resolve().parent for view in views}
+    photo_folders = {view.path.resolve().parent for view in views if view.path.exists()}
     if any((out / name).resolve().parent in photo_folders for name in names):
         raise InputError(out, "holds the scene's own photos", "Pass another --out")
     if not by_photo and (out / f"{len(cameras):05}.png").exists():

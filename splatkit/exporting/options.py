@@ -233,7 +233,8 @@ class MeshOptions:
 class FrameOptions:
     path: str | None = None
     """orbit; cameras, a smooth path through the scene's; photos, a picture for each; or a
-    nerfstudio camera-path file. By default photos for a folder if there is a scene, else orbit."""
+    nerfstudio camera-path file, which may also give fx, fy, cx, cy, lens and distortion. By
+    default photos for a folder if there is a scene, else orbit."""
     width: int | None = None
     """One side implies the other. An orbit is 1280x720, and other paths have their own size."""
     height: int | None = None
@@ -248,7 +249,8 @@ class FrameOptions:
     rgba: Switch = False
     """Make the background of pictures transparent."""
     depth: Switch = False
-    """Also write expected camera z as float32 NAME.depth.npy, 0 where nothing is drawn."""
+    """Also write expected camera z as float32 NAME.depth.npy, 0 where nothing is drawn. A
+    panorama's is the distance."""
     median_depth: Switch = False
     """The same with median depth, which does not blend across edges."""
     background: tuple[float, float, float] | None = None

@@ -143,7 +143,7 @@ class _Checker:
         if not isinstance(lens, Intrinsics):
             with reading(self.capture.source, frame.name):
                 lens = lens(*size)
-        _check_lens(self.capture.source, frame.name, lens)
+        check_lens(self.capture.source, frame.name, lens)
         calibrated = lens.width, lens.height
         if not same_shape(size, calibrated):
             if not (images.swaps_sides(header.turn) and same_shape(size[::-1], calibrated)):
@@ -244,7 +244,7 @@ def _aligned(path: Path, size: Size, photo_size: Size, turn: Turn | None) -> Ima
     raise InputError(path, cause, "Give it the photo's aspect ratio")
 
 
-def _check_lens(source: Path, name: str, lens: Intrinsics) -> None:
+def check_lens(source: Path, name: str, lens: Intrinsics) -> None:
     if not lens.is_usable:
         remedy = "Convert the photos to perspective views, or pass them without their cameras"
         raise InputError(source, f"{name} has the unsupported lens model {lens.model:.40}", remedy)

@@ -18,7 +18,8 @@ from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
 from splatkit.core.files import unused_path, write_text
 from splatkit.core.terminal import command_line
-from splatkit.exporting.paths import read_path_file, through_key_frames
+from splatkit.exporting.path_file import read_path_file
+from splatkit.exporting.paths import through_key_frames
 from splatkit.viewer.frusta import add_frustum
 from splatkit.viewer.stage import Stage, Viewpoint
 from splatkit.viewer.text import Outcome

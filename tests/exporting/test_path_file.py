@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from splatkit.core.errors import InputError
-from splatkit.exporting.paths import read_path_file
+from splatkit.exporting.path_file import read_path_file
+from splatkit.exporting.paths import at_size
 from tests.exporting.worlds import pixel_of
 
 
@@ -75,11 +76,52 @@ def test_a_cycle_of_key_frames_does_not_repeat_its_first(read):
     assert np.allclose(positions(path.cameras(4))[:, 0], (0, 1, 2, 1), atol=0.01)
 
 
+def test_whole_intrinsics_of_the_file_and_of_a_frame(read):
+    record = exported(fx=80, fy="82", cx=90.5, distortion=[0.1, 0, 0, 0])
+    record["camera_path"][1] |= {"fl_x": 70, "cy": 40, "k1": -0.2, "p2": 0.01}
+    record["camera_path"][2] |= {"lens": "fisheye", "K": [[60, 0, 99], [0, 61, 51], [0, 0, 1]]}
+    record["camera_path"][3] |= {"distortion": [], "camera_to_world_end": level(3.5)}
+    cameras = read(record).cameras(4)
+    assert [camera.intrinsics for camera in cameras[:3]] == [
+        (80, 82, 90.5, 50),
+        (70, 70, 90.5, 40),
+        (60, 61, 99, 51),
+    ]
+    assert cameras[1].distortion.tolist() == [-0.2, 0, 0, 0.01, *[0] * 8]
+    assert [camera.kind for camera in cameras[2:]] == [
+        "distorted fisheye",
+        "pinhole with a rolling shutter",
+    ]
+    assert np.allclose(np.linalg.inv(cameras[3].end_pose)[:3, 3], (3.5, -5, 1))
+    with pytest.raises(InputError, match="one kind of lens to another"):
+        read(record).cameras(7)
+
+
+def test_frames_in_between_keep_the_whole_lens(read):
+    keys = [{"matrix": level(x), "matrix_end": level(x + 0.25), "cx": 90 + 10 * x} for x in (0, 2)]
+    keys[1]["distortion"] = [0.2, 0, 0, 0, 0.1]
+    middle = read({"keyframes": keys, "fx": 80, "fy": 100, "cy": 45}).cameras(3)[1]
+    assert middle.intrinsics == pytest.approx((80, 100, 100, 45))
+    assert middle.distortion.tolist() == pytest.approx([0.1, 0, 0, 0, 0.05])
+    assert np.allclose(np.linalg.inv(middle.end_pose)[:3, 3], (1.25, -5, 1))
+
+
+def test_a_panorama_is_whole_at_any_size(read):
+    for camera in read(exported(camera_type="equirectangular", render_height=80)).cameras(7):
+        assert at_size(camera, 64, 64).intrinsics == pytest.approx(
+            (32 / math.pi, 64 / math.pi, 32, 32)
+        )
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ({"frames": []}, "no camera path"),
-        (exported(camera_type="equirectangular"), "equirectangular"),
+        (exported(camera_type="vr180"), "the lens vr180 is none of"),
+        (exported(fx=-5), r"camera_path\[0\]: K is"),
+        (exported(distortion=[0.1, 0.2]), r"camera_path\[0\]: distortion has 2 coefficients"),
+        (exported(lens="fisheye", p1=0.1), "p1 is given, which the fisheye lens does not have"),
+        (exported(camera_type="orthographic"), "needs fx"),
         (exported(render_width=10**9), "render_width"),
         (exported(fps=-1), "fps"),
         (exported(camera_path=[{"fov": 50}]), r"camera_path\[0\].*camera_to_world"),

@@ -6,10 +6,15 @@ import shutil
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from splatkit.core.errors import InputError
+from splatkit.core.rays import rays_at
 from splatkit.exporting.frames import picture_names, write_video
 from splatkit.methods.drawing import SplatRenderer
+from splatkit.scenes.bare_poses import scene_of_poses
+from splatkit.scenes.options import SceneOptions
 from tests.exporting.worlds import RED, ring
 from tests.scenes.captures import OPENGL
 
@@ -125,6 +130,57 @@ def test_a_runs_ply_has_the_orbit_of_its_run(splatkit, tiny_run, tmp_path):
         splatkit("render", model, "--out", tmp_path / name, *path, "--frames", 2, "--width", 48)
     run, ply = (pixels(tmp_path / name / "00001.png").astype(int) for name in ("run", "ply"))
     assert run.std() > 10 and np.abs(run - ply).max() <= 1
+
+
+@pytest.mark.parametrize("left", [0, 2, 9])
+def test_poses_are_drawn_without_their_photos(splatkit, ball_files, tmp_path, left):
+    capture = shutil.copytree(ball_files[1], tmp_path / "capture")
+    for index in range(left, 12):
+        (capture / f"images/photo {index}.png").unlink()
+    out = tmp_path / "out" if left else capture
+    splatkit("render", ball_files[0], "--scene", capture, "--out", out)
+    for photo in (ball_files[1] / "images").iterdir():
+        assert np.abs(pixels(out / "images" / photo.name).astype(int) - pixels(photo)).max() <= 2
+
+
+def test_poses_need_no_names_and_take_a_size_from_the_flags(splatkit, ball_files, tmp_path):
+    frames = json.loads((ball_files[1] / "transforms.json").read_text())["frames"][3:5]
+    frames = [{"transform_matrix": frame["transform_matrix"]} for frame in frames]
+    record = {"camera_angle_x": 2 * np.arctan(48 / 110), "frames": frames}
+    (tmp_path / "poses.json").write_text(json.dumps(record))
+    flags = ball_files[0], "--scene", tmp_path / "poses.json", "--out", tmp_path / "out"
+    assert "Pass --width and --height" in splatkit("render", *flags, status=2).err
+    splatkit("render", *flags, "--width", 96, "--height", 72)
+    found, photo = pixels(tmp_path / "out/00001.png"), pixels(ball_files[1] / "images/photo 4.png")
+    assert np.abs(found.astype(int) - photo).max() <= 2
+    splatkit(
+        "render", *flags[:-1], tmp_path / "a.mp4", "--width", 96, "--height", 72, "--frames", 3
+    )
+    assert len(decoded(tmp_path / "a.mp4")[0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("model", "values"),
+    [
+        ("SIMPLE_RADIAL", "70 48 36 -0.1"),
+        ("OPENCV", "70 72 47 35 -0.1 0.02 0.01 -0.02"),
+        ("FULL_OPENCV", "70 72 47 35 -0.1 0.02 0.01 -0.02 0.01 0.05 0.01 0.02"),
+        ("RADIAL_FISHEYE", "30 48 36 0.02 -0.01"),
+        ("EQUIRECTANGULAR", "96 72"),
+        ("FOV", "70 70 48 36 0.5"),
+    ],
+)
+def test_a_pose_without_a_photo_keeps_its_lens(tmp_path, model, values):
+    (tmp_path / "cameras.txt").write_text(f"1 {model} 96 72 {values}\n")
+    (tmp_path / "images.txt").write_text("1 1 0 0 0 0 0 4 1 a.jpg\n\n")
+    if model == "FOV":
+        with pytest.raises(InputError, match=r"FOV lens of a\.jpg"):
+            scene_of_poses(tmp_path, SceneOptions(), None)
+        return
+    (view,) = scene_of_poses(tmp_path, SceneOptions(), None).views
+    x, y = torch.tensor([[3.0, 50, 90], [5, 30, 66]])
+    landed = view.source.lens.project(*rays_at(view.camera, x, y).directions.double().numpy())
+    assert np.allclose(landed, (x, y), atol=1e-3)
 
 
 def test_photos_are_never_drawn_over(splatkit, run_folder, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from websockets.asyncio.server import ServerConnection
 
 from splatkit.core.framing import Framing
-from splatkit.exporting.paths import read_path_file
+from splatkit.exporting.path_file import read_path_file
 from splatkit.viewer.guarded_viser import _PacedConnection
 from splatkit.viewer.key_frames import Flight
 from splatkit.viewer.live import History

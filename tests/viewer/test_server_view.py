@@ -13,7 +13,7 @@ import torch
 
 import splatkit
 from splatkit.core.errors import log
-from splatkit.exporting.paths import read_path_file
+from splatkit.exporting.path_file import read_path_file
 from splatkit.methods.drawing import SplatRenderer, renderer_for
 from splatkit.scenes import load_scene
 from splatkit.viewer import export_button

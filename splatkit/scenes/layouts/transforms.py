@@ -54,13 +54,17 @@ def _holds_frames(path: Path) -> bool:
     return path.suffix.lower() == ".json" and starts_with(path, '"frames"', '"transform_matrix"')
 
 
-def read_files(files: Mapping[Path, Split], root: Path) -> Capture:
+def read_files(files: Mapping[Path, Split], root: Path, needs_photos: bool = True) -> Capture:
+    """Unless it `needs_photos`, a frame that names none is called by its number."""
     source = next(iter(files))
     capture = Capture("transforms", source, root, [], cloud_folder=source.parent)
     for path, split in files.items():
         document = read_json(path)
         if not isinstance(document, dict) or not isinstance(document.get("frames"), list):
             raise InputError(path, "has no list of `frames`", "Pass a NeRF-style transforms file")
+        for index, entry in enumerate(() if needs_photos else document["frames"]):
+            if isinstance(entry, dict) and "file_name" not in entry:
+                entry.setdefault("file_path", f"{split or '.'}/{index:05}")
         with reading(path):
             _read_document(capture, path, document, split)
         # Blender's files give only a field of view, and come as one for each split.
