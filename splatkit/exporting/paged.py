@@ -16,6 +16,7 @@ from splatkit.exporting.edits import apply_edits
 from splatkit.exporting.export import Facts, SceneFinder, export_rows, export_splats
 from splatkit.exporting.options import Budget, Edits
 from splatkit.exporting.request import Request
+from splatkit.exporting.sequence import is_sequence
 from splatkit.exporting.streamed import Rows
 from splatkit.exporting.whereabouts import check_model
 from splatkit.formats.native import write_native_parts
@@ -71,7 +72,7 @@ def _is_written_in_parts(kind: Gaussians, request: Request) -> bool:
     """Whether the file can be written a part at a time."""
     name, edits = request.out.name.lower(), request.edits
     is_changed = edits != Edits() or request.budget != Budget()
-    if request.up != "keep":
+    if request.up != "keep" or is_sequence(request):
         return False
     if request.time is not None or (
         is_changed and (clip.is_clip(kind) or elastic.is_elastic(kind))

@@ -46,9 +46,10 @@ def read_clip(
     fit = record["fit"] if may_turn else 0
     try:
         capture = None if fit >= _ONLY_TURNS else _among_solved(solve(), paths)
-    except InputError:
+    except InputError as error:
         if fit < _MAY_ONLY_TURN:
             raise
+        log.warning(f"Going on as if the camera only turned. {error}")
         capture = None
     capture = capture or _on_the_spot(video, paths, record["focal"], np.array(record["rotations"]))
 

@@ -301,6 +301,8 @@ def test_a_store_holds_any_methods_model(tiny_scene, tmp_path, monkeypatch, meth
     exported = [ordered(splatkit.load(tmp_path / f"{name}.ply")) for name in ("paged", "whole")]
     torch.testing.assert_close(*(model.columns() for model in exported))
     assert exported[0].method == exported[1].method
+    if method == "dynamic":
+        assert splatkit.export(store, tmp_path / "frames" / "%d.ply", frames=2)["files"] == 2
     flags = [*(flags if method == "dynamic" else []), "--sh-degree=0", "--steps=0"]
     assert main(["export", str(store), str(tmp_path / "lod-meta.json"), *flags]) == 0
     assert len(splatkit.load(tmp_path)) == len(exported[0] if method == "dynamic" else written)

@@ -16,6 +16,7 @@ from splatkit.methods.dynamic import one_take
 from splatkit.methods.dynamic.stereo import Rig
 from splatkit.scenes import SceneOptions, load_scene
 from splatkit.scenes.sfm import solve
+from splatkit.scenes.sfm.mapping import Mapping
 from tests.methods.dynamic import takes
 from tests.scene_fixtures import metrics_of
 
@@ -169,6 +170,17 @@ def test_a_phone_that_stays_on_one_spot_needs_no_solve(video, tmp_path, monkeypa
     held = np.mean([-10 * (a - b).square().mean().log10() for a, b in pairs])
     assert splatkit.evaluate(model, scene).psnr > held + 1
     assert "stays on one spot" in caplog.text and "One camera shows each instant" in caplog.text
+
+
+def test_a_phone_that_moves_too_little_to_solve_goes_on_as_if_it_turned(
+    video, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("splatkit.scenes.video_clip._ONLY_TURNS", 1)
+    monkeypatch.setattr(solve, "map_photos", lambda *_: Mapping(None, {}, {}))
+    scene = load_scene(takes.film(tmp_path / "a.mkv", 0.05, 5), CLIP)
+    assert len(scene.views) == takes.FRAMES and "as if the camera only turned" in caplog.text
+    with pytest.raises(splatkit.InputError, match="no cameras could be found"):
+        load_scene(takes.film(tmp_path / "b.mkv", 0.3, 5), CLIP)
 
 
 def test_what_is_no_clip_is_refused_by_name(video, tmp_path):
