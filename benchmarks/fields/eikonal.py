@@ -75,6 +75,8 @@ def main() -> None:
         for name, other in json.loads(subprocess.check_output(command, env=alone)).items():
             ratio = results[name]["eikonal_ms"] / other["eikonal_ms"]
             results[name] |= {"beside": other, "ratio": ratio}
+            # It follows steps that left the allocator a warm heap, so it is not comparable.
+            del other["plain_ms"]
     json.dump(results, sys.stdout, indent=2)
 
 

@@ -152,6 +152,21 @@ __attribute__((flatten)) void interpolate(const float* table, const Corners<DIME
   }
 }
 
+// Rows of eight are vectors as they are, and transposing them would cost more than it saves.
+template <int DIMENSIONS>
+void interpolate_eights(const float* table, const Corners<DIMENSIONS>& corners, int count,
+                        float* out, int stride) {
+  for (int n = 0; n < count; ++n, out += stride) {
+    Floats<8>::Vector sum = {};
+    UNROLL
+    for (int corner = 0; corner < corners.COUNT; ++corner) {
+      sum +=
+          corners.weights[corner][n] * Floats<8>::at(table + size_t(corners.rows[corner][n]) * 8);
+    }
+    Floats<8>::at(out) = sum;
+  }
+}
+
 template <int FEATURES, int PROBES, int DIMENSIONS>
 void scatter(const EncodeBackwardArguments args, const Corners<DIMENSIONS>& corners, int count,
              const float* gradients) {
@@ -314,7 +329,9 @@ void encode_tile(const FieldGrid& grid, const PointTile& points, int count, floa
     constexpr int PAIR = features <= 2 ? 2 : 1;  // longer rows fill a load by themselves
     for (int index = 0; index < grid.level_count; ++index, out += features) {
       const Corners<dimensions> corners(grid, levels[index], points);
-      if (corners.are_paired) {
+      if constexpr (decltype(features)::value == 8) {
+        interpolate_eights(table, corners, count, out, stride);
+      } else if (corners.are_paired) {
         interpolate<features, PAIR>(table, corners, count, out, stride);
       } else {
         interpolate<features, 1>(table, corners, count, out, stride);
