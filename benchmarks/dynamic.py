@@ -3,7 +3,7 @@
     splatkit synth dynamic SCENE
     python benchmarks/dynamic.py ablation SCENE --steps 3000 --out DIR
     python benchmarks/dynamic.py pruning SCENE --steps 3000 --out DIR
-    python benchmarks/dynamic.py video VIDEO --downscale 3 --steps 2000 --out DIR
+    python benchmarks/dynamic.py video VIDEO --out DIR
     python benchmarks/dynamic.py speed DIR/lite
     python benchmarks/dynamic.py fit SCENE --downscale 2 --steps 3000 --out DIR
     python benchmarks/dynamic.py memory --out DIR
@@ -230,6 +230,7 @@ def main() -> None:
     command.add_argument("--width", type=int, default=160)
     commands.choices["ablation"].add_argument("--runs", nargs="+", choices=RUNS, default=[*RUNS])
     commands.choices["pruning"].add_argument("--seeds", type=int, default=3)
+    commands.choices["video"].set_defaults(steps=0, downscale=0, max_gaussians=0)  # As `train`.
     options = parser.parse_args()
     options.function(options)
 

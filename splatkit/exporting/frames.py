@@ -29,7 +29,7 @@ from splatkit.scenes.scene import world_cameras
 
 _NAMED_PATHS = ("photos", "orbit", "cameras")
 _OTHER_MEDIA = (".avi", ".mkv", ".webm", ".gif", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".exr")
-_ORBIT_SECONDS, _ORBIT_SIZE, _FPS = 8, (1280, 720), 30.0
+_FPS = 30.0
 _LONGEST_DEFAULT_SIDE: float = 1920
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov")
 _LONGEST_SIDE = 16_384
@@ -93,7 +93,8 @@ def _cameras(
         return [at_size(c, *_size(options, c.width, c.height)) for c in photos], fps
     framing = model.framing(cameras_to_frame(scene, options.time), options.up)
     if path == "orbit":
-        frames, size = count(_ORBIT_SECONDS), _size(options, *_ORBIT_SIZE)
+        seconds, size = orbit_format(scene, options.time)
+        frames, size = count(seconds), _size(options, *size)
         return [framing.camera(index / frames, *size) for index in range(frames)], fps
     if scene and path == "cameras":
         # A clip's cameras may stand still, and each is passed once.
