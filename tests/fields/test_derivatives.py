@@ -54,7 +54,8 @@ def curvature(field, points, *learned):
 
 
 def of_parameter_gradients(field, points, *learned):
-    found = grad(field(points, *learned).square().sum(), learned, create_graph=True)
+    moved = points - 0.01 * field(points, *learned)
+    found = grad(field(moved, *learned).square().sum(), learned, create_graph=True)
     return sum(each.square().sum() for each in found)
 
 
