@@ -21,7 +21,7 @@ from splatkit.core.limits import MAX_IMAGE_SIDE, check_fields
 from splatkit.core.terminal import reporting
 from splatkit.exporting.options import FrameOptions
 from splatkit.exporting.path_file import read_path_file
-from splatkit.exporting.paths import MOST_FRAMES, Tour, at_size, cameras_to_frame
+from splatkit.exporting.paths import MOST_FRAMES, Tour, at_size, cameras_to_frame, orbit_format
 from splatkit.methods.drawing import BLACK, Renderer
 from splatkit.scenes import Scene
 from splatkit.scenes.finder import is_photo

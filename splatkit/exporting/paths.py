@@ -17,6 +17,7 @@ from splatkit.core.camera import Camera
 from splatkit.core.coverage import is_one_take, is_sparse_rig
 from splatkit.scenes.scene import Scene, world_cameras
 
+_ORBIT_SECONDS, _ORBIT_SIZE = 8, (1280, 720)
 _RADIANS_A_SECOND = 0.6
 _SAMPLES_A_STEP = 8
 _MOST_TO_UNTANGLE = 2000
@@ -88,6 +89,18 @@ def cameras_to_frame(scene: Scene | None, time: float | None = None) -> list[Cam
         return [min(cameras, key=lambda camera: abs((camera.time or 0.0) - time))]
     trained = [view.camera for view in scene.train] if scene.is_clip else []
     return trained if is_sparse_rig(trained) else cameras
+
+
+def orbit_format(scene: Scene | None, time: float | None) -> tuple[float, tuple[int, int]]:
+    """An orbit's seconds and size. A clip from few cameras has their pace, and their shape, since
+    they saw nothing beyond it."""
+    cameras = cameras_to_frame(scene)
+    if not (scene and (is_one_take(cameras) or is_sparse_rig(cameras))):
+        return _ORBIT_SECONDS, _ORBIT_SIZE
+    width, height = cameras[0].width, cameras[0].height
+    scale = max(_ORBIT_SIZE) / max(width, height)
+    seconds = scene.seconds if scene.seconds and time is None else _ORBIT_SECONDS
+    return seconds, (round(scale * width), round(scale * height))
 
 
 class Tour:

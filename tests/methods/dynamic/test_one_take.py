@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -139,6 +140,12 @@ def test_its_run_needs_neither_the_video_nor_the_cache(run, video, tmp_path, mon
         hidden.rename(video)
     assert psnr == pytest.approx(metrics_of(run)["psnr"], abs=0.01)
     assert (facts["files"], facts["fps"]) == (takes.FRAMES, 20)
+
+
+def test_its_video_has_the_pace_and_the_shape_of_the_phone_s(run, tmp_path):
+    assert splatkit.export_frames(run, tmp_path / "a.mp4", width=48)["frames"] == 30
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert container.streams.video[0].height == 32
 
 
 def test_default_paths_keep_to_where_the_camera_was_at_the_time(run, video):
