@@ -110,8 +110,8 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, BinaryIO]]:
             if is_heif and not _register_heif():
                 remedy = "Install splatkit's `heic` extra (pip install pillow-heif)"
                 raise InputError(path, "is a HEIC photo, and no decoder is installed", remedy)
-            Image.init()
-            with Image.open(file, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+            formats = [name for name in _FORMATS if name != "HEIF" or name in Image.OPEN]
+            with Image.open(file, formats=formats) as image:
                 check_size(path, *image.size)
                 yield image, file
 

@@ -117,13 +117,18 @@ def score_image(
     weights = torch.ones_like(image[..., :1]) if photo.mask is None else photo.mask[..., None] / 255
     target, counted = photo.over(background), weights.mean().item()
 
-    def error(picture: Tensor) -> float:
-        return ((picture - target).square() * weights).mean().item() / counted
+    # Torch is several times as fast on whole planes as on three numbers at a time.
+    drawn, wanted, shares = (
+        each.permute(2, 0, 1).contiguous() for each in (image, target, weights)
+    )
+
+    def error(planes: Tensor) -> float:
+        return (planes - wanted).square_().mul_(shares).mean().item() / counted
 
     dissimilarity = photometric_loss(image, photo, ssim_weight=1, background=background).item()
     scores = {
-        "psnr": psnr(error(image)),
-        "fitted_psnr": psnr(error(color_fitted(image, target, weights))),
+        "psnr": psnr(error(drawn)),
+        "fitted_psnr": psnr(error(_color_fitted(drawn, wanted, shares))),
         "ssim": 1 - dissimilarity / counted,
         "weight": counted,
     }
@@ -131,15 +136,16 @@ def score_image(
     return scores | {name: distance / counted for name, distance in distances.items()}
 
 
-def color_fitted(image: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-    """`image` with the gain and offset in each channel that bring it nearest to `target`."""
+def _color_fitted(image: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    """`image` [3, H, W] with the gain and offset in each channel that bring it nearest `target`."""
+    shares = weights / weights.sum()
 
     def mean(values: Tensor) -> Tensor:
-        return (values * weights).sum((0, 1)) / weights.sum()
+        return (values * shares).sum((1, 2), keepdim=True)
 
-    centred = image - mean(image)
-    gain = mean(centred * (target - mean(target))) / mean(centred.square()).clamp_min(1e-12)
-    return (gain * centred + mean(target)).clamp(0, 1)
+    centred, middle = image - mean(image), mean(target)
+    gain = mean(centred * (target - middle)) / mean(centred.square()).clamp_min(1e-12)
+    return centred.mul_(gain).add_(middle).clamp_(0, 1)
 
 
 def side_by_side(photo: Tensor, render: Tensor) -> Tensor:
