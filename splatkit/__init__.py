@@ -50,6 +50,8 @@ __all__ = [
     "train",
 ]
 _HOMES = dict.fromkeys(__all__, "splatkit.api") | {
+    "Camera": "splatkit.core.camera",
+    "Gaussians": "splatkit.core.gaussians",
     "Player": "splatkit.methods.drawing",
     "Scene": "splatkit.scenes",
     "Scores": "splatkit.api.scoring",

@@ -14,13 +14,11 @@ import torch
 from splatkit.api import PathLike
 from splatkit.blocks.model import BlockedModel, open_blocked
 from splatkit.blocks.updating import with_updates
-from splatkit.compress.pruning import prune, say_pruned
 from splatkit.core import elastic
 from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import Keep
 from splatkit.exporting.calibration import uncalibrated_scene
-from splatkit.exporting.edits import EditedModel
 from splatkit.fields.field import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_any, read_model
@@ -157,6 +155,9 @@ def kept(model: Viewable, keep: float | str | None, scene: Scene | None) -> View
     """What `splatkit export --keep` would write to a PLY."""
     if keep is None:
         return model
+    from splatkit.compress.pruning import prune, say_pruned
+    from splatkit.exporting.edits import EditedModel
+
     if isinstance(model, BlockedModel) and model.is_splats:
         model = read_model(model.folder).to(model.device)
     if not isinstance(model, Gaussians):

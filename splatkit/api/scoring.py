@@ -16,7 +16,6 @@ from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians, Vector
 from splatkit.core.images import write_png
 from splatkit.core.seen import Seen
-from splatkit.exporting.frames import picture_names
 from splatkit.methods.drawing import SplatRenderer, renderer_for
 from splatkit.scenes import Scene, View
 from splatkit.training.evaluation import Onlooker, side_by_side, vignettes_of
@@ -106,6 +105,8 @@ def _is_plain(model: Viewable) -> bool:
 
 
 def _comparer(folder: Path, scene: Scene, views: Sequence[View]) -> Onlooker:
+    from splatkit.exporting.frames import picture_names
+
     if folder.resolve() in {view.path.parent.resolve() for view in scene.views}:
         raise InputError(folder, "holds the capture's photos", "Pass another folder as --compare")
     names = [view.name for view in views]

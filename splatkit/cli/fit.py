@@ -9,6 +9,7 @@ import tyro
 
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import parse
+from splatkit.core.reading import require_existing
 from splatkit.fitting.settings import FitSettings
 
 
@@ -31,6 +32,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "fit", arguments)
+    require_existing(flags.input)
     from splatkit.fitting.run import fit
     from splatkit.training.run_folder import default_folder
 

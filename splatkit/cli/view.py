@@ -13,6 +13,7 @@ import tyro
 
 from splatkit.cli.parsing import given_settings, parse
 from splatkit.core.errors import InputError, log
+from splatkit.core.reading import require_existing
 from splatkit.exporting.options import PageOptions
 from splatkit.scenes.options import SceneOptions
 from splatkit.viewer.access import DEFAULT_PORT, LOOPBACK, announce, is_remote, listen, open_browser
@@ -53,6 +54,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "view", arguments)
+    require_existing(*flags.paths)
     with listen(flags.host, flags.port) as listener:
         from splatkit.kernels.backend import choose_device
         from splatkit.training.signals import stop_requests

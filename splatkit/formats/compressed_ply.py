@@ -45,7 +45,7 @@ def is_compressed(ply: PlyFile) -> bool:
 
 def write_compressed_ply(model: Gaussians, path: Path) -> None:
     rows = packing.drawable_rows(model, path)
-    rows = rows[_tight_order(model.means.detach().cpu()[rows].double().numpy())]
+    rows = rows[_tight_order(model.means.detach().cpu()[rows].float().numpy())]
     sh_row = np.dtype([(name, "u1") for name in numbered("f_rest", 3 * model.sh_rest.shape[1])])
     elements = [
         ("chunk", math.ceil(len(rows) / _CHUNK), _CHUNK_ROW),
@@ -113,14 +113,15 @@ def read_compressed_ply(ply: PlyFile) -> StoredModel:
 
 def _tight_order(points: np.ndarray) -> Tensor:
     """The leaves of a k-d tree, one per chunk. A Morton curve's jumps would stretch some chunks."""
-    order, spans = np.arange(len(points)), [(0, len(points))]
+    order, spans, axes = np.arange(len(points)), [(0, len(points))], points.T.copy()
     while spans:
         start, end = spans.pop()
         chunks = math.ceil((end - start) / _CHUNK)
         if half := chunks // 2 * _CHUNK:
-            inside = points[order[start:end]]
-            along_longest = inside[:, np.ptp(inside, axis=0).argmax()]
-            order[start:end] = order[start:end][np.argpartition(along_longest, half)]
+            inside = axes[:, start:end]
+            longest = (inside.max(1).astype(float) - inside.min(1)).argmax()
+            halves = np.argpartition(inside[longest], half)
+            inside[:], order[start:end] = inside.take(halves, 1), order[start:end].take(halves)
             spans += [(start, start + half), (start + half, end)]
     return torch.from_numpy(order)
 

@@ -9,13 +9,15 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
-
-import numpy as np
 
 from splatkit.core.errors import InputError
 from splatkit.core.text import decode
+
+if TYPE_CHECKING:
+    import numpy as np
+
 
 EXPORT_AGAIN = "Copy or export it again"
 _MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, RecursionError)
@@ -144,6 +146,8 @@ def whole(value: Any) -> int:
 
 def numbers(values: Any) -> np.ndarray:
     """A float64 array from nested lists of anything `number` takes. JSON's null gives NaN."""
+    import numpy as np  # Here, since `--help` reads settings through this module.
+
     try:
         return np.array(values, dtype=np.float64)
     except (TypeError, ValueError, OverflowError):

@@ -51,3 +51,10 @@ def test_info_says_the_same_without_torch(tmp_path, capsys):
 def test_help_and_unknown_flags():
     assert without_torch([name, "--help"] for name in COMMANDS).count("status 0") == len(COMMANDS)
     assert without_torch([name, "--none"] for name in COMMANDS).count("status 2") == len(COMMANDS)
+
+
+def test_a_mistyped_input_is_refused_at_once(tmp_path):
+    none = tmp_path / "none"
+    commands = [["eval", none], ["view", none], ["fit", "image", none]]
+    commands += [["export", none, "a.spz"], ["train", "--scene", none]]
+    assert without_torch(commands).count("status 2") == len(commands)
