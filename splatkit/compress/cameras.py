@@ -33,7 +33,7 @@ _PIXELS = 1.5, 8.0
 # In those deviations: where a patch ends, and the least room that a camera needs before it.
 _THICKNESS, _LEAST_ROOM = 4, 12
 _DIRECTIONS, _FROM_ABOVE = 4, 0.75
-_NEW_PLACES, _KNOWN_PLACES, _UNCHOSEN_EVERY = 3, 3, 8
+_NEW_PLACES, _KNOWN_PLACES, _UNCHOSEN_EVERY = 2, 2, 8
 _LEAST_SHRINK, _MOST_PREVIEW_WIDTH, _MOST_PREVIEWED_ROWS = 4, 80, 1 << 13
 # The pixels that a Gaussian must cover to count as seen, and past which it shows no more.
 _SEEN_PIXELS, _RESOLVED_PIXELS = 0.25, 16
@@ -116,7 +116,9 @@ class _Preview:
         """Of rows as `before` gives them. Each stands for itself and for those that follow it."""
         spread = np.zeros(-(-len(self._patches) // stride), np.float32)
         spread[rows // stride] = values
-        return np.add.reduceat(spread.repeat(stride)[: len(self._patches)], self.starts) / self.counts
+        return (
+            np.add.reduceat(spread.repeat(stride)[: len(self._patches)], self.starts) / self.counts
+        )
 
 
 class _Visitor:

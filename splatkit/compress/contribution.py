@@ -33,7 +33,8 @@ _WELL_SHOWN, _LEAST_SHOWN, _MOST_LIFT = 0.9, 1 / 16, 1e6
 # The share of a row's views that may come from where no made-up camera stands.
 _UNGUESSED_SHARE = 0.3
 # The pixels probed for each row, by all cameras together. A small model counts as a larger one.
-_PIXELS_PER_ROW, _LEAST_ROWS = 100, 30_000
+_PIXELS_PER_ROW, _LEAST_ROWS = 50, 60_000
+_SEED = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +176,7 @@ class _Signs:
     _SPARE = 1 << 16
 
     def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(_SEED)
         self._pool = torch.zeros(0, device=device)
 
     def like(self, tensor: Tensor) -> Tensor:

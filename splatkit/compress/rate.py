@@ -43,9 +43,9 @@ _ROWS_PER_CLUSTER, _MOST_CLUSTERS = 5000, 32
 _FITTED_ROWS, _ROUNDS = 20_000, 8
 _MOST_TRIALS = 20
 _LONGEST_LEAP = 5.0
-# A row that saves less error than these bits are worth is pruned. A barely visible one takes about
-# 50, but tuning closes the gap that it leaves, and without tuning the gaps of neighbours add up.
-TUNED_ROW_BITS, UNTUNED_ROW_BITS = 60.0, 25.0
+# What a barely visible row takes. One that saves less error than these bits are worth is pruned.
+# Without tuning more are kept, since nothing closes the gaps, and those of neighbours add up.
+TUNED_ROW_BITS, UNTUNED_ROW_BITS = 50.0, 25.0
 _DEFAULT_ERROR = 1e-4
 _PRICES = (1e-22, 1.0)
 # The size goes as this power of the price, where the rows stay and where they are pruned to suit.

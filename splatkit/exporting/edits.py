@@ -32,7 +32,7 @@ from splatkit.training.held_out import seen_by, unseen
 
 # How many are made up at least, and how many are to show each patch of the model.
 # Tuning needs the most, or the model would learn to look right from those alone.
-_MEASURED_CAMERAS, _TUNED_CAMERAS, _SCORED_CAMERAS = (96, 4), (300, 8), (12, 2)
+_MEASURED_CAMERAS, _TUNED_CAMERAS, _SCORED_CAMERAS = (64, 4), (300, 8), (12, 1)
 _CHECKED_PHOTOS, _CHECKED_ROWS = 5, 50_000
 _SPOT_CHECKED_ROWS = 3_000_000  # By all of its cameras together.
 _STRAY_SHARE = 0.005

@@ -35,12 +35,13 @@ _RATES = {
     "sh_rest": 1e-3,
 }
 # Elsewhere a value's rate is this share of the step that it would be rounded to.
-_STEP_SHARE, _HARMONICS_STEP_SHARE = 0.06, 0.01
+_STEP_SHARE, _HARMONICS_STEP_SHARE = 0.08, 0.011
 _FINEST_QUANTILE, _PACING_INTERVAL = 0.02, 10
 _COOL_FROM, _FINAL_SHARE = 0.3, 0.03
 # Adam's first steps move a row by the whole rate, however little it was seen.
 _WARM_UP = 0.05
 _MOST_SIZE_RATIO = 8
+_SEED = 0
 
 
 class _TuningMethod(SplatMethod):
@@ -171,5 +172,5 @@ def tuning(
     with cache_type(views, free_bytes(model.device, 0) // 4, model.device) as cache:
         local = [replace(view, camera=view.camera.with_origin(model.offset)) for view in views]
         with console_reporter() as report:
-            feed = Feed(local, cache, ViewOrder(len(views), 0))
+            feed = Feed(local, cache, ViewOrder(len(views), _SEED))
             yield Tuner(model, local, feed, steps, report, factors or {})
