@@ -27,7 +27,7 @@ _SIZE, _FOCAL = (800, 600), 640
 # A small model has no detail that more pixels than this for each Gaussian would show.
 _MOST_PIXELS_PER_GAUSSIAN, _LEAST_SCALE = 16, 0.1
 _SIZING_PATCHES, _SIZING_ROUNDS, _MOST_SUBJECTS = 256, 3, 5
-_PATCH_ROWS, _ROWS_APART, _PATCH_COUNTS = 16, 32, (256, 16_000)
+_PATCH_ROWS, _ROWS_APART, _PATCH_COUNTS = 16, 32, (256, 4000)
 # The deviation of a patch's Gaussians on screen.
 _PIXELS = 1.5, 8.0
 # In those deviations: where a patch ends, and the least room that a camera needs before it.
@@ -37,7 +37,9 @@ _NEW_PLACES, _KNOWN_PLACES, _UNCHOSEN_EVERY = 2, 2, 8
 _LEAST_SHRINK, _MOST_PREVIEW_WIDTH, _MOST_PREVIEWED_ROWS = 4, 80, 1 << 13
 # The pixels that a Gaussian must cover to count as seen, and past which it shows no more.
 _SEEN_PIXELS, _RESOLVED_PIXELS = 0.25, 16
-_ROWS_PER_EXTRA_TRY = 1000
+_ROWS_PER_EXTRA_TRY = 16_000
+# One row of a thinned view says little, so they are judged so many at a time.
+_POOLED_ROWS = 8
 _FAVOUR = 1 / 3  # The share of the cameras that go to the finest patches.
 
 
@@ -55,7 +57,7 @@ def made_up_cameras(model: Gaussians, count: int, views: int, seed: int = 0) -> 
     for number, patch in enumerate(random.permutation(spread)):
         # Some are taken as they come, since the choice of the others may be wrong.
         visitor.visit(patch, choose=number % _UNCHOSEN_EVERY > 0)
-    for _ in range(2 * count + len(model) // _ROWS_PER_EXTRA_TRY):
+    for _ in range(2 * count + views * len(model) // _ROWS_PER_EXTRA_TRY):
         patch = int((visitor.seen + random.random(total)).argmin())
         if (before := visitor.seen[patch]) >= views:
             break
@@ -113,12 +115,13 @@ class _Preview:
         return np.minimum(pixels, _RESOLVED_PIXELS), rows, stride
 
     def patch_means(self, values: np.ndarray, rows: np.ndarray, stride: int) -> np.ndarray:
-        """Of rows as `before` gives them. Each stands for itself and for those that follow it."""
-        spread = np.zeros(-(-len(self._patches) // stride), np.float32)
-        spread[rows // stride] = values
-        return (
-            np.add.reduceat(spread.repeat(stride)[: len(self._patches)], self.starts) / self.counts
-        )
+        """Of rows as `before` gives them."""
+        run, total = stride * min(stride, _POOLED_ROWS), len(self._patches)
+        sums = np.bincount(rows // run, values * stride, 1 + total // run)
+        # Each run's sum lies evenly along its rows.
+        bounds = np.append(self.starts, total) / run
+        before = np.interp(bounds, np.arange(len(sums) + 1), np.append(0, sums.cumsum()))
+        return np.diff(before) / self.counts
 
 
 class _Visitor:

@@ -143,7 +143,7 @@ def sampled(splats: Splats, spacing: float) -> Splats:
     width, height = (math.ceil(side / spacing) for side in (splats.width, splats.height))
     x, y = splats.width / width, splats.height / height
     factors = splats.rows.new_tensor([1 / x, 1 / y, x * x, x * y, y * y, 1, 1, 1 / min(x, y)])
-    return Splats(splats.rows * factors, splats.features, width, height)
+    return dataclasses.replace(splats, rows=splats.rows * factors, width=width, height=height)
 
 
 def coverage(model: Gaussians, camera: Camera) -> Tensor:
