@@ -170,7 +170,7 @@ def test_compression(benchmark, tiny_run, tiny_scene, tmp_path):
     text = benchmark(name, "decode", tmp_path / "photos-30kB.skz")
     assert figures("# Gaussians", text) == [small[0]["gaussians"]]
     given = tiny_run / "scene.ply", tiny_scene, sys.executable, "--with-photos", "--steps", 0
-    other, this = records(benchmark(name, "speed", *given, "--split", 2))
+    other, this = records(in_a_process(name, "speed", *given, "--split", 2))
     assert 0.95 * other["bytes"] <= this["bytes"] <= other["bytes"] and this["of_other"] > 0
     assert this["psnr"] == pytest.approx(other["psnr"], abs=0.3)
     (row,) = records(benchmark(name, "smoothness", tiny_scene, "--steps", 40, "--weights", 0.3))

@@ -12,8 +12,8 @@ import statistics
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
-from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from splatkit.compress.contribution import coverage
@@ -81,7 +81,7 @@ class _Preview:
         self.starts = np.arange(count) * len(model) // count
         self.counts = np.diff(self.starts, append=len(model))
         self._patches = np.arange(count).repeat(self.counts)
-        self._model = model.with_sh_degree(0)
+        self._model = model
         means = model.means.cpu().double().numpy() + model.offset
         reach = 3 * model.scales.amax(1, keepdim=True).cpu().numpy()
         low = np.minimum.reduceat(means - reach, self.starts)
@@ -135,11 +135,11 @@ class _Visitor:
     """
 
     def __init__(self, model: Gaussians, seed: int) -> None:
-        plain = model.map_columns(Tensor.detach).with_sh_degree(0)
-        plain = plain[placed_rows(model)]
+        plain, is_placed = model.map_columns(Tensor.detach).with_sh_degree(0), placed_rows(model)
+        plain = plain if is_placed.all() else plain[is_placed]
         self._up, self.random = guess_up(plain), np.random.default_rng(seed)
 
-        tree = tree_of(plain)
+        tree = tree_of(plain.means)
         means = tree.data
         count = min(len(means), np.clip(len(means) // _ROWS_APART, *_PATCH_COUNTS))
         self._preview = _Preview(plain[torch.from_numpy(tree.indices)], count)
@@ -153,7 +153,7 @@ class _Visitor:
         # A subject is seen from as near, and as often, among others as it would be alone.
         scale = whole = _picture_scale(len(means))
         some = slice(None, None, 1 + count // _SIZING_PATCHES)
-        distances = cdist(centres[some], centres)
+        distances = scipy.spatial.distance.cdist(centres[some], centres)
         spans = distances / self.sizes[some, None]
         for _ in range(_SIZING_ROUNDS):
             is_near = spans < _FOCAL * scale / statistics.geometric_mean(_PIXELS)

@@ -1,10 +1,12 @@
 """A model's rows by where they lie, so that no part of it is passed over."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 
+import scipy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from splatkit.core.gaussians import Gaussians
@@ -17,20 +19,19 @@ def placed_rows(model: Gaussians) -> Tensor:
     return model.finite_rows() & (model.means.abs().amax(1) < 1e15) & (model.log_scales < 30).all(1)
 
 
-def tree_of(model: Gaussians) -> KDTree:
+def tree_of(points: Tensor) -> scipy.spatial.KDTree:
     """It splits at gaps, so neighbours in its `indices` are neighbours in space."""
-    return KDTree(model.means.detach().cpu().double().numpy(), balanced_tree=False)
+    places = points.detach().cpu().double().numpy()
+    return scipy.spatial.KDTree(places, balanced_tree=False)
 
 
-def spatial_order(model: Gaussians) -> Tensor:
-    """The indices of all rows, which must be finite, with neighbours next to each other."""
-    return torch.tensor(tree_of(model).indices, device=model.device)
+def spatial_order(points: Tensor) -> Tensor:
+    """The indices of all points, which must be finite, with neighbours next to each other."""
+    return torch.tensor(tree_of(points).indices, device=points.device)
 
 
 def neighbourhoods(model: Gaussians) -> Sequence[Tensor]:
     """The indices of each part's rows. A larger model has more parts, and larger ones."""
     rows = placed_rows(model).nonzero()[:, 0]
     size = max(_LEAST_ROWS, 2 * math.isqrt(len(rows)))
-    return rows[spatial_order(model.with_sh_degree(0)[rows])].tensor_split(
-        max(1, len(rows) // size)
-    )
+    return rows[spatial_order(model.means[rows])].tensor_split(max(1, len(rows) // size))

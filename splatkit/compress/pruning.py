@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from splatkit.compress.contribution import measure_sensitivity
@@ -42,7 +40,8 @@ def ranking(
     model: Gaussians, cameras: Sequence[Camera], count: int, *, made_up: bool = False
 ) -> Tensor:
     """All rows' indices, the most important first, found in rounds that narrow down to `count`."""
-    kept = len(model)
+    # Importance hardly depends on the harmonics, and they take a third of the time.
+    model, kept = model.with_sh_degree(0), len(model)
 
     def at_camera_time(rows: Gaussians, index: int) -> Gaussians:
         time = cameras[index].time
@@ -85,14 +84,18 @@ def find_floaters(model: Gaussians) -> Tensor:
     if len(rows) > _NEIGHBOURS:
         means = model.means.detach().cpu()[rows].double().numpy()
         sizes = model.scales.detach().cpu()[rows].amax(1).nan_to_num(0, 0).numpy()
-        gaps, others = KDTree(means).query(means, _NEIGHBOURS + 1, workers=torch.get_num_threads())
+        gaps, others = scipy.spatial.KDTree(means).query(
+            means, _NEIGHBOURS + 1, workers=torch.get_num_threads()
+        )
         gaps, others = np.asarray(gaps), np.asarray(others)
         spacing = gaps[:, _SPACING_NEIGHBOUR]
         usual = gaps <= _SPACINGS_APART * np.minimum(spacing[:, None], spacing[others])
         joined = usual | (gaps <= _DEVIATIONS_APART * (sizes[:, None] + sizes[others]))
         ends = joined.nonzero()[0], others[joined]
-        links = coo_array((np.ones(len(ends[0]), bool), ends), shape=(len(rows), len(rows)))
-        _, clumps = connected_components(links, directed=False)
+        links = scipy.sparse.coo_array(
+            (np.ones(len(ends[0]), bool), ends), shape=(len(rows), len(rows))
+        )
+        _, clumps = scipy.sparse.csgraph.connected_components(links, directed=False)
         counts = np.bincount(clumps)[clumps]
         # Against the clump that a typical row is in, since a model may be many small things.
         largest = min(_LARGEST_CLUMP, _LARGEST_SHARE * np.median(counts))

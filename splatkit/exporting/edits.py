@@ -73,10 +73,6 @@ class EditedModel:
     def needs_made_up_cameras(self) -> bool:
         return not (self._views("train") and self._is_covered)
 
-    @property
-    def training_views(self) -> list[View]:
-        return self.fitted_views(tuned=True)
-
     def fitted_views(self, *, tuned: bool) -> list[View]:
         """The training photos, or renders of the original. Never a held-out photo."""
         use_photos = self.use_photos and self.tune_on_photos and self._is_covered

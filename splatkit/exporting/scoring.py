@@ -62,7 +62,9 @@ def score_on_renders(
     The worst is a part of the original: each pixel's error is shared out among its Gaussians.
     """
     background = original.means.new_tensor(original.background)
-    by_row = original.means.new_zeros(len(original), 2)
+    parts = neighbourhoods(original)
+    shapes = original.with_sh_degree(0)[torch.cat(list(parts))]
+    by_row = original.means.new_zeros(len(shapes), 2)
     error = dissimilarity = pixels = 0.0
     for camera in cameras:
         old, new = (
@@ -75,12 +77,14 @@ def score_on_renders(
         error += errors.sum().item()
         dissimilarity += loss.item() * errors.numel()
         pixels += (old.alpha.maximum(new.alpha) > _LEAST_ALPHA).sum().item()
-        shown = clip.posed(original, camera.time or 0.0) if clip.is_clip(original) else original
+        shown = clip.posed(shapes, camera.time or 0.0) if clip.is_clip(shapes) else shapes
         spacing = max(1, camera.width // _SHARING_WIDTH)
-        by_row += shared_out(shown, camera, torch.stack([errors, torch.ones_like(errors)], 2), spacing)
+        by_row += shared_out(
+            shown, camera, torch.stack([errors, torch.ones_like(errors)], 2), spacing
+        )
     error, dissimilarity = error / max(1, pixels), dissimilarity / max(1, pixels)
-    parts = [by_row[rows].sum(0).tolist() for rows in neighbourhoods(original)]
-    worst = max([error, *(total / area for total, area in parts if area >= _LEAST_PART_PIXELS)])
+    sums = [rows.sum(0).tolist() for rows in by_row.split([*map(len, parts)])]
+    worst = max([error, *(total / area for total, area in sums if area >= _LEAST_PART_PIXELS)])
     sizes = Counter(f"{camera.width}x{camera.height}" for camera in cameras)
     drawn = {"test_sizes": dict(sizes.most_common()), "background": list(original.background)}
     return {

@@ -65,7 +65,8 @@ def compress_skz(
         made_up: whether the cameras only stand in for unknown ones.
     """
     model = storable(model, path).to(model.device)
-    model = model[spatial_order(model)]  # The kernels skip runs of rows that are out of view.
+    # The kernels skip runs of rows that are out of view.
+    model = model[spatial_order(model.means)]
     photos = [view for view in views if not isinstance(view, RenderedView)]
     if photos and steps != 0:
         model = replace(model, seen=model.seen | seen_in(photos))

@@ -41,7 +41,7 @@ def write_within(edited: EditedModel, path: Path, budget: Budget, spz_version: i
     is_final |= edited.is_subset and size is None
     if is_skz and not is_final and (is_standard or size or count):
         steps = budget.steps if is_standard else 0
-        views, made_up = edited.training_views, edited.needs_made_up_cameras
+        views, made_up = edited.fitted_views(tuned=steps != 0), edited.needs_made_up_cameras
         compress_skz(model, path, views, size=size, count=count, steps=steps, made_up=made_up)
     else:
         if count is not None:

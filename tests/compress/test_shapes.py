@@ -139,7 +139,10 @@ def test_a_part_that_cameras_happen_to_see_from_afar_is_kept(tmp_path):
 
 def test_previews_of_a_large_model_are_thinned_and_show_the_same(monkeypatch):
     model, views = balls((1, 0, 0, 0), (1, 0, 0, 500), count=4000)
-    ordered, camera = model[torch.from_numpy(tree_of(model).indices)], views[0][0].resized(200, 150)
+    ordered, camera = (
+        model[torch.from_numpy(tree_of(model.means).indices)],
+        views[0][0].resized(200, 150),
+    )
     preview, whole = _Preview(ordered, 100), render_view(model, camera).alpha.mean().item()
     shown = preview.before(camera)[0]
     assert len(shown) == 4000 and render_view(shown, camera).alpha.mean() == pytest.approx(whole)
