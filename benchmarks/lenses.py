@@ -4,10 +4,13 @@
 
 Each camera stands where some of the scene's do. It is scored against a pinhole at the same pose
 with twice the pixels a side, warped by its lens. A rolling shutter takes a pinhole for each strip
-of rows. A camera too wide for one pinhole takes a mosaic of narrow ones, and `Two mosaics` says how
-well two of those agree. Splats keep their blur of 0.3 of the camera's own square pixels; `Thinner`
-leaves it at 0.3 of the fine ones. Times are beside a pinhole with as many pixels, and on a CPU
-they are CPU time. Exits with 1 where a distorted pinhole misses 35 dB or 1.5 times.
+of rows, and a camera too wide for one pinhole takes a mosaic of narrow ones. Splats keep their blur
+of 0.3 of the camera's own square pixels. Times are beside a pinhole with as many pixels, and on a
+CPU they are CPU time. Exits with 1 where a distorted pinhole misses 35 dB or 1.5 times.
+
+Thinner: the score where the blur is left at 0.3 of the fine pixels.
+Two mosaics: how well two of them agree, since each pinhole draws a large Gaussian its own way.
+No large ones: the score without the Gaussians whose deviation is over 3% of their distance.
 """
 
 import argparse
@@ -36,6 +39,7 @@ from splatkit.scenes.scene import world_cameras
 
 LEAST_DECIBELS, MOST_TIMES = 35, 1.5
 FINENESS, STRIPS, MOSAIC = 2, 24, 150
+LARGE = 0.03
 CPU = torch.device("cpu")
 
 
@@ -152,67 +156,88 @@ def print_row(*cells: object, is_head: bool = False) -> None:
     print("|", " | ".join(map(str, cells)), "|" + ("\n|" + "---|" * len(cells)) * is_head)
 
 
+def one_by_one(way: Callable[[list[Camera]], object], cameras: list[Camera]) -> None:
+    for camera in cameras:
+        way([camera])
+
+
+def scores_of(model: Gaussians, camera: Camera, picture: Path | None) -> dict[str, float]:
+    found, expected = splatkit.render(model, camera).rgb, warped_pinholes(model, camera)
+    if picture:
+        write_png(picture, to_bytes(torch.cat([found.cpu(), expected])))
+    scores = {"dB": decibels(found, expected)}
+    if not optics.sees_around(camera):
+        return scores | {"Thinner": decibels(found, warped_pinholes(model, camera, thinner=True))}
+    position = camera.with_origin(model.offset).position.to(model.means)
+    small = model[model.scales.amax(1) < LARGE * (model.means - position).norm(dim=1)]
+    return scores | {
+        "Two mosaics": decibels(warped_pinholes(model, camera, twist=1), expected),
+        "No large ones": decibels(
+            splatkit.render(small, camera).rgb, warped_pinholes(small, camera)
+        ),
+    }
+
+
+def compare_cameras(
+    model: Gaussians, places: list[dict[str, Camera]], rounds: int, pictures: Path | None
+) -> bool:
+    """Returns whether a distorted pinhole misses a limit."""
+    ways, is_missed = ways_to_draw(model), False
+    columns = "dB", "Thinner", "Two mosaics", "No large ones"
+    print_row("Camera", *columns, *(f"{way}, times" for way in ways), is_head=True)
+    for number, name in enumerate(places[0]):
+        cameras, pinholes = ([place[key] for place in places] for key in (name, "Pinhole"))
+        picture = pictures and pictures / f"{number}-{cameras[0].lens}.png"
+        scores = [scores_of(model, each, picture) for each in cameras]
+        means = {key: statistics.mean(each[key] for each in scores) for key in scores[0]}
+        ratios = []
+        for way in ways.values():
+            works = [partial(one_by_one, way, each) for each in (cameras, pinholes)]
+            own, plain = milliseconds(works, model.device, rounds)
+            ratios.append(own / plain)
+        cells = [f"{means[key]:.1f}" if key in means else "" for key in columns]
+        print_row(name, *cells, *(f"{ratio:.2f}" for ratio in ratios))
+        if "distortion" in name:
+            is_missed |= ratios[0] > MOST_TIMES or means["dB"] < LEAST_DECIBELS
+    return is_missed
+
+
+def compare_batches(model: Gaussians, cameras: list[Camera], rounds: int) -> None:
+    for row, (share, width) in enumerate(((1, 256), (1, 64), (24, 64))):
+        part = model[::share].map_columns(Tensor.contiguous)
+        batch = [camera.resized(width, width * 3 // 4) for camera in cameras]
+        ways, gains = ways_to_draw(part), []
+        if row == 0:
+            heads = (f"{way}, times as fast" for way in ways)
+            print_row(f"A batch of {len(batch)}", *heads, is_head=True)
+        for way in ways.values():
+            works = [partial(one_by_one, way, batch), partial(way, batch)]
+            alone, together = milliseconds(works, model.device, rounds)
+            gains.append(f"{alone / together:.2f}")
+        print_row(f"{len(part):,} Gaussians, {width}x{width * 3 // 4}", *gains)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path)
     parser.add_argument("scene", type=Path)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--views", type=int, default=3, help="0 leaves the scores out")
+    parser.add_argument("--views", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--pictures", type=Path, help="a folder for each camera's first view")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--pictures", type=Path, help="a folder for each camera's last view")
     flags = parser.parse_args()
     model, scene = splatkit.load(flags.model, flags.device), splatkit.load_scene(flags.scene)
     assert isinstance(model, Gaussians)
     model.background, photos = (0.0, 0.0, 0.0), world_cameras(scene)
-    places = [photos[index * len(photos) // flags.views] for index in range(flags.views)]
-    sets = [real_cameras(pinhole, 0.01 * scene.extent) for pinhole in places or photos[:1]]
-    ways, is_missed = ways_to_draw(model), False
 
-    def one_by_one(way: Callable[[list[Camera]], object], cameras: list[Camera]) -> None:
-        for camera in cameras:
-            way([camera])
+    def some(count: int) -> list[Camera]:
+        return [photos[index * len(photos) // count] for index in range(count)]
 
-    print_row(
-        "Camera", "dB", "Thinner", "Two mosaics", *(f"{way}, times" for way in ways), is_head=True
-    )
-    for number, name in enumerate(sets[0]):
-        cameras, scores = [each[name] for each in sets], []
-        for camera in cameras[: flags.views]:
-            found, expected = splatkit.render(model, camera).rgb, warped_pinholes(model, camera)
-            if is_wide := optics.sees_around(camera):
-                other = decibels(warped_pinholes(model, camera, twist=1), expected)
-            else:
-                other = decibels(found, warped_pinholes(model, camera, thinner=True))
-            scores.append((decibels(found, expected), other))
-            if flags.pictures and camera is cameras[0]:
-                pair = to_bytes(torch.cat([found.cpu(), expected]))
-                write_png(flags.pictures / f"{number}-{camera.lens}.png", pair)
-        means = [f"{statistics.mean(column):.1f}" for column in zip(*scores, strict=True)]
-        cells = ["", "", ""] if not means else [means[0], "", means[1]] if is_wide else [*means, ""]
-        ratios = []
-        for way in ways.values():
-            works = [partial(one_by_one, way, c) for c in (cameras, [s["Pinhole"] for s in sets])]
-            own, plain = milliseconds(works, model.device, flags.rounds)
-            ratios.append(own / plain)
-        print_row(name, *cells, *(f"{ratio:.2f}" for ratio in ratios))
-        if "distortion" in name:
-            is_missed |= ratios[0] > MOST_TIMES or (
-                bool(means) and float(means[0]) < LEAST_DECIBELS
-            )
-
+    places = [real_cameras(pinhole, 0.01 * scene.extent) for pinhole in some(flags.views)]
+    is_missed = compare_cameras(model, places, flags.rounds, flags.pictures)
     print()
-    print_row(f"A batch of {flags.batch}", *(f"{way}, times as fast" for way in ways), is_head=True)
-    for share, width in ((1, 256), (1, 64), (24, 64)):
-        part = model[::share].map_columns(Tensor.contiguous)
-        cameras = [photos[index % len(photos)] for index in range(flags.batch)]
-        cameras = [camera.resized(width, width * 3 // 4) for camera in cameras]
-        gains = []
-        for way in ways_to_draw(part).values():
-            works = [partial(one_by_one, way, cameras), partial(way, cameras)]
-            alone, together = milliseconds(works, model.device, flags.rounds)
-            gains.append(f"{alone / together:.2f}")
-        print_row(f"{len(part):,} Gaussians, {width}x{width * 3 // 4}", *gains)
+    compare_batches(model, some(flags.batch), flags.rounds)
     return int(is_missed)
 
 

@@ -14,9 +14,10 @@ import trimesh
 import splatkit
 from splatkit.api.inputs import open_viewable
 from splatkit.cli.main import main
+from splatkit.core.rays import camera_rays
 from splatkit.kernels.backend import backend_for
 from splatkit.methods.drawing import renderer_for
-from splatkit.raster.checks import sample_camera, sample_model
+from splatkit.raster.checks import sample_camera, sample_model, sample_real_camera
 from splatkit.raster.structs import blend_arguments
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.checks import step_errors
@@ -217,6 +218,23 @@ def test_the_api_takes_what_is_small_from_the_host():
         (frame.rgb.sum() + frame.features.sum() + traced.rgb.sum()).backward()
         assert frame.rgb.is_cuda and traced.rgb.is_cuda
         assert all(each.grad.numpy().any() for each in (pose, color, features, origin))
+
+
+@pytest.mark.parametrize("lens", ["pinhole", "fisheye", "equirectangular"])
+def test_real_cameras_and_batches_are_the_cpus(lens):
+    camera = (
+        sample_camera(lens=lens) if lens == "equirectangular" else sample_real_camera(lens=lens)
+    )
+    model = sample_model(40)
+    expected = splatkit.render(model, camera).rgb
+    with pretend_gpu():
+        model, pose = model.to(GPU), camera.world_to_camera.clone().requires_grad_()
+        frame = splatkit.render(model, [camera.replace(world_to_camera=pose)] * 2, stack=True)
+        frame.rgb.sum().backward()
+        assert pose.grad.numpy().any()
+        for rgb in (frame.rgb, splatkit.Player(model).draw([camera] * 2)):
+            assert rgb.is_cuda and (rgb[1].cpu() - expected).abs().max() < 0.02
+        assert all(each.is_cuda for each in camera_rays(camera, model.device))
 
 
 def test_the_cuda_back_end_keeps_its_own_buffers_on_the_gpu():

@@ -149,7 +149,8 @@ def export_frames(
     check_frames(out, chosen)
     with opened(model, device) as (model, source):
         found = _scene_to_draw(source, scene, downscale, capture, chosen)
-        part = renderer_for(kept(model, keep, found))
+        is_plain = found and all(view.camera.is_plain for view in found.views)
+        part = renderer_for(kept(model, keep, found if is_plain else None))
         is_of_a_run = source is not None and source.name in ("scene.ply", "model.safetensors")
         if source and is_of_a_run and found is None and chosen.path in (None, "orbit"):
             # Only the run's cameras can keep the orbit out of walls.

@@ -47,6 +47,8 @@ def scene_of_poses(
     if capture and capture.layout == "transforms" and capture.left_out:
         files = transforms.find_files(capture.root if path.is_dir() else capture.source)
         capture = transforms.read_files(files, capture.root, needs_photos=False)
+    if alone and capture and capture.left_out and not capture.frames:
+        raise next(iter(capture.left_out.values()))
     finder = Finder()
     frames = [f for f in capture.frames if not finder.photo(f.photo)] if capture else []
     if not (capture and frames) or (alone and len(capture.frames) - len(frames) >= _FEWEST_PHOTOS):

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from splatkit.core.camera import LENSES
+from splatkit.core.camera import Lens
 from splatkit.fields.checks import field_checks, tcnn_checks
 from splatkit.formats.sog.checks import grid_sort_errors, kmeans_errors
 from splatkit.methods.splats.growth_checks import growth_errors
@@ -57,7 +57,8 @@ class Check:
 def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     """`crowd` is the number of Gaussians in the large checks; 0 chooses it for the device."""
     gaussians, crowd = ("gaussians",), crowd or _CROWD[device.type]
-    for degree, lens in enumerate(reversed(LENSES)):
+    lenses: tuple[Lens, ...] = "pinhole", "orthographic", "orthographic", "pinhole"
+    for degree, lens in enumerate(lenses):
         antialiased = degree % 2 == 0
         model = dataclasses.replace(sample_model(_ROWS, degree), antialiased=antialiased)
         name = f"rasterizer: {lens}, SH degree {degree}{', antialiased' * antialiased}"
@@ -68,8 +69,9 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     fisheye = sample_real_camera(lens="fisheye")
     errors = partial(rasterizer_errors, sample_model(_ROWS), fisheye, device)
     yield Check("distortion and a rolling shutter", errors)
-    errors = partial(playback_errors, sample_model(_ROWS), fisheye, device)
-    yield Check("playback through a lens", errors, 3e-3)
+    panorama = sample_camera(lens="equirectangular")
+    errors = partial(playback_errors, sample_model(_ROWS), panorama, device)
+    yield Check("playback of a panorama", errors, 3e-3)
     cameras = [sample_camera(), sample_camera().with_origin((0.3, 0.2, -0.5))]
     yield Check("a batch of cameras", partial(batch_errors, sample_model(_ROWS), cameras, device))
     errors = partial(jacobian_errors, sample_model(131), sample_camera(35, 19), device)

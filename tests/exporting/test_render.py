@@ -143,6 +143,17 @@ def test_poses_are_drawn_without_their_photos(splatkit, ball_files, tmp_path, le
         assert np.abs(pixels(out / "images" / photo.name).astype(int) - pixels(photo)).max() <= 2
 
 
+@pytest.mark.parametrize("lens", ["OPENCV", "EQUIRECTANGULAR"])
+def test_part_of_a_model_is_drawn_from_bare_poses(splatkit, ball_files, tmp_path, lens):
+    frames = json.loads((ball_files[1] / "transforms.json").read_text())["frames"]
+    record = {"camera_model": lens, "fl_x": 60, "w": 64, "h": 32, "frames": frames}
+    (tmp_path / "poses.json").write_text(json.dumps(record))
+    flags = "--scene", tmp_path / "poses.json", "--out", tmp_path, "--keep", 0.5, "--downscale", 2
+    splatkit("render", ball_files[0], *flags)
+    picture = pixels(tmp_path / "images/photo 3.png")
+    assert picture.shape == (16, 32, 3) and picture[8, 16].argmax() == 0
+
+
 def test_poses_need_no_names_and_take_a_size_from_the_flags(splatkit, ball_files, tmp_path):
     frames = json.loads((ball_files[1] / "transforms.json").read_text())["frames"][3:5]
     frames = [{"transform_matrix": frame["transform_matrix"]} for frame in frames]

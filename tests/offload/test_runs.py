@@ -22,7 +22,7 @@ from splatkit.core.transforms import merge
 from splatkit.methods.drawing import SplatRenderer
 from splatkit.placements.paged import budget, log
 from splatkit.placements.paged.store import INDEX
-from splatkit.raster.checks import relative_error, sample_camera
+from splatkit.raster.checks import relative_error, sample_camera, sample_real_camera
 from splatkit.scenes import load_scene
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.paged.model import PagedModel, open_paged
@@ -115,6 +115,15 @@ def test_a_model_is_drawn_as_in_memory(finished, depth):
     assert expected.depth.any()
     assert relative_error(ours.rgb, expected.rgb) < 1e-6
     assert relative_error(ours.depth, expected.depth) < 1e-6
+
+
+def test_real_cameras_draw_a_model_as_in_memory_or_are_refused(finished):
+    whole = SplatRenderer.of(splatkit.load(finished / "run"))
+    with closing(open_paged(finished / "run", CPU)) as model:
+        for camera in (sample_real_camera(), sample_real_camera(lens="fisheye")):
+            assert relative_error(model.draw(camera).rgb, whole.draw(camera).rgb) < 1e-6
+        with pytest.raises(splatkit.InputError, match="panorama"):
+            model.draw(sample_camera(lens="equirectangular"))
 
 
 def test_threads_may_share_a_model(finished):

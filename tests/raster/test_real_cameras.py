@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import grid_sample
 
 import splatkit
 from benchmarks.lenses import decibels, real_cameras, warped_pinholes
@@ -27,6 +28,7 @@ from splatkit.raster.checks import (
 from splatkit.raster.spacetime_checks import in_motion
 from splatkit.raster.stages import Stages
 from splatkit.raster.structs import LossWeights, ProjectionSettings
+from tests.test_moving_things import KINDS
 
 CPU, EYE = torch.device("cpu"), torch.eye(4, dtype=torch.float64)
 K = [[60, 0, 41], [0, 64, 29], [0, 0, 1]]
@@ -289,6 +291,29 @@ def test_a_clip_is_drawn_as_its_instant(camera):
     assert relative_error(expected[2], expected[0]) > 0.1
     assert relative_error(splatkit.render(model, cameras, stack=True).rgb, expected) < 1e-4
     assert relative_error(splatkit.Player(model).draw(cameras), expected) < 3e-3
+
+
+@pytest.mark.parametrize("name", ["distorted", "wide fisheye", "panorama"])
+@pytest.mark.parametrize("kind", ["reflective", "full clip", "elastic"])
+def test_other_models_show_along_each_ray_what_a_pinhole_does(kind, name):
+    """They stand far off, to one side or a little behind."""
+    model, camera = (
+        KINDS[kind](),
+        CAMERAS[name].replace(world_to_camera=EYE, end_pose=None, time=0.3),
+    )
+    camera = camera.resized(8 * camera.width, 8 * camera.height)
+    to_world = turned(0, 0.4 if name == "distorted" else 1.9, 0)
+    pinhole = Camera(to_world.inverse(), [[150, 0, 40], [0, 150, 40], [0, 0, 1]], 80, 80, time=0.3)
+    to_world[:3, 3] = 15 * to_world[:3, 2]
+    model.log_scales[:] = model.log_scales.clamp_min(-1.5)
+    model = model.transformed(to_world)
+    local = camera_rays(camera, CPU)[1].permute(1, 2, 0) @ to_world[:3, :3].float()
+    grid = local[..., :2] / local[..., 2:] * 150 / 40
+    inside = (local[..., 2] > 0) & (grid.abs().amax(2) < 0.9)
+    seen = splatkit.render(model, pinhole).rgb.permute(2, 0, 1)[None]
+    expected = grid_sample(seen, grid[inside][None, None], align_corners=False)[0, :, 0].T
+    assert expected.mean() > 0.05
+    assert relative_error(splatkit.render(model, camera).rgb[inside], expected) < 0.15
 
 
 @each_camera

@@ -35,8 +35,10 @@ def test_every_kernel_compiles_without_spills(architecture):
 
 def test_no_kernel_strays_outside_a_tensor():
     cases = "overflow or arbitrary or nothing_to_draw or image_sizes or test_loss or doctor_passes"
+    cases += " or one_by_one"
     files = [
         "tests/raster/test_edge_cases.py",
+        "tests/raster/test_real_cameras.py",
         "tests/raster/test_twin.py",
         "tests/training/test_adam.py",
     ]
