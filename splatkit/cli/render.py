@@ -9,6 +9,7 @@ import tyro
 
 from splatkit.cli.parsing import keywords, parse
 from splatkit.core.errors import InputError
+from splatkit.core.reading import require_existing
 from splatkit.core.terminal import printable
 from splatkit.exporting.options import FrameOptions
 from splatkit.scenes.options import SceneOptions
@@ -36,6 +37,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "render", arguments)
+    require_existing(*flags.models)
     from splatkit.api.exports import export_frames
 
     given = keywords(flags, arguments)

@@ -17,7 +17,7 @@ from splatkit.raster import reference
 from splatkit.raster.loss import weighted_loss
 from splatkit.raster.playback import Playback, StillSource
 from splatkit.raster.project import project
-from splatkit.raster.render import render_batch, render_view
+from splatkit.raster.render import render_batch
 from splatkit.raster.spans import find_spans
 from splatkit.raster.structs import LossWeights
 
@@ -85,56 +85,40 @@ def relative_error(found: Tensor | None, expected: Tensor | None) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def rasterizer_errors(model: Gaussians, camera: Camera, device: torch.device) -> dict[str, float]:
-    """The relative error of every image and gradient."""
-    generator = torch.Generator().manual_seed(2)
-    weights = torch.randn(camera.height, camera.width, 5, generator=generator)
+def rasterizer_errors(
+    model: Gaussians, camera: Camera | Sequence[Camera], device: torch.device
+) -> dict[str, float]:
+    """The relative error of every image and gradient, for one camera or a batch."""
+    cameras = [camera] if isinstance(camera, Camera) else camera
+    size = len(cameras), cameras[0].height, cameras[0].width, 5
+    weights = torch.randn(size, generator=torch.Generator().manual_seed(2))
     results = []
     for where, dtype in ((device, torch.float32), (torch.device("cpu"), torch.float64)):
         columns = {n: c.to(where, dtype, copy=True) for n, c in model.columns().items()}
         leaves = Gaussians.from_columns(columns, antialiased=model.antialiased).requires_grad_()
-        names = [
-            "world_to_camera",
-            "end_pose",
-            "distortion",
-            *["K"] * (camera.distortion is not None),
-        ]
-        given = {name: value for name in names if (value := getattr(camera, name)) is not None}
-        learned = {n: value.to(dtype, copy=True).requires_grad_() for n, value in given.items()}
         background = torch.tensor([0.2, 0.5, 0.9], dtype=dtype, requires_grad=True)
-        posed = camera.replace(**learned)
+        inputs, posed = leaves.columns() | {"background": background}, []
+        for index, each in enumerate(cameras):
+            learned = _camera_leaves(each, dtype)
+            inputs |= {f"camera {index} {name}": leaf for name, leaf in learned.items()}
+            posed.append(each.replace(**learned))
         if dtype == torch.float64:
-            rgb, alpha, depth = reference.render(leaves, posed, background)
+            pictures = [reference.render(leaves, each, background) for each in posed]
+            rgb, alpha, depth = map(torch.stack, zip(*pictures, strict=True))
         else:
-            frame = render_view(leaves, posed, background=background, depth="accumulated")
+            frame = render_batch(leaves, posed, background=background, depth="accumulated")
             rgb, alpha, depth = frame.rgb, frame.alpha, frame.depth
-        (torch.dstack([rgb, alpha, depth]) * weights.to(rgb)).sum().backward()
-        inputs = leaves.columns() | learned | {"background": background}
+        planes = torch.cat([rgb, alpha[..., None], depth[..., None]], -1)
+        (planes * weights.to(rgb)).sum().backward()
         gradients = {f"{name} gradient": leaf.grad for name, leaf in inputs.items() if leaf.numel()}
         results.append({"rgb": rgb, "alpha": alpha, "depth": depth, **gradients})
     return {name: relative_error(results[0][name], twin) for name, twin in results[1].items()}
 
 
-def batch_errors(
-    model: Gaussians, cameras: Sequence[Camera], device: torch.device
-) -> dict[str, float]:
-    """The relative error of a batch's images and gradients, against its cameras one by one."""
-    results = []
-    for is_batch in (True, False):
-        leaves = model.to(device).map_columns(torch.clone).requires_grad_()
-        poses = [camera.world_to_camera.clone().requires_grad_() for camera in cameras]
-        posed = [c.replace(world_to_camera=pose) for c, pose in zip(cameras, poses, strict=True)]
-        frames = (
-            [render_batch(leaves, posed)] if is_batch else [render_view(leaves, c) for c in posed]
-        )
-        planes = [torch.cat([f.rgb, f.alpha[..., None], f.depth[..., None]], -1) for f in frames]
-        images = torch.stack(planes).flatten()
-        weights = torch.randn(len(images), generator=torch.Generator().manual_seed(2))
-        (images @ weights.to(images)).backward()
-        inputs = leaves.columns() | {f"pose {index}": pose for index, pose in enumerate(poses)}
-        gradients = {f"{name} gradient": leaf.grad for name, leaf in inputs.items() if leaf.numel()}
-        results.append({"images": images, **gradients})
-    return {name: relative_error(results[0][name], alone) for name, alone in results[1].items()}
+def _camera_leaves(camera: Camera, dtype: torch.dtype) -> dict[str, Tensor]:
+    names = ["world_to_camera", "end_pose", "distortion", *["K"] * (camera.distortion is not None)]
+    given = {name: value for name in names if (value := getattr(camera, name)) is not None}
+    return {name: value.to(dtype, copy=True).requires_grad_() for name, value in given.items()}
 
 
 def playback_errors(model: Gaussians, camera: Camera, device: torch.device) -> dict[str, float]:

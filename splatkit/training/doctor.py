@@ -13,7 +13,6 @@ from splatkit.fields.checks import field_checks, tcnn_checks
 from splatkit.formats.sog.checks import grid_sort_errors, kmeans_errors
 from splatkit.methods.splats.growth_checks import growth_errors
 from splatkit.raster.checks import (
-    batch_errors,
     loss_errors,
     playback_errors,
     rasterizer_errors,
@@ -73,7 +72,9 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     errors = partial(playback_errors, sample_model(_ROWS), panorama, device)
     yield Check("playback of a panorama", errors, 3e-3)
     cameras = [sample_camera(), sample_camera().with_origin((0.3, 0.2, -0.5))]
-    yield Check("a batch of cameras", partial(batch_errors, sample_model(_ROWS), cameras, device))
+    yield Check(
+        "a batch of cameras", partial(rasterizer_errors, sample_model(_ROWS), cameras, device)
+    )
     errors = partial(jacobian_errors, sample_model(131), sample_camera(35, 19), device)
     yield Check("Levenberg-Marquardt products", errors, needed_by=("lm",))
     errors = partial(span_errors, sample_model(_ROWS), sample_camera(), device)

@@ -17,7 +17,6 @@ from splatkit.extend import project
 from splatkit.fields.checks import sample_radiance
 from splatkit.kernels.backend import backend_for
 from splatkit.raster.checks import (
-    batch_errors,
     playback_errors,
     rasterizer_errors,
     relative_error,
@@ -233,8 +232,8 @@ def test_a_batch_is_its_cameras_one_by_one(device, name):
     if name == "distorted":
         cameras[1:] = sample_camera(), CAMERAS["folding"]
     model = sample_model(131)
-    errors = batch_errors(model, cameras, device)
-    assert max(errors.values()) < 1e-4, errors
+    errors = rasterizer_errors(model, cameras, device)
+    assert max(errors.values()) < 2e-3, errors
     player = splatkit.Player(model.to(device), objects=[sample_model(20, seed=1)])
     alone = torch.stack([player.draw(camera) for camera in cameras])
     assert relative_error(player.draw(cameras), alone) < 1e-3
@@ -301,7 +300,8 @@ def test_other_models_show_along_each_ray_what_a_pinhole_does(kind, name):
         KINDS[kind](),
         CAMERAS[name].replace(world_to_camera=EYE, end_pose=None, time=0.3),
     )
-    camera = camera.resized(8 * camera.width, 8 * camera.height)
+    zoom = 150 / float(camera.K[0, 0])
+    camera = camera.resized(round(zoom * camera.width), round(zoom * camera.height))
     to_world = turned(0, 0.4 if name == "distorted" else 1.9, 0)
     pinhole = Camera(to_world.inverse(), [[150, 0, 40], [0, 150, 40], [0, 0, 1]], 80, 80, time=0.3)
     to_world[:3, 3] = 15 * to_world[:3, 2]
@@ -313,7 +313,7 @@ def test_other_models_show_along_each_ray_what_a_pinhole_does(kind, name):
     seen = splatkit.render(model, pinhole).rgb.permute(2, 0, 1)[None]
     expected = grid_sample(seen, grid[inside][None, None], align_corners=False)[0, :, 0].T
     assert expected.mean() > 0.05
-    assert relative_error(splatkit.render(model, camera).rgb[inside], expected) < 0.15
+    assert relative_error(splatkit.render(model, camera).rgb[inside], expected) < 0.1
 
 
 @each_camera
