@@ -260,7 +260,7 @@ class DynamicSettings:
     """Add Gaussians where the training views' error is large."""
     prune: float = 0.8
     """The share of the Gaussians that is removed after growth: those of least worth."""
-    prune_limit: float = 0.4
+    prune_limit: float = 0.35
     """Fewer are removed where they would hold more than this share of all that the Gaussians do
     for the pictures, as in one camera's clip. 1: no limit."""
     prune_from: float = 0.17

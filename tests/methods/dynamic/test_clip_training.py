@@ -115,7 +115,7 @@ def test_a_brief_row_outlives_a_lasting_one_that_matters_less_and_is_masked_whil
     assert [sorted(rows) for rows in shown] == [[2], [0, 2], [2]]
 
 
-@pytest.mark.parametrize(("power", "kept"), [(8, 20), (0.5, 46)])
+@pytest.mark.parametrize(("power", "kept"), [(8, 20), (0.5, 50)])
 def test_fewer_are_pruned_where_all_rows_matter(scene, power, kept):
     errors = torch.linspace(0.01, 1, 100) ** power
     table = thinned(scene, lambda _: SPLAT.repeat(100, 1), errors, torch.ones(100))
