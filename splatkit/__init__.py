@@ -11,8 +11,10 @@ from splatkit.core.lazy import lazy_attribute
 
 if TYPE_CHECKING:
     from splatkit.api import load, render, save, trace, train
+    from splatkit.api.benchmark import benchmark
     from splatkit.api.exports import export, export_frames, export_mesh
     from splatkit.api.inputs import load_scene
+    from splatkit.api.results import Results
     from splatkit.api.scoring import Scores, evaluate
     from splatkit.core.camera import Camera
     from splatkit.core.gaussians import Gaussians
@@ -33,9 +35,11 @@ __all__ = [
     "InputError",
     "Player",
     "RadianceField",
+    "Results",
     "Scene",
     "Scores",
     "View",
+    "benchmark",
     "evaluate",
     "export",
     "export_frames",
@@ -53,9 +57,11 @@ _HOMES = dict.fromkeys(__all__, "splatkit.api") | {
     "Camera": "splatkit.core.camera",
     "Gaussians": "splatkit.core.gaussians",
     "Player": "splatkit.methods.drawing",
+    "Results": "splatkit.api.results",
     "Scene": "splatkit.scenes",
     "Scores": "splatkit.api.scoring",
     "View": "splatkit.scenes",
+    "benchmark": "splatkit.api.benchmark",
     "evaluate": "splatkit.api.scoring",
     **dict.fromkeys(("export", "export_frames", "export_mesh"), "splatkit.api.exports"),
     "load_scene": "splatkit.api.inputs",

@@ -128,6 +128,12 @@ CASES = [
         "train --scene {unposed} --out {out}/run --steps {steps} --downscale {downscale}",
         floor="write()",
     ),
+    Case(
+        "benchmark",
+        "benchmark {capture} --out {out}/a --steps {steps} --downscale {downscale} --no-lpips",
+        "splatkit.benchmark([capture], f'{out}/a', steps=steps, downscale=downscale, lpips=False)",
+        "decode(photos) + draw(3 * steps, downscale=downscale) + write()",
+    ),
     Case("demo", "demo --out {out}/run --steps {steps}", floor="write()"),
     *(
         Case(f"synth {kind}", f"synth {kind} {{out}}/a {size}", floor="write()", needs="numpy")

@@ -17,8 +17,9 @@ COMMANDS = {
     "train": "turn photos, a video or a posed capture into a scene",
     "view": "look around in a model, in a browser",
     "eval": "score a model on a scene's held-out photos",
+    "benchmark": "train and score several scenes, and print a table of them",
     "render": "draw a model to a video or to pictures",
-    "mesh": "turn a model into a coloured triangle mesh",
+    "mesh": "turn a model into a textured triangle mesh",
     "export": "write a model in another format, as small as you like",
     "info": "describe and check a scene or a model",
     "synth": "generate a scene with known ground truth",
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _usage() -> str:
-    lines = [f"  {name:8}{summary}" for name, summary in COMMANDS.items()]
+    lines = [f"  {name:11}{summary}" for name, summary in COMMANDS.items()]
     closing = "splatkit COMMAND --help lists a command's flags."
     return "\n".join(["usage: splatkit COMMAND ...", "", *lines, "", closing])
 

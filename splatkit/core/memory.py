@@ -40,9 +40,11 @@ def peak_bytes(device: torch.device) -> int:
         import psutil
 
         return psutil.Process().memory_info().peak_wset
+    # Linux's ru_maxrss starts at the peak of the process that started this one.
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0])
     import resource
 
-    # Linux counts in kilobytes and macOS in bytes.
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
