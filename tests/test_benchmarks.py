@@ -436,6 +436,14 @@ def test_browser(tiny_run):
 
 
 @pytest.mark.usefixtures("_with_chromium")
+def test_textured_meshes(tiny_run, tmp_path):
+    pytest.importorskip("xatlas")
+    text = in_a_process("benchmarks/browser/meshes.py", tiny_run, tmp_path, "--triangles", 300)
+    colored, textured = figures("# inside", text)
+    assert textured > max(colored + 1, 18), text
+
+
+@pytest.mark.usefixtures("_with_chromium")
 def test_measuring(tiny_run):
     flags = ["--views", "1", "--pairs", "5"]
     text = in_a_process("benchmarks/measuring.py", tiny_run, *flags, statuses=(0, 1))

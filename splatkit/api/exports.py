@@ -59,6 +59,7 @@ from splatkit.methods.drawing import renderer_for
 from splatkit.scenes import Scene
 from splatkit.scenes.bare_poses import scene_of_poses, with_poses
 from splatkit.training.config import Config, with_changes
+from splatkit.training.held_out import seen_by
 from splatkit.training.paged.model import PagedModel
 from splatkit.training.paged.selection import FileModel
 
@@ -122,7 +123,10 @@ def export_mesh(
     capture: Settings | None = None,
     **options: Any,
 ) -> Facts:
-    """`splatkit mesh`: a coloured triangle mesh of what the scene's cameras see."""
+    """`splatkit mesh`: a triangle mesh of what the scene's cameras see.
+
+    A .glb or an .obj gets a texture, as in `export_mesh(run, "a.glb", triangles=10_000)`.
+    """
     chosen, out = from_keywords(MeshOptions, options), _path(out)
     mesh_writer(out)  # These two refuse before any work is done.
     open3d()
@@ -130,7 +134,9 @@ def export_mesh(
         scene = scene_for(source, scene, downscale, capture)
         beside = read_survey(source) if source else None
         survey = model.survey if isinstance(model, Gaussians) else beside
-        return write_mesh(renderer_for(model), scene, out, chosen, survey)
+        seen = getattr(model, "seen", None)
+        seen = seen_by(source, scene, seen) if source else seen
+        return write_mesh(renderer_for(model), scene, out, chosen, survey, seen)
 
 
 def export_frames(

@@ -15,12 +15,12 @@ from splatkit.scenes.options import SceneOptions
 
 @dataclass(frozen=True)
 class Flags:
-    """Fuse a model's depth, as the scene's cameras see it, into a coloured triangle mesh."""
+    """Fuse a model's depth, as the scene's cameras see it, into a triangle mesh."""
 
     model: tyro.conf.Positional[Path]
     """A run folder or a model file."""
     out: tyro.conf.Positional[Path]
-    """A .ply, .obj or .glb file."""
+    """A .glb or .obj file, which gets a texture, or a .ply, which gets vertex colours."""
     scene: Path | None = None
     """The capture whose cameras to use. A run folder knows its own."""
     options: Annotated[MeshOptions, tyro.conf.arg(name="")] = field(default_factory=MeshOptions)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from splatkit.formats.mesh import Mesh, open3d
+from splatkit.formats.mesh import Mesh, open3d, ray_caster
 from splatkit.scenes import Scene
 from splatkit.scenes.camera_checks import sample
 from splatkit.scenes.seeds import FROM_FRUSTA
@@ -31,11 +31,7 @@ def summary(errors: np.ndarray) -> dict[str, Any] | None:
 
 
 def distances_to(mesh: Mesh, points: np.ndarray) -> np.ndarray:
-    o3d, middle = open3d(), mesh.vertices.mean(0)  # Open3D's float32 cannot hold map coordinates.
-    vertices, queries = (
-        o3d.core.Tensor((places - middle).astype(np.float32))
-        for places in (mesh.vertices, sample(points, MOST_POINTS))
-    )
-    surface = o3d.t.geometry.RaycastingScene()
-    surface.add_triangles(vertices, o3d.core.Tensor(mesh.triangles.astype(np.uint32)))
+    middle = mesh.vertices.mean(0)
+    queries = open3d().core.Tensor((sample(points, MOST_POINTS) - middle).astype(np.float32))
+    surface = ray_caster(mesh.vertices - middle, mesh.triangles)
     return surface.compute_distance(queries).numpy() if len(points) else np.zeros(0)

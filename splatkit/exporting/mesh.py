@@ -1,59 +1,63 @@
-"""Fusing rendered depth into a surface, in Open3D's sparse grid of signed distances.
-
-Open3D works in units of one voxel about the region's middle, so neither the scene's unit nor its
-place on Earth matters to it.
-"""
+"""`splatkit mesh` from start to finish. Its stages are in meshing/."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from splatkit.core.camera import Camera
-from splatkit.core.errors import InputError, log
+from splatkit.core.errors import InputError
 from splatkit.core.framing import Framing
-from splatkit.core.images import Rendering
-from splatkit.core.sizes import format_size, parse_size_flag
+from splatkit.core.seen import Seen
+from splatkit.core.sizes import parse_size_flag
 from splatkit.core.survey import Survey
 from splatkit.core.terminal import reporting
 from splatkit.exporting.accuracy import distances_to, solved_points, summary
 from splatkit.exporting.calibration import CalibratedRenderer, moved_scene
-from splatkit.exporting.options import MeshDepth, MeshOptions
+from splatkit.exporting.meshing.atlas import unwrap
+from splatkit.exporting.meshing.fusion import fuse
+from splatkit.exporting.meshing.holes import without_holes
+from splatkit.exporting.meshing.photos import enlarged, with_photo
+from splatkit.exporting.meshing.pictures import Picture, depth_noise, draw_picture
+from splatkit.exporting.meshing.planes import find_planes, flattened_vertices
+from splatkit.exporting.meshing.refinement import refined
+from splatkit.exporting.meshing.texture import bake, texture_side
+from splatkit.exporting.options import MeshOptions
 from splatkit.exporting.region import (
-    Region,
-    back_project,
     choose_region,
     past_haze,
     with_longer_side,
 )
 from splatkit.exporting.upright import rotation_onto, up_axis
 from splatkit.exporting.whereabouts import check_coordinates, map_position
-from splatkit.formats.mesh import Mesh, mesh_writer, open3d
-from splatkit.methods.drawing import BLACK, Renderer
+from splatkit.formats.mesh import Mesh, mesh_extra, mesh_writer
+from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene, View
+from splatkit.scenes.identity import recognised
 from splatkit.scenes.scene import world_cameras
 from splatkit.scenes.up import up_of
 
-_BLOCK = 8  # Voxels a side.
-_TRUNCATION = _BLOCK // 2  # In voxels, to either side of a surface.
-_BYTES_A_BLOCK = 24_000  # Its voxels, the tables of marching cubes, and its share of the mesh.
-_FALL = 0.1  # Of the depth.
-_KEY_RANGE = (2**20,) * 3
-_CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
-Masks = Callable[[int], torch.Tensor | None]
+_TEXTURED_TRIANGLES = 100_000  # By default.
+# The stages that look at several pictures at once get this many, of this many pixels a side.
+_MOST_PICTURES, _PICTURE_SIDE = 48, 640
 
 
 def write_mesh(
-    model: Renderer, scene: Scene, out: Path, options: MeshOptions, survey: Survey | None = None
+    model: Renderer,
+    scene: Scene,
+    out: Path,
+    options: MeshOptions,
+    survey: Survey | None = None,
+    seen: Seen | None = None,
 ) -> dict[str, Any]:
-    """Fuse, tidy and write the surface that the scene's cameras see, and describe the file."""
+    """Make and write the surface that the scene's cameras see, and describe the file.
+
+    `seen` are the photos that the model has trained on, where that is known.
+    """
+    is_textured = _is_textured(out, options)
     if survey and (known := survey.calibration):
         vertical = survey.direction(survey.up or up_of(scene))
         x, y, z = known.placed(np.array(scene.offset)).tolist()
@@ -61,6 +65,11 @@ def write_mesh(
         model = CalibratedRenderer(model, known)
     cameras = past_haze(world_cameras(scene), scene)
     region = choose_region(model, cameras, box=options.box, surroundings=options.surroundings)
+    views = [replace(view, camera=one) for view, one in zip(scene.views, cameras, strict=True)]
+    trained = _trained_on(views, seen if is_textured else None)
+    few = _some_of(trained or views)
+    pictures = [_picture(model, view, options) for view in reporting(few, "Drawing view")]
+    planes = find_planes(pictures, region) if options.flatten else []
     mesh, voxel_size = fuse(
         model,
         cameras,
@@ -69,17 +78,34 @@ def write_mesh(
         voxel_size=options.voxel_size,
         min_views=options.min_views,
         depth=options.depth,
-        masks=lambda index: _mask(scene.views[index]),
+        masks=lambda index: _mask(views[index]),
+        planes=planes,
+        noise=depth_noise(pictures, region),
     )
-    mesh = mesh.smoothed(options.smoothing)
     mesh = mesh.with_vertices(region.holds(mesh.vertices)).without_fragments(options.min_fragment)
     if not len(mesh.triangles):
         remedy = "Check --scene and --box, or try another --voxel-size or a lower --min-views"
         raise InputError(
             out, "would be empty: the model shows no surface that the cameras agree on", remedy
         )
-    if options.triangles:
-        mesh = mesh.simplified(options.triangles)
+    mesh = without_holes(mesh, options.max_hole, pictures).smoothed(options.smoothing)
+    mesh = replace(mesh, vertices=flattened_vertices(planes, mesh.vertices, voxel_size)[0])
+    if most := options.triangles or is_textured * _TEXTURED_TRIANGLES:
+        mesh = mesh.simplified(most)
+    texture_facts = None
+    if is_textured:
+        use_photos = bool(trained) and scene.has_photos and options.texture_from == "photos"
+        views = trained if use_photos else views
+        side = options.texture_size or texture_side(mesh, views, region.pixel_size)
+        vertices, is_flat = flattened_vertices(planes, mesh.vertices, voxel_size / 4)
+        mesh, atlas = replace(mesh, vertices=vertices), unwrap(mesh, side)
+        for index, view in enumerate(reporting(few, "Reading photo") if use_photos else ()):
+            factor = min(2, _PICTURE_SIDE / max(view.camera.width, view.camera.height))
+            pictures[index] = with_photo(pictures[index], enlarged(view, factor))
+        mesh = refined(mesh, atlas, pictures, region, voxel_size, is_flat)
+        pictures.clear()
+        texture, photos = bake(mesh, atlas, side, model, views, region.pixel_size, use_photos)
+        mesh, texture_facts = replace(mesh, texture=texture), {"size": side, "photos": photos}
     points = solved_points(scene)
     error = None if points is None else summary(distances_to(mesh, points[region.holds(points)]))
     up = "y" if options.y_up else up_axis(out, options.up)
@@ -87,13 +113,17 @@ def write_mesh(
         mesh = _standing(mesh, model.framing(cameras))
     elif up != "keep":
         mesh = replace(mesh, vertices=mesh.vertices @ rotation_onto(up_of(scene), up).T)
-    mesh_writer(out)(mesh, out)
+    beside = mesh_writer(out)(mesh, out)
     position = map_position(mesh.vertices)
     shows_place = check_coordinates(out, position, "--y-up stands it at the origin.")
     return {
         "path": str(out),
+        "beside_it": [str(path) for path in beside],
         "vertices": len(mesh.vertices),
         "triangles": len(mesh.triangles),
+        "open_edges": len(mesh.open_edges()[0]),
+        "planes": len(planes),
+        "texture": texture_facts,
         "voxel_size": voxel_size,
         "point_error": error,
         "bounds": [mesh.vertices.min(0).tolist(), mesh.vertices.max(0).tolist()],
@@ -101,6 +131,36 @@ def write_mesh(
         "bytes": out.stat().st_size,
         "shows_place": shows_place,
     }
+
+
+def _is_textured(out: Path, options: MeshOptions) -> bool:
+    """It refuses what cannot be done before any work is."""
+    is_ply = out.suffix.lower() == ".ply"
+    if is_ply and options.texture_size:
+        raise InputError(out, "cannot hold a texture", "End it in .glb or .obj")
+    if is_textured := not is_ply and options.texture_size != 0:
+        mesh_extra("xatlas")
+    if is_textured or options.triangles:
+        mesh_extra("fast_simplification")
+    return is_textured
+
+
+def _trained_on(views: list[View], seen: Seen | None) -> list[View]:
+    """A held-out photo must stay out of the mesh too. The model's own record says best which."""
+    if seen and not seen.is_sample:
+        return recognised(views, seen)
+    return [view for view in views if view.split == "train"]
+
+
+def _some_of(views: list[View]) -> list[View]:
+    # Not every so many, which might all be the same camera of a rig.
+    chosen = np.random.default_rng(0).permutation(len(views))[:_MOST_PICTURES]
+    return [views[index] for index in sorted(chosen)]
+
+
+def _picture(model: Renderer, view: View, options: MeshOptions) -> Picture:
+    side = min(max(view.camera.width, view.camera.height), _PICTURE_SIDE)
+    return draw_picture(model, with_longer_side(view.camera, side), options.depth, _mask(view))
 
 
 def _mask(view: View) -> torch.Tensor | None:
@@ -114,149 +174,3 @@ def _standing(mesh: Mesh, framing: Framing) -> Mesh:
     vertices = (mesh.vertices - framing.centre) @ axes.T
     vertices[:, 1] -= vertices[:, 1].min()
     return replace(mesh, vertices=vertices)
-
-
-def fuse(
-    model: Renderer,
-    cameras: Sequence[Camera],
-    region: Region,
-    *,
-    memory: int,
-    voxel_size: float | None = None,
-    min_views: int = 3,
-    depth: MeshDepth = "auto",
-    masks: Masks = lambda index: None,
-) -> tuple[Mesh, float]:
-    """The surface within `region` that `min_views` cameras agree on, and the voxel size used.
-
-    By default a voxel is as wide as a pixel, or as much wider as `memory` demands.
-    `masks` gives each camera's [H, W] uint8 plane, whose dark pixels are not fused.
-    """
-    open3d()
-    most_blocks, min_views = max(memory // _BYTES_A_BLOCK, 64), min(min_views, len(cameras))
-    voxel = voxel_size or region.pixel_size
-    while True:
-        grid = _Grid(model, cameras, region, voxel, depth, masks)
-        blocks = grid.occupied_blocks(min_views, 16 * most_blocks)
-        if blocks is not None and len(blocks) <= most_blocks:
-            break
-        excess = 9 if blocks is None else len(blocks) / most_blocks
-        if voxel_size:
-            needed = "far more" if blocks is None else format_size(excess * memory)
-            cause = f"{voxel:g} needs {needed}, and --memory is {format_size(memory)}"
-            raise InputError("--voxel-size", cause, "Raise either of them, or choose a --box")
-        voxel *= 1.05 * math.sqrt(excess)
-    if voxel > (voxel_size or region.pixel_size):
-        log.info(f"Voxels are {voxel / region.pixel_size:.1f} pixels wide, to fit --memory.")
-    return grid.surface(blocks, min_views), voxel
-
-
-@dataclass(frozen=True, eq=False)
-class _DepthMap:
-    """A rendered view in the grid's coordinates, and the sorted keys of the blocks it touches."""
-
-    camera: Camera
-    depth: np.ndarray
-    rgb: np.ndarray
-    blocks: np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
-class _Grid:
-    model: Renderer
-    cameras: Sequence[Camera]
-    region: Region
-    voxel: float
-    depth: MeshDepth
-    masks: Masks
-
-    def occupied_blocks(self, min_views: int, limit: int) -> np.ndarray | None:
-        """The keys of the blocks that enough views touch. None once over `limit` are touched."""
-        if (self.region.high - self.region.low).max() / self.voxel > _KEY_RANGE[0]:
-            return None
-        keys, counts = np.zeros(0, np.int64), np.zeros(0, np.int64)
-        for index in reporting(range(len(self.cameras)), "Measuring view"):
-            touched = self._render(index).blocks
-            known = _are_among(touched, keys)
-            places = np.searchsorted(keys, touched)
-            counts[places[known]] += 1
-            keys = np.insert(keys, places[~known], touched[~known])
-            counts = np.insert(counts, places[~known], 1)
-            if len(keys) > limit:
-                return None
-        return keys[counts >= min_views]
-
-    def surface(self, blocks: np.ndarray, min_views: int) -> Mesh:
-        if not len(blocks):
-            return Mesh.empty()
-        o3d = open3d()
-        tensor, image, floats = o3d.core.Tensor, o3d.t.geometry.Image, [o3d.core.float32] * 3
-        # Not ScalableTSDFVolume, which returns an empty mesh without a word. Open3D doubles its
-        # table unless it has room for a view's blocks as if all were new; unused room is not paged.
-        voxels: Any = o3d.t.geometry.VoxelBlockGrid(
-            ("tsdf", "weight", "color"), floats, (1, 1, 3), 1.0, _BLOCK, len(blocks) + 1024
-        )
-        for index in reporting(range(len(self.cameras)), "Fusing view"):
-            view = self._render(index)
-            keys = view.blocks[_are_among(view.blocks, blocks)]
-            for start in range(0, len(keys), 1024):
-                voxels.integrate(
-                    tensor(_unpacked(keys[start : start + 1024]).astype(np.int32)),
-                    image(tensor.from_numpy(view.depth)),
-                    image(tensor.from_numpy(view.rgb)),
-                    tensor(view.camera.K.detach().double().numpy()),
-                    tensor(view.camera.world_to_camera.numpy()),
-                    depth_scale=1.0,
-                    depth_max=math.inf,
-                    trunc_voxel_multiplier=float(_TRUNCATION),
-                )
-        found = voxels.extract_triangle_mesh(weight_threshold=min_views - 0.5)
-        del voxels
-        if "indices" not in found.triangle or not len(found.triangle.indices):
-            return Mesh.empty()
-        vertices = found.vertex.positions.numpy().astype(float) * self.voxel + self.region.middle
-        return Mesh(vertices, found.triangle.indices.numpy(), found.vertex.colors.numpy())
-
-    def _draw(self, camera: Camera) -> Rendering:
-        if self.depth != "auto":
-            return self.model.draw(camera, BLACK, self.depth)
-        # The median is the more exact, until it falls through a surface that is not opaque.
-        frame = self.model.draw(camera, BLACK, "median")
-        surface = self.model.draw(camera, BLACK, "surface").depth
-        holds = (frame.depth - surface).abs() < _FALL * surface
-        return replace(frame, depth=frame.depth.where(holds, surface))
-
-    def _render(self, index: int) -> _DepthMap:
-        camera = self.cameras[index]
-        # More than a pixel to a voxel would not be looked at.
-        shrink = min(1, self.region.pixel_size / self.voxel * 1.5)
-        camera = with_longer_side(camera, shrink * max(camera.width, camera.height))
-        frame = self._draw(camera)
-        rgb = (frame.rgb / frame.alpha.clamp_min(0.5)[..., None]).clamp(0, 1).cpu().numpy()
-        depth = frame.depth.cpu().numpy()
-        if (mask := self.masks(index)) is not None:
-            mask = torch.nn.functional.interpolate(mask[None, None], depth.shape)[0, 0]
-            depth = depth * (mask.numpy() > 127)
-        points = back_project(camera, depth)
-        inside = (depth > 0) & self.region.holds(points)
-        local = (points[inside] - self.region.middle) / self.voxel
-        cells = _unpacked(np.unique(_packed(np.floor(local / _TRUNCATION))))
-        blocks = np.unique(_packed((cells[:, None] + _CORNERS).reshape(-1, 3) // 2))
-
-        pose = camera.with_origin(self.region.middle).world_to_camera.clone()
-        pose[:3, 3] /= self.voxel
-        depth = (depth / self.voxel).astype(np.float32)
-        camera = camera.replace(world_to_camera=pose)
-        return _DepthMap(camera, depth, np.ascontiguousarray(rgb), blocks)
-
-
-def _packed(cells: np.ndarray) -> np.ndarray:
-    return np.ravel_multi_index(tuple(cells.astype(np.int64).T + _KEY_RANGE[0] // 2), _KEY_RANGE)
-
-
-def _unpacked(keys: np.ndarray) -> np.ndarray:
-    return np.column_stack(np.unravel_index(keys, _KEY_RANGE)) - _KEY_RANGE[0] // 2
-
-
-def _are_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return np.searchsorted(ordered, keys, "right") > np.searchsorted(ordered, keys)

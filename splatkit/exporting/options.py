@@ -192,7 +192,8 @@ def _flag(name: str) -> str:
 @dataclass(frozen=True)
 class MeshOptions:
     voxel_size: float | None = None
-    """In the scene's unit. By default a pixel's width, or what --memory allows."""
+    """In the scene's unit. By default one to two pixels' width, as the depth's noise asks, or
+    what --memory allows."""
     memory: str = "2GB"
     """For the voxels and the mesh."""
     box: tuple[float, float, float, float, float, float] | None = None
@@ -209,7 +210,16 @@ class MeshOptions:
     smoothing: int = 5
     """Rounds of smoothing, which does not shrink the mesh."""
     triangles: int | None = None
-    """Simplify the mesh to this many."""
+    """Simplify the mesh to this many. By default 100,000 with a texture, and all without."""
+    texture_size: int | None = None
+    """Texels along the side of a .glb's or an .obj's texture. By default as fine as the photos, up
+    to 4096. 0: colours at the vertices instead."""
+    texture_from: Literal["photos", "model"] = "photos"
+    """The photos that the model trained on, where they are at hand, or pictures of the model."""
+    flatten: bool = True
+    """Make walls, floors and table tops exactly flat, but for relief that the pictures bear out."""
+    max_hole: int = 200
+    """Fill holes of up to this many edges, each about a voxel long. 0: none."""
     up: Up | None = None
     """The axis that points up in the file. By default y for .glb, and otherwise keep."""
     y_up: Switch = False
@@ -225,7 +235,11 @@ class MeshOptions:
             min_views=(1, math.inf),
             smoothing=(0, 1000),
             triangles=(4, math.inf),
+            texture_size=(0, 8192),
         )
+        if self.texture_size and self.texture_size < 64:
+            remedy = "Choose from 64 to 8192, or 0 for no texture"
+            raise InputError("--texture-size", f"is {self.texture_size}", remedy)
         parse_size_flag("--memory", self.memory)
 
 

@@ -90,7 +90,7 @@ def probe(model: Renderer, cameras: Sequence[Camera]) -> tuple[np.ndarray, np.nd
     chosen = {*range(0, len(cameras), len(cameras) // _PROBE_VIEWS + 1), *outermost.tolist()}
     for camera in (cameras[index] for index in sorted(chosen)):
         small = with_longer_side(camera, _PROBE_SIDE)
-        depth = model.draw(small, depth="surface").depth.cpu().numpy()
+        depth = model.surface_depth(small).cpu().numpy()
         points.append(back_project(small, depth)[depth > 0])
         depths.append(depth[depth > 0])
         pixel_sizes.append(depths[-1] / camera.K[0, 0].item())

@@ -5,7 +5,13 @@ Open3D's own writers round map coordinates to metres.
 
 from __future__ import annotations
 
+import importlib
+import io
+import itertools
+import os
+import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,29 +20,59 @@ import numpy as np
 import torch
 
 from splatkit.core.errors import InputError
-from splatkit.core.files import atomic_path
+from splatkit.core.files import atomic_path, write_text
 from splatkit.core.ply_file import ply_header
 from splatkit.core.transforms import origin_near
 from splatkit.formats.gltf import write_gltf_file
 
 _LIBRARIES = "libegl1 libgl1 libidn2-0 libudev1 libusb-1.0-0 libx11-6"
 _ROWS_AT_ONCE = 65_536
-_FLOAT, _UNSIGNED_INT, _VERTEX_BUFFER, _INDEX_BUFFER = 5126, 5125, 34962, 34963  # glTF's codes
+# glTF's codes.
+_FLOAT, _UNSIGNED_INT, _VERTEX_BUFFER, _INDEX_BUFFER = 5126, 5125, 34962, 34963
+_LINEAR, _LINEAR_MIPMAPS, _CLAMP = 9729, 9987, 33071
+
+
+def mesh_extra(name: str) -> Any:
+    """A package of the `mesh` extra, or an InputError that says how to get it."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        remedy = f'Add it with pip install ".[mesh]" in splatkit\'s folder, or pip install {name}'
+        raise InputError(name, "is not installed, and meshes need it", remedy) from error
 
 
 def open3d() -> Any:
-    """The Open3D package, or an InputError that says how to get it."""
     try:
-        import open3d
+        return mesh_extra("open3d")
     except (ImportError, OSError) as error:
-        if isinstance(error, ModuleNotFoundError):
-            remedy = (
-                'Add it with pip install ".[mesh]" in splatkit\'s folder, or pip install open3d'
-            )
-            raise InputError("Open3D", "is not installed, and meshes need it", remedy) from error
         remedy = f"On Debian or Ubuntu, run: apt install {_LIBRARIES}"
         raise InputError("Open3D", f"cannot be loaded ({error})", remedy) from error
-    return open3d
+
+
+def ray_caster(vertices: np.ndarray, triangles: np.ndarray) -> Any:
+    """Open3D's RaycastingScene. It works in float32, which cannot hold map coordinates."""
+    o3d = open3d()
+    caster, tensor = o3d.t.geometry.RaycastingScene(), o3d.core.Tensor
+    caster.add_triangles(tensor(vertices.astype(np.float32)), tensor(triangles.astype(np.uint32)))
+    return caster
+
+
+@dataclass(frozen=True, eq=False)
+class Texture:
+    """An sRGB `image` [H, W, 3] of bytes, places `uv` [U, 2] in it from 0 to 1 with v downwards,
+    and each triangle's `corners` [T, 3] among those."""
+
+    uv: np.ndarray
+    corners: np.ndarray
+    image: np.ndarray
+
+    def jpeg(self) -> bytes:
+        from PIL import Image
+
+        file = io.BytesIO()
+        # Subsampled colour would cross the gutters.
+        Image.fromarray(self.image).save(file, "JPEG", quality=95, subsampling=0)
+        return file.getvalue()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +82,7 @@ class Mesh:
     vertices: np.ndarray
     triangles: np.ndarray
     colors: np.ndarray
+    texture: Texture | None = None
 
     @classmethod
     def empty(cls) -> Mesh:
@@ -72,39 +109,74 @@ class Mesh:
     def smoothed(self, rounds: int) -> Mesh:
         """Taubin's filter: each step towards the neighbours is followed by one back, so the
         ripples go and the volume stays."""
-        edges = self._edges()
-        edges = ((edges + edges.T) > 0).astype(np.float32)
-        counts = np.maximum(edges.sum(1), 1)[:, None]
-        vertices = self.vertices.copy()
+        around, vertices = self.around(), self.vertices - self.vertices[:1]
         for weight in (0.5, -0.53) * rounds:
-            vertices += weight * (edges @ vertices / counts - vertices)
-        return replace(self, vertices=vertices)
+            vertices += weight * (around @ vertices - vertices)
+        return replace(self, vertices=vertices + self.vertices[:1])
+
+    def around(self) -> Any:
+        """The sparse matrix that averages values [V, C] over each vertex's neighbours."""
+        edges = self._edges()
+        edges = ((edges + edges.T) > 0).astype(float)
+        edges.data /= np.repeat(counts := np.diff(edges.indptr), counts)
+        return edges
 
     def simplified(self, most_triangles: int) -> Mesh:
         if len(self.triangles) <= most_triangles:
             return self
-        o3d = open3d()
-        low, size = self.vertices.min(0), np.ptp(self.vertices, axis=0).max()
-        mesh = o3d.geometry.TriangleMesh(
-            o3d.utility.Vector3dVector((self.vertices - low) / size * 1000),
-            o3d.utility.Vector3iVector(self.triangles),
+        from scipy.spatial import KDTree
+
+        simplify = mesh_extra("fast_simplification").simplify
+        # It allows errors that grow from 1e-9 in steps, so edges of this length go in order.
+        low, unit = self.vertices.min(0), 1000 * np.sqrt(2 * self.areas().mean())
+        vertices, triangles = (self.vertices - low) / unit, self.triangles
+        for haste in (2.5, 4, 7):
+            if len(triangles) > most_triangles:
+                vertices, triangles = simplify(
+                    vertices, triangles, target_count=most_triangles, agg=haste
+                )
+        # Where a thin part has collapsed, two triangles lie back to back.
+        _, kind, counts = np.unique(
+            np.sort(triangles), axis=0, return_inverse=True, return_counts=True
         )
-        mesh.vertex_colors = o3d.utility.Vector3dVector(self.colors.astype(float))
-        mesh = mesh.simplify_quadric_decimation(most_triangles)
-        vertices = np.asarray(mesh.vertices) / 1000 * size + low
-        simple = Mesh(vertices, np.array(mesh.triangles), np.array(mesh.vertex_colors, np.float32))
+        triangles, vertices = triangles[counts[kind] == 1], vertices * unit + low
+        nearest = KDTree(self.vertices, balanced_tree=False).query(vertices, 4)[1]
+        simple = Mesh(vertices, triangles, self.colors[nearest].mean(1))
         return simple.with_vertices(np.ones(len(vertices), bool))
+
+    def open_edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The edges [E, 2] that one triangle alone has, as it runs them, and that triangle."""
+        starts, ends = self.triangles.ravel(), np.roll(self.triangles, -1, 1).ravel()
+        keys = np.minimum(starts, ends).astype(np.int64) << 32 | np.maximum(starts, ends)
+        order = keys.argsort()
+        is_new = np.diff(keys[order], prepend=-1, append=-1) != 0
+        alone = np.sort(order[is_new[:-1] & is_new[1:]])
+        return np.column_stack([starts[alone], ends[alone]]), alone // 3
+
+    def face_normals(self) -> np.ndarray:
+        """Unit [T, 3], or zero for a triangle with no area."""
+        faces = self._crosses()
+        return faces / np.linalg.norm(faces, axis=1, keepdims=True).clip(1e-300)
+
+    def areas(self) -> np.ndarray:
+        return np.linalg.norm(self._crosses(), axis=1) / 2
+
+    def atlas_side(self) -> float:
+        """About that of a square that would hold the surface's charts, which cover half of it."""
+        return float(np.sqrt(2 * self.areas().sum()))
 
     def normals(self) -> np.ndarray:
         """Unit float32 [V, 3], from the triangles around each vertex by their area."""
-        a, b, c = self.triangles.T
-        sums = np.zeros_like(self.vertices)
-        faces = np.cross(self.vertices[b] - self.vertices[a], self.vertices[c] - self.vertices[a])
-        for corner in (a, b, c):
+        sums, faces = np.zeros_like(self.vertices), self._crosses()
+        for corner in self.triangles.T:
             for axis in range(3):
                 sums[:, axis] += np.bincount(corner, faces[:, axis], len(sums))
         sums[~sums.any(1), 2] = 1
         return (sums / np.linalg.norm(sums, axis=1, keepdims=True)).astype(np.float32)
+
+    def _crosses(self) -> np.ndarray:
+        a, b, c = self.vertices[self.triangles.T]
+        return np.cross(b - a, c - a)
 
     def _edges(self) -> Any:
         from scipy.sparse import csr_array
@@ -113,8 +185,9 @@ class Mesh:
         return csr_array((np.ones(self.triangles.size, bool), ends), (len(self.vertices),) * 2)
 
 
-def mesh_writer(path: Path) -> Callable[[Mesh, Path], None]:
-    """The function that writes the format that the suffix names, atomically."""
+def mesh_writer(path: Path) -> Callable[[Mesh, Path], list[Path]]:
+    """The function that writes the format that the suffix names, atomically. It returns the files
+    that it put beside that one."""
     writers = {".ply": _write_ply, ".obj": _write_obj, ".glb": _write_glb}
     if path.suffix.lower() not in writers:
         raise InputError(path, "has no mesh format's suffix", "End it in .ply, .obj or .glb")
@@ -139,7 +212,7 @@ def _origin(mesh: Mesh) -> np.ndarray:
     return origin_near(torch.from_numpy(mesh.vertices)).numpy()
 
 
-def _write_ply(mesh: Mesh, path: Path) -> None:
+def _write_ply(mesh: Mesh, path: Path) -> list[Path]:
     columns = {
         ("x", "y", "z"): mesh.vertices.astype("<f8" if _origin(mesh).any() else "<f4"),
         ("nx", "ny", "nz"): mesh.normals(),
@@ -155,51 +228,101 @@ def _write_ply(mesh: Mesh, path: Path) -> None:
     header += b"element face %d\nproperty list uchar int vertex_indices\nend_header\n" % len(faces)
     with atomic_path(path) as partial, partial.open("wb") as file:
         file.writelines([header, vertices.data, faces.data])
+    return []
 
 
-def _write_obj(mesh: Mesh, path: Path) -> None:
-    digits = 15 if _origin(mesh).any() else 8
+def _write_obj(mesh: Mesh, path: Path) -> list[Path]:
+    place = "v" + f" %.{15 if _origin(mesh).any() else 8}g" * 3
+    if (texture := mesh.texture) is None:
+        colored = np.hstack([mesh.vertices, mesh.colors])
+        _write_rows(path, "", {place + " %.4f" * 3: colored, "f %d %d %d": mesh.triangles + 1})
+        return []
     sections = {
-        "v" + f" %.{digits}g" * 3 + " %.4f" * 3: np.hstack([mesh.vertices, mesh.colors]),
-        "f %d %d %d": mesh.triangles + 1,
+        place: mesh.vertices,
+        "vt %.7f %.7f": texture.uv * (1, -1) + (0, 1),
+        "vn %.4f %.4f %.4f": mesh.normals(),
+        "f" + " %d/%d/%d" * 3: np.dstack([mesh.triangles, texture.corners, mesh.triangles]) + 1,
     }
+    material, image = _unused_companions(path)
+    with ExitStack() as undo:
+        with atomic_path(image) as partial:
+            partial.write_bytes(texture.jpeg())
+        undo.callback(image.unlink)
+        # Illumination model 0 is unlit.
+        lines = f"newmtl {image.stem}", "Kd 1 1 1", "Ks 0 0 0", "illum 0", f"map_Kd {image.name}"
+        write_text(material, "\n".join(lines) + "\n")
+        undo.callback(material.unlink)
+        _write_rows(path, f"mtllib {material.name}\nusemtl {image.stem}\n", sections)
+        undo.pop_all()
+    return [material, image]
+
+
+def _unused_companions(path: Path) -> tuple[Path, Path]:
+    """Names for an OBJ's material and image that replace nothing: fox.jpg may be a photo, or an
+    earlier texture that was painted on. Readers split a name at spaces, and differ on encodings."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", path.stem).strip("_")[:100] or "mesh"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    pairs = ((path.with_name(f"{name}.mtl"), path.with_name(f"{name}.jpg")) for name in names)
+    return next(pair for pair in pairs if not any(map(os.path.lexists, pair)))
+
+
+def _write_rows(path: Path, header: str, sections: dict[str, np.ndarray]) -> None:
     with atomic_path(path) as partial, partial.open("w", encoding="ascii", newline="\n") as file:
+        file.write(header)
         for line, rows in sections.items():
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 block = rows[start : start + _ROWS_AT_ONCE]
                 file.write((f"{line}\n" * len(block)) % tuple(block.ravel().tolist()))
 
 
-def _write_glb(mesh: Mesh, path: Path) -> None:
-    origin, srgb = _origin(mesh), mesh.colors.clip(0, 1)
-    linear = np.where(srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92)
-    attributes = {"POSITION": mesh.vertices - origin, "NORMAL": mesh.normals(), "COLOR_0": linear}
+def _write_glb(mesh: Mesh, path: Path) -> list[Path]:
+    origin, texture, triangles = _origin(mesh), mesh.texture, mesh.triangles
+    attributes = {"POSITION": mesh.vertices - origin, "NORMAL": mesh.normals()}
+    if texture is None:
+        srgb = mesh.colors.clip(0, 1)
+        attributes["COLOR_0"] = np.where(
+            srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92
+        )
+    else:  # A vertex has one place in the texture, so those on a seam are repeated.
+        vertex_of = np.zeros(len(texture.uv), int)
+        vertex_of[texture.corners], triangles = triangles, texture.corners
+        attributes = {name: values[vertex_of] for name, values in attributes.items()}
+        attributes["TEXCOORD_0"] = texture.uv
     arrays = [values.astype("<f4") for values in attributes.values()]
-    arrays.append(mesh.triangles.astype("<u4").ravel())
+    blocks: list[bytes] = []
+    views: list[dict[str, int]] = []
     accessors: list[dict[str, Any]] = []
-    views, size = [], 0
-    for index, array in enumerate(arrays):
-        kind, component, target = (
-            ("VEC3", _FLOAT, _VERTEX_BUFFER)
-            if array.ndim == 2
-            else ("SCALAR", _UNSIGNED_INT, _INDEX_BUFFER)
-        )
+
+    def add(data: bytes, **more: int) -> int:
+        start = sum(map(len, blocks))
+        views.append({"buffer": 0, "byteOffset": start, "byteLength": len(data), **more})
+        blocks.append(data + bytes(-len(data) % 4))
+        return len(views) - 1
+
+    for array in arrays:
+        view, kind = add(array.tobytes(), target=_VERTEX_BUFFER), f"VEC{array.shape[1]}"
         accessors.append(
-            {"bufferView": index, "componentType": component, "count": len(array), "type": kind}
+            {"bufferView": view, "componentType": _FLOAT, "count": len(array), "type": kind}
         )
-        views.append(
-            {"buffer": 0, "byteOffset": size, "byteLength": array.nbytes, "target": target}
-        )
-        size += array.nbytes
     accessors[0] |= {"min": arrays[0].min(0).tolist(), "max": arrays[0].max(0).tolist()}
+    view = add(triangles.astype("<u4").tobytes(), target=_INDEX_BUFFER)
+    accessors.append(
+        {
+            "bufferView": view,
+            "componentType": _UNSIGNED_INT,
+            "count": triangles.size,
+            "type": "SCALAR",
+        }
+    )
     primitive = {
         "attributes": {name: index for index, name in enumerate(attributes)},
         "indices": len(attributes),
         "material": 0,
     }
     # The colours hold the capture's own light already.
+    surface: dict[str, Any] = {"metallicFactor": 0}
     material = {
-        "pbrMetallicRoughness": {"metallicFactor": 0},
+        "pbrMetallicRoughness": surface,
         "doubleSided": True,
         "extensions": {"KHR_materials_unlit": {}},
     }
@@ -214,4 +337,11 @@ def _write_glb(mesh: Mesh, path: Path) -> None:
         "accessors": accessors,
         "bufferViews": views,
     }
-    write_gltf_file(path, document, size, (array.tobytes() for array in arrays))
+    if texture is not None:
+        surface["baseColorTexture"] = {"index": 0}
+        filters = {"magFilter": _LINEAR, "minFilter": _LINEAR_MIPMAPS}
+        document["samplers"] = [filters | {"wrapS": _CLAMP, "wrapT": _CLAMP}]
+        document["images"] = [{"bufferView": add(texture.jpeg()), "mimeType": "image/jpeg"}]
+        document["textures"] = [{"sampler": 0, "source": 0}]
+    write_gltf_file(path, document, sum(map(len, blocks)), blocks)
+    return []

@@ -63,6 +63,9 @@ class Renderer:
         """
         raise NotImplementedError
 
+    def surface_depth(self, camera: Camera) -> Tensor:
+        return self.draw(camera, depth="surface").depth
+
     def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
         """Where to look first, as `cameras` saw the model. There may be none."""
         raise NotImplementedError
@@ -105,8 +108,11 @@ class SplatRenderer(Renderer):
         frame = draw_model(self.model, camera, background=background)
         if depth == "expected":
             return frame
-        surface = self.rasterize(self._thickened, camera, depth="median", sh_degree=0).depth
-        return replace(frame, depth=surface)
+        return replace(frame, depth=self.surface_depth(camera))
+
+    @torch.no_grad()
+    def surface_depth(self, camera: Camera) -> Tensor:
+        return self.rasterize(self._thickened, camera, depth="median", sh_degree=0).depth
 
     def framing(self, cameras: Sequence[Camera], up: Vector | None = None) -> Framing:
         return frame_model(self.model, cameras, up=up)

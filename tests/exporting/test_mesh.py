@@ -9,10 +9,10 @@ import torch
 from splatkit.core.images import Rendering
 from splatkit.core.transforms import merge, move, transform
 from splatkit.exporting.accuracy import distances_to, summary
-from splatkit.exporting.mesh import fuse
+from splatkit.exporting.meshing.fusion import fuse
 from splatkit.exporting.region import back_project, choose_region
 from splatkit.formats.mesh import Mesh, mesh_writer
-from splatkit.methods.drawing import SplatRenderer
+from splatkit.methods.drawing import Renderer, SplatRenderer
 from tests.exporting.worlds import BALL_CENTRE, GREEN, RED, ball, dots, floor, moved, ring
 
 open3d = pytest.importorskip("open3d")
@@ -25,7 +25,7 @@ def radii(vertices):
     return np.linalg.norm(vertices - BALL_CENTRE, axis=1)
 
 
-class ExactBall:
+class ExactBall(Renderer):
     """A model that is no splats: it can only be drawn."""
 
     def draw(self, camera, background=None, depth="expected"):
