@@ -117,7 +117,7 @@ def main() -> int:
             for case in CASES
             for way, what in (("shell", case.command), ("Python", case.call))
             if what and re.search(options.cases, key := f"{case.name}, {size}, {way}")
-            if size == "small" or (case.floor != "0" or case.call)
+            if size == "small" or case.has_sizes
         }
         inputs = inputs_in(options.folder.absolute() / f"{size}-inputs", large)
         if options.against:

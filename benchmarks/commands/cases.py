@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 
 class Case(NamedTuple):
-    """Attributes:
-    command: the words after `splatkit`. Inputs stand in braces.
-    call: the same from Python, as statements that may use what `calls.py` sets up.
-    floor: the work itself, as a sum of the methods of `floors.Floors`.
-    needs: what a command must import to do that work.
-    flag: given to this version alone, to leave out work that earlier ones do not do.
-    status: that the command ends with.
+    """One job, from the shell, from Python or both.
+
+    Attributes:
+        command: the words after `splatkit`. Inputs stand in braces.
+        call: the same as statements, which may use what `calls.py` sets up.
+        floor: the work itself, as a sum of the methods of `floors.Floors`.
+        needs: what a command must import to do that work.
+        flag: given to this version alone, to leave out work that earlier ones do not do.
+        status: that the command ends with.
     """
 
     name: str
@@ -23,6 +25,13 @@ class Case(NamedTuple):
     needs: str = "torch"
     flag: str = ""
     status: int = 0
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether the large input is more work than the small one."""
+        return bool(self.call) or not (
+            self.floor == "0" or self.name in ("train photos", "fit sdf")
+        )
 
 
 def _info(name: str, floor: str = "") -> Case:

@@ -37,6 +37,8 @@ def large_inputs(folder: Path, capture: Path, trained: Path) -> dict:
     copies = math.ceil(_LARGE_ROWS / len(model))
     many = merge([model] * copies)[:_LARGE_ROWS]
     many.means += many.scales * torch.randn(many.means.shape, generator=noise)
+    for column in (many.quaternions, many.sh_rest):  # Exact copies would compress too well.
+        column[:] = column[torch.randperm(len(many), generator=noise)]
     many.log_scales -= math.log(copies) / 2  # They cover as much of a picture as the model did.
     amounts = {"views": 8, "width": 640, "frames": 30, "steps": 100, "downscale": 4}
     return _written(folder, capture, model, many) | amounts | {"samples": 2**15}

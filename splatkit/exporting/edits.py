@@ -15,6 +15,7 @@ from splatkit.compress.pruning import find_floaters
 from splatkit.core import clip, elastic, transforms
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
+from splatkit.core.framing import frame_model
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import to_bytes
 from splatkit.exporting.calibration import calibrated_with, moved_scene
@@ -34,7 +35,8 @@ from splatkit.training.held_out import seen_by, unseen
 # Tuning needs the most, or the model would learn to look right from those alone.
 _MEASURED_CAMERAS, _TUNED_CAMERAS, _SCORED_CAMERAS = (64, 4), (300, 8), (12, 1)
 _CHECKED_PHOTOS, _CHECKED_ROWS = 5, 50_000
-_SPOT_CHECKED_ROWS = 3_000_000  # By all of its cameras together.
+# The rows that a spot check draws in all, and the most that it places its cameras by.
+_SPOT_CHECKED_ROWS, _MOST_PLACING_ROWS = 2_000_000, 300_000
 _STRAY_SHARE = 0.005
 
 
@@ -98,8 +100,12 @@ class EditedModel:
         return score_on_renders(self.original, decoded, cameras)
 
     def _spot_check(self) -> list[Camera]:
-        count = min(max(_SPOT_CHECKED_ROWS // len(self.original), 2), _SCORED_CAMERAS[0])
-        return made_up_cameras(replace(self.original, up=self.model.up), count, 0, seed=1)[:count]
+        model = replace(self.original, up=self.model.up)
+        count = min(max(_SPOT_CHECKED_ROWS // len(model), 2), _SCORED_CAMERAS[0])
+        if len(model) <= _MOST_PLACING_ROWS:
+            return made_up_cameras(model, count, 0, seed=1)[:count]
+        framing = frame_model(model)
+        return [framing.camera(number / count, 800, 600) for number in range(count)]
 
     @cached_property
     def _is_covered(self) -> bool:

@@ -7,9 +7,8 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.interpolate import CubicHermiteSpline, CubicSpline
-from scipy.ndimage import gaussian_filter1d
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
@@ -38,7 +37,7 @@ def through_key_frames(
         laps, order = np.divmod(np.arange(-_WRAP, len(keys) + _WRAP + 1), len(keys))
         knots = knots[order] + laps * (knots[-1] - knots[0])
     states = _states([keys[index] for index in order.tolist()])
-    speeds = CubicSpline(knots, states, bc_type="natural")(knots, 1)
+    speeds = scipy.interpolate.CubicSpline(knots, states, bc_type="natural")(knots, 1)
     # A spline swings on through a pause. So at each key frame, the position, the turn and the zoom
     # may each change only a little faster than on the slower of the ways to it and from it.
     for part in (slice(0, 3), slice(3, 7), slice(7, 8)):
@@ -52,7 +51,7 @@ def through_key_frames(
     return [
         _between(camera, keys[order[first]], keys[order[first + 1]], place - first)
         for camera, first, place in zip(
-            _cameras(CubicHermiteSpline(knots, states, speeds)(moments), keys[0]),
+            _cameras(scipy.interpolate.CubicHermiteSpline(knots, states, speeds)(moments), keys[0]),
             firsts,
             places.tolist(),
             strict=True,
@@ -125,7 +124,9 @@ class Tour:
         knots = _lengths(_places(states, distance)) if times is None else times[order]
         even = np.linspace(knots[0], knots[-1], _SAMPLES_A_STEP * len(states))
         states = np.column_stack([np.interp(even, knots, column) for column in states.T])
-        self._states = gaussian_filter1d(states, _SAMPLES_A_STEP, axis=0, mode="nearest")
+        self._states = scipy.ndimage.gaussian_filter1d(
+            states, _SAMPLES_A_STEP, axis=0, mode="nearest"
+        )
         self._states[:, 7] = np.median(states[:, 7])  # One lens, so that the picture does not pump.
         self._knots = _lengths(_places(self._states, distance))
         if times is not None:

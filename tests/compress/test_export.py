@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import splatkit
 from splatkit.cli.main import main
 from splatkit.compress.pruning import find_floaters
 from splatkit.core.errors import InputError
@@ -214,3 +215,14 @@ def test_a_bad_name_is_refused(source, capsys, name, message):
 def test_help_imports_no_torch():
     code = "import sys, splatkit.cli.export; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_spot_check_of_a_large_model_sees_what_rounding_costs(tmp_path, monkeypatch):
+    model = random_model(2000, up=(0.0, 0.0, 1.0))
+    monkeypatch.setattr("splatkit.exporting.edits._SPOT_CHECKED_ROWS", 6000)
+    monkeypatch.setattr("splatkit.exporting.edits._MOST_PLACING_ROWS", 1000)
+    exact, fine, flat = (
+        splatkit.export(model, tmp_path / f"a.{end}") for end in ("ply", "spz", "splat")
+    )
+    assert exact["psnr"] == 100 > fine["psnr"] > flat["psnr"] + 5
+    assert fine["scored_on"].startswith("3 renders")

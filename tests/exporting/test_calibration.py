@@ -19,6 +19,7 @@ from splatkit.core.survey import Calibration, Mark, Survey, Viewpoint
 from splatkit.exporting.calibration import calibrated_georeference, page_map
 from splatkit.exporting.geotiff import georeferenced_frame
 from splatkit.formats import dispatch, read_model, write_model
+from splatkit.formats.packing import as_gaussians
 from splatkit.formats.survey_file import survey_path, write_survey
 from splatkit.scenes.georeference import ECEF, LOCAL
 from tests.exporting.worlds import BALL_CENTRE, ball
@@ -34,7 +35,7 @@ CENTRE = SET.placed(BALL_CENTRE)
 
 def stored(path):
     """As other programs see it."""
-    return dispatch._reader(path)(path)
+    return as_gaussians(dispatch.read_stored(path))
 
 
 def assert_ball(points, centre, radius, tolerance=0.02):

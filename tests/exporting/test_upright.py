@@ -15,6 +15,7 @@ from scipy.spatial.transform import Rotation
 import splatkit as sk
 from splatkit.core.transforms import flip_axes, merge, move, rotate
 from splatkit.formats import dispatch
+from splatkit.formats.packing import as_gaussians
 from splatkit.scenes.up import up_of
 from tests.exporting.worlds import GREEN, RED, ball, floor, moved, ring
 from tests.formats.models import assert_within
@@ -34,7 +35,7 @@ def shiny():
 
 
 def as_stored(path):
-    model = dataclasses.replace(dispatch._reader(path)(path), turn=None)
+    model = dataclasses.replace(as_gaussians(dispatch.read_stored(path)), turn=None)
     return flip_axes(model, (-1, -1, 1)) if path.suffix == ".glb" else model
 
 

@@ -18,6 +18,7 @@ from splatkit.core.survey import Calibration, Mark, Survey, Viewpoint
 from splatkit.exporting.page import write_page
 from splatkit.exporting.upright import stood_up
 from splatkit.formats import dispatch
+from splatkit.formats.packing import as_gaussians
 from splatkit.formats.survey_file import read_survey, write_survey
 from tests.exporting.worlds import GREEN, RED, dots, pixel_of
 from tests.viewer.browser.pages import camera_of, click, drop, open_files, saved, settle, up_of
@@ -215,7 +216,7 @@ def test_a_dropped_file_is_saved_with_its_scale_and_level(page, tmp_path):
     copy = downloaded(page, lambda: page.keyboard.press("Control+s"), tmp_path)
     out = tmp_path / "metres.spz"
     splatkit.save(stood_up(splatkit.load(copy), out), out)
-    x, y, z = dispatch._reader(out)(out).means.T
+    x, y, z = as_gaussians(dispatch.read_stored(out)).means.T
     assert torch.stack([x, -z, y], 1)[y.abs() < 0.5].amax(0) == pytest.approx([3.5, 3, 0], abs=0.02)
 
     # The export is in metres, and opens where the capture was.
