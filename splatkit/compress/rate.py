@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -213,6 +214,14 @@ def default_threshold(sensitivity: Sensitivity, share: float) -> float:
     return largest_within(error, limit, start=start, bounds=_PRICES, power=0.7, tolerance=0.01)
 
 
+class Encoding(NamedTuple):
+    """A file's content, and what `allocate` gave for it."""
+
+    model: Gaussians
+    precision: Precision
+    content: bytes
+
+
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """Encodes measured rows at any price. Its work is on the model's device, but for the coding.
@@ -233,10 +242,10 @@ class Encoder:
     def strongest(self, count: int) -> Encoder:
         return self[most_important(self.sensitivity.importance, count)]
 
-    def encode(self, price: float) -> bytes:
+    def encode(self, price: float) -> Encoding:
         return self.encode_as(*allocate(self.model, self.sensitivity, price))
 
-    def encode_as(self, model: Gaussians, precision: Precision) -> bytes:
+    def encode_as(self, model: Gaussians, precision: Precision) -> Encoding:
         """These rows with other values, at a precision that is already chosen."""
         tiers = None
         if len(model) >= _LEAST_TIERED_ROWS:
@@ -244,13 +253,14 @@ class Encoder:
                 self.sensitivity.importance.cpu().argsort(descending=True, stable=True).argsort()
             )
             tiers = torch.bucketize(ranks / len(ranks), torch.tensor(_TIERS))
-        return encode_skz(
+        content = encode_skz(
             model.to("cpu"),
             precision.to("cpu"),
             ordered=self.ordered,
             steps=self.steps,
             tiers=tiers,
         )
+        return Encoding(model, precision, content)
 
     def estimated_price(self, size: int, start: float, row_bits: float) -> float:
         """At which the file takes about `size`, less the rows that are not worth `row_bits`.
@@ -263,35 +273,34 @@ class Encoder:
             count = worth_keeping(self.sensitivity, row_bits * price) if row_bits else len(runs)
             rows = most_important(self.sensitivity.importance, count)
             some = rows[runs[: len(rows)] % math.ceil(count / _SAMPLED_ROWS) == 0]
-            return len(self[some].encode(price)) * count / len(some)
+            return len(self[some].encode(price).content) * count / len(some)
 
         power = _SIZE_POWERS[row_bits > 0]
         return largest_within(
             measure, size, start=start, bounds=_PRICES, power=power, tolerance=_ROUGH_WINDOW
         )
 
-    def allocated_within(self, size: int, start: float) -> tuple[Gaussians, Precision]:
-        """`allocate`, at the price at which the file takes a little less than `size`."""
-        allocated = functools.lru_cache(1)(
-            functools.partial(allocate, self.model, self.sensitivity)
-        )
-        price = largest_within(
-            lambda price: len(self.encode_as(*allocated(price))),
-            size,
-            start=start,
-            bounds=_PRICES,
-            power=_SIZE_POWERS[False],
-            tolerance=_WINDOW,
-        )
-        return allocated(price)
+    def encoded_within(self, size: int | None, price: float) -> Encoding:
+        """At `price`, or at the price from there at which it takes a little less than `size`."""
+        encoded = functools.lru_cache(1)(self.encode)
+        if size is not None:
+            price = largest_within(
+                lambda price: len(encoded(price).content),
+                size,
+                start=price,
+                bounds=_PRICES,
+                power=_SIZE_POWERS[False],
+                tolerance=_WINDOW,
+            )
+        return encoded(price)
 
-    def fitted(self, model: Gaussians, precision: Precision, size: int | None) -> bytes:
-        """`encode_as`, less as many of the weakest rows as it takes to stay within `size`."""
-        content, count = self.encode_as(model, precision), len(model)
+    def fitted(self, encoding: Encoding, size: int | None) -> bytes:
+        """Its content, less as many of the weakest rows as it takes to stay within `size`."""
+        (model, precision, content), count = encoding, len(self.model)
         while size is not None and len(content) > size:
             if count == 1:
                 raise too_small("--size", size, len(content))
             count = max(1, int(count * size / len(content) * 0.995))
             rows = most_important(self.sensitivity.importance, count)
-            content = self[rows].encode_as(model[rows], precision[rows])
+            content = self[rows].encode_as(model[rows], precision[rows]).content
         return content

@@ -15,7 +15,7 @@ from splatkit.compress.pruning import find_floaters
 from splatkit.core import clip, elastic, transforms
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.core.framing import frame_model
+from splatkit.core.framing import frame_model, guess_up
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import to_bytes
 from splatkit.exporting.calibration import calibrated_with, moved_scene
@@ -96,7 +96,7 @@ class EditedModel:
             if has_fixed_steps and len(decoded) == len(self.original):
                 cameras += self._spot_check()
             else:
-                cameras += made_up_cameras(self.original, *_SCORED_CAMERAS, seed=1)
+                cameras += made_up_cameras(self._with_up, *_SCORED_CAMERAS, seed=1)
         return score_on_renders(self.original, decoded, cameras)
 
     def _spot_check(self) -> list[Camera]:
@@ -106,6 +106,12 @@ class EditedModel:
             return made_up_cameras(model, count, 0, seed=1)[:count]
         framing = frame_model(model)
         return [framing.camera(number / count, 800, 600) for number in range(count)]
+
+    @cached_property
+    def _with_up(self) -> Gaussians:
+        """The original, so that its up is guessed only once."""
+        x, y, z = guess_up(self.original).tolist()
+        return replace(self.original, up=(x, y, z))
 
     @cached_property
     def _is_covered(self) -> bool:
@@ -128,7 +134,7 @@ class EditedModel:
     def _cameras(self, made_up: tuple[int, int]) -> list[Camera]:
         known = [view.camera for view in self._views("train")]
         if self.needs_made_up_cameras:
-            return known + made_up_cameras(self.original, *made_up)
+            return known + made_up_cameras(self._with_up, *made_up)
         return known
 
     def _views(self, split: Split) -> list[View]:

@@ -15,7 +15,6 @@ from splatkit.compress.rate import (
     TUNED_ROW_BITS,
     UNTUNED_ROW_BITS,
     Encoder,
-    allocate,
     column_steps,
     default_threshold,
     threshold_for,
@@ -114,15 +113,15 @@ def compress_skz(
             target = wanted() if done < rounds else target
 
         encoder = _sorted(model, sensitivity)
-        if size is None:
-            model, precision = allocate(encoder.model, encoder.sensitivity, price)
-        else:
-            model, precision = encoder.allocated_within(int(0.998 * size), price)
+        # Tuning through the rounding may add a few bytes.
+        encoding = encoder.encoded_within(size and int(0.998 * size), price)
         if tuner is not None:
+            model, precision, _ = encoding
             tuner.hold(precision.rounded(model), free=_ROUNDED_LAST)
             tuned = tuner.advance(1.0, column_steps(model, encoder.sensitivity, pace))
             model = replace(model, opacity_logits=tuned.opacity_logits, sh0=tuned.sh0)
-    content = encoder.fitted(model, precision, size)
+            encoding = encoder.encode_as(model, precision)
+    content = encoder.fitted(encoding, size)
     with atomic_path(path) as partial:
         partial.write_bytes(content)
 

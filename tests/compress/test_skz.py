@@ -24,8 +24,8 @@ def compressed(model, path, **options):
     return read_model(path)
 
 
-def decoded(content, folder):
-    (folder / "a.skz").write_bytes(content)
+def decoded(encoding, folder):
+    (folder / "a.skz").write_bytes(encoding.content)
     return read_model(folder / "a.skz")
 
 
@@ -84,8 +84,8 @@ def test_the_first_rows_of_a_large_file_are_the_most_important(encoder, tmp_path
 def test_an_order_and_a_method_s_columns_survive(encoder, tmp_path):
     model = encoder.model[:]
     model.extras = {"row": torch.arange(len(model)), "speed": model.sh0 * 3}
-    content = Encoder(model, encoder.sensitivity, True, {"speed": 0.1}).encode(1e-10)
-    found = decoded(content, tmp_path)
+    encoding = Encoder(model, encoder.sensitivity, True, {"speed": 0.1}).encode(1e-10)
+    found = decoded(encoding, tmp_path)
     torch.testing.assert_close(found.extras, model.extras, rtol=0, atol=0.051)
 
 
