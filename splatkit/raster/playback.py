@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -33,6 +33,10 @@ class Outputs(NamedTuple):
     colors: Tensor
     order: Tensor | None
     view_rows: int
+
+    def after(self, count: int) -> Outputs:
+        order = None if self.order is None else self.order[count:]
+        return Outputs(self.splats[count:], self.colors[count:], order, self.view_rows)
 
 
 class Source(Protocol):
@@ -189,11 +193,12 @@ class Playback:
         colors = buffer("colors", len(rows), 3)
         order = buffer("order", len(rows), 1) if views.has_order else None
         states = [source.state(views, pose) for source, pose in placed]
-        table = states[0][None] if len(states) == 1 else pad_sequence(states, batch_first=True)
-        sent, first = table.to(rows.device, non_blocking=True), 0
-        for (source, _), state, count in zip(placed, sent, counts, strict=True):
-            own_order = None if order is None else order[first:]
-            out = Outputs(rows[first:], colors[first:], own_order, total)
+        if len(states) == 1:
+            sent: Iterable[Tensor] = [states[0].to(rows.device, non_blocking=True)]
+        else:
+            sent = pad_sequence(states, batch_first=True).to(rows.device, non_blocking=True)
+        out = Outputs(rows, colors, order, total)
+        for (source, _), state, before in zip(placed, sent, [0, *counts], strict=False):
+            out = out.after(before) if before else out
             source.project(self._backend, views, state, out)
-            first += count
         return Splats(rows, colors, views.width, views.height, None, order, len(views.cameras))
