@@ -9,6 +9,7 @@ import tyro
 
 from splatkit.cli.output import print_facts
 from splatkit.cli.parsing import keywords, parse
+from splatkit.core.reading import require_existing
 from splatkit.exporting.options import MeshOptions, Switch
 from splatkit.scenes.options import SceneOptions
 
@@ -35,6 +36,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "mesh", arguments)
+    require_existing(flags.model)
     from splatkit.api.exports import export_mesh
 
     facts = export_mesh(**keywords(flags, arguments))

@@ -139,7 +139,8 @@ class Mesh:
         _, kind, counts = np.unique(
             np.sort(triangles), axis=0, return_inverse=True, return_counts=True
         )
-        triangles, vertices = triangles[counts[kind] == 1], vertices * unit + low
+        is_single = counts[kind.ravel()] == 1
+        triangles, vertices = triangles[is_single | ~is_single.any()], vertices * unit + low
         nearest = KDTree(self.vertices, balanced_tree=False).query(vertices, 4)[1]
         simple = Mesh(vertices, triangles, self.colors[nearest].mean(1))
         return simple.with_vertices(np.ones(len(vertices), bool))
