@@ -1,10 +1,8 @@
 // Kernels that change parameters: Adam on its own, Adam inside the projection's backward pass, and
 // the noise of MCMC training.
-#include "math/update.h"
-
-#include "gaussian_rows.h"
 #include "kernels.h"
 #include "math/perturb.h"
+#include "update_rows.h"
 
 namespace {
 
@@ -135,18 +133,6 @@ MATH void update_rest_harmonics(const UpdateArguments& args, RowBatch batch,
   });
 }
 
-template <int DEGREE>
-MATH void record_statistics(const UpdateArguments& args, RowBatch batch,
-                            const BatchGradient<DEGREE>& gradient) {
-  if (!args.statistics || !any_lane(gradient.visible)) return;
-  Lanes d[2] = {gradient.d_splat.x, gradient.d_splat.y}, totals[2];
-  if (args.absolute_gradients) batch.load<2>(args.absolute_gradients, d);
-  batch.load<2>(args.statistics, totals);
-  totals[0] = totals[0] + keep_if(gradient.visible, screen_gradient(args.forward, d[0], d[1]));
-  totals[1] = totals[1] + keep_if(gradient.visible, 1.f);
-  batch.store<2>(totals, args.statistics);
-}
-
 template <int COUNT>
 MATH void prefetch_span(Span span) {
   prefetch_floats<COUNT>(span.values);
@@ -164,9 +150,7 @@ MATH void prefetch_batch(const UpdateArguments& args, size_t first) {
   prefetch_span<LANES>(span_of(args, &C::opacities) + first);
   prefetch_floats<SPLAT_FLOATS * LANES>(args.forward.splats + SPLAT_FLOATS * first);
   prefetch_floats<3 * LANES>(args.color_gradients + 3 * (first + 3 * LANES));
-  Lanes d[3];
-  load_rows<3>(args.color_gradients + 3 * first, d);
-  const unsigned colored = lane_bits((d[0] != 0.f) | (d[1] != 0.f) | (d[2] != 0.f));
+  const unsigned colored = colored_lanes(args.color_gradients, first);
   if (!colored) return;
   prefetch_floats<SPLAT_FLOATS * LANES>(args.splat_gradients + SPLAT_FLOATS * first);
   prefetch_floats<3 * LANES>(args.forward.colors + 3 * first);

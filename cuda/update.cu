@@ -1,7 +1,6 @@
 // The projection's backward pass with Adam inside it. Gradients never reach memory, and the higher
 // harmonics of rows without a colour gradient are not even read: they catch up later.
-#include "math/update.h"
-#include "rows.cuh"
+#include "update_rows.cuh"
 
 namespace {
 
@@ -74,14 +73,6 @@ MATH void update_dense_columns(const UpdateArguments& args, long long index,
     column_of(p, column)[at] = own.value;
     column_of(m, column)[at] = own.first, column_of(v, column)[at] = own.second;
   });
-}
-
-MATH void record_statistics(const UpdateArguments& args, long long index,
-                            const Splat<float>& d_splat) {
-  float d[2] = {d_splat.x, d_splat.y};
-  if (args.absolute_gradients) load_row<2>(args.absolute_gradients, index, d);
-  args.statistics[2 * index] += screen_gradient(args.forward, d[0], d[1]);
-  args.statistics[2 * index + 1] += 1.f;
 }
 
 struct DueRow {

@@ -233,13 +233,11 @@ def test_flaws(benchmark, tiny_scene, tmp_path):
     assert records(again)[0] in records(text)  # Its time too, so it came from the cache.
 
 
-def test_levenberg_marquardt(benchmark, tiny_scene, tmp_path):
-    name = "benchmarks/levenberg_marquardt.py"
-    text = benchmark(name, "run", tiny_scene, tmp_path, "--steps", 120, "--downscale", 2)
-    assert len(figures("# dB", text)) == 3
-    assert figures("to #[.]\n", text) < figures("from # to", text)
-    benchmark(name, "plot", tmp_path, tmp_path / "plot.svg")
-    assert "then LM" in (tmp_path / "plot.svg").read_text()
+def test_levenberg_marquardt(benchmark, tiny_scene):
+    flags = "--config", "classic", "--steps", 120, "--downscale", 2, "--joint"
+    text = benchmark("benchmarks/levenberg_marquardt.py", tiny_scene, *flags)
+    adam, lm, shortened, _ = figures("# dB", text)
+    assert lm > min(adam, shortened)
 
 
 def test_many_photos(benchmark, tiny_scene):

@@ -122,8 +122,10 @@ def test_a_pair_scores_as_the_plain_run_or_is_refused_by_name(
         assert any(word in refusal for word in column.split() if word.startswith("--"))
 
 
-def test_lm_chooses_enough_iterations_in_a_longer_run(train):
-    lm, adam = (psnr_of(train(f"--optimizer {name}", steps=300)) for name in ("lm", "adam"))
+def test_the_joint_solver_chooses_enough_iterations_in_a_longer_run(train):
+    lm, adam = (
+        psnr_of(train(f"--optimizer {name}", steps=300)) for name in ("lm --lm.joint", "adam")
+    )
     assert lm > adam - 0.4
 
 

@@ -33,7 +33,8 @@ PAGED = "--offload STORE --paging.block-rows 64 --paging.cache 10MB --paging.no-
 RUNS = {
     "splats": f"{SPLATS} --splats.sky --capture.depths depths --splats.smoothness 0.1",
     "mcmc": f"{SPLATS} --splats.growth.strategy mcmc --batch 2",
-    "lm": f"{SPLATS} --optimizer lm --lm.views 2",
+    "lm": f"{SPLATS} --optimizer lm",
+    "joint": f"{SPLATS} --optimizer lm --lm.views 2",
     "elastic": f"{SPLATS} --method elastic --ranks 2",
     "dynamic": f"{SPLATS} --dynamic.model full",
     "reflective": f"{SPLATS} --method reflective --splats.reflections.propagation-interval 2",

@@ -27,12 +27,13 @@ struct AdamArguments {
 // Everything but the camera that changes from step to step. Lives in device memory.
 struct StepState {
   AdamSettings adam;
-  float rates[6];         // in the order of GaussianColumns
-  float opacity_penalty;  // gradient added to every opacity
-  float scale_penalty;    // gradient added to every scale
-  int penalize_unseen;    // whether rows that are out of view get those too
-  float dropout;          // the share of the splats that `drop_splats` leaves out
-  unsigned seed;          // and which
+  float rates[6];          // in the order of GaussianColumns
+  float curvature_weight;  // of the blocks in `block_step`
+  float opacity_penalty;   // gradient added to every opacity
+  float scale_penalty;     // gradient added to every scale
+  int penalize_unseen;     // whether rows that are out of view get those too
+  float dropout;           // the share of the splats that `drop_splats` leaves out
+  unsigned seed;           // and which
   // What k steps without a gradient take from a higher harmonic, in units of its first moment
   // over the root of its second.
   float drift[MAX_MISSED_STEPS];

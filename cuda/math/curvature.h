@@ -78,15 +78,13 @@ MATH void unclamped_only(const Real* color, MaskOf<Real> blended, Real* sums) {
   }
 }
 
-// `color_by_mean` is the gradient of each channel to the mean.
+// Writes the gradient of each shape term's coefficient to the stored geometry.
 template <class Real>
-MATH GaussianRow<Real> geometry_curvature(const ProjectArguments& args, const CameraState& camera,
-                                          const GaussianRow<Real>& row, const Splat<Real>& splat,
-                                          const Vector3<Real>* color_by_mean, const Real* sums,
-                                          MaskOf<Real> blended) {
+MATH void shape_gradients(const ProjectArguments& args, const CameraState& camera,
+                          const GaussianRow<Real>& row, const Splat<Real>& splat,
+                          GaussianRow<Real>* terms) {
   const Gaussian<Real> gaussian = activate(row, args.activated);
   const LocalFootprint<Real> footprint = relative_to(footprint_of(splat), 0.f, 0.f);
-  GaussianRow<Real> terms[SHAPE_TERMS];  // the gradient of each shape term's coefficient
   UNROLL_ON_GPU
   for (int k = 0; k < SHAPE_TERMS; ++k) {
     Real d[MOMENT_COUNT];
@@ -96,6 +94,16 @@ MATH GaussianRow<Real> geometry_curvature(const ProjectArguments& args, const Ca
     const Splat<Real> d_splat = {d[0], d[1], d[2], d[3], d[4], d[5], 0.f, 0.f};
     project_gaussian_backward<Real>(args, camera, gaussian, d_splat, terms[k], false, nullptr);
   }
+}
+
+// `color_by_mean` is the gradient of each channel to the mean.
+template <class Real>
+MATH GaussianRow<Real> geometry_curvature(const ProjectArguments& args, const CameraState& camera,
+                                          const GaussianRow<Real>& row, const Splat<Real>& splat,
+                                          const Vector3<Real>* color_by_mean, const Real* sums,
+                                          MaskOf<Real> blended) {
+  GaussianRow<Real> terms[SHAPE_TERMS];
+  shape_gradients(args, camera, row, splat, terms);
 
   // Rounding can take a sum of squares below zero.
   const auto sound = [&](Real value) {

@@ -12,6 +12,9 @@ ROW_GROUPS, SHARED_GROUPS = ("columns", "state"), ("shared", "shared_state")
 _GROUPS = ROW_GROUPS + SHARED_GROUPS
 # State that indexes one part's rows, so it cannot travel. It is made again where it is missing.
 GRID_ORDER = "grid_order"
+# State that takes long to measure, so a new row keeps its parent's. It scales with the opacity, and
+# so is reset along with that column's.
+CURVATURE = "opacity_logits.curvature"
 
 
 @dataclass(eq=False)
@@ -91,10 +94,10 @@ class Table:
         return all(len(tensor) == len(self) for tensor in self.flattened(ROW_GROUPS).values())
 
     def reset_state(self, rows: Tensor, column: str | None = None) -> None:
-        """Zero the state of the rows that a mask picks: all of it, or that of one column."""
+        """Zero the state of the rows that a mask picks: all but CURVATURE, or one column's."""
         indices = rows.nonzero()[:, 0]
         for key, tensor in self.state.items():
-            if column is None or key.rpartition(".")[0] == column:
+            if key.rpartition(".")[0] == column if column else key != CURVATURE:
                 tensor.index_fill_(0, indices, 0)
 
     def flattened(self, groups: Sequence[str] = _GROUPS) -> dict[str, Tensor]:

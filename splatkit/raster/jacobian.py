@@ -80,6 +80,13 @@ class ProjectionJacobian:
         )
         self._backend.project_curvature(arguments)
 
+    def add_blocks(self, curvatures: Tensor, blocks: Tensor, share: float) -> None:
+        """Give this view that share in `blocks` [N, BLOCK_FLOATS], each Gaussian's own of JᵀWJ."""
+        given = {"curvatures": curvatures, "blocks": blocks, "share": share}
+        self._backend.run(
+            "add_blocks", Arguments("AddBlocksArguments", forward=self._forward, **given)
+        )
+
 
 class BlendJacobian:
     """Blends splats into `image` [H, W, 3] and `alpha` [H, W], and differentiates that.

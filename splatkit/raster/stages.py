@@ -478,6 +478,33 @@ class Stages:
         self.add(key, splats.is_kept, build)
         self._flush_into(camera)
 
+    def solve(
+        self, splats: Projection, camera: Camera, state: Sequence[Tensor], statistics: Tensor | None
+    ) -> None:
+        """As `update`, with a step of Levenberg-Marquardt on each Gaussian's own block.
+
+        Args:
+            state: the second moments of all columns but the last, the blocks and the mean bases.
+        """
+
+        def build() -> tuple[None, Launch]:
+            arguments = Arguments(
+                "BlockStepArguments",
+                **self._backward_inputs(splats, camera),
+                absolute_gradients=splats.absolute_gradients,
+                second_moments=structs.gaussian_columns([*state[:5], None]),
+                blocks=state[5],
+                mean_bases=state[6],
+                statistics=statistics,
+                step=self._step_state,
+                status=self.status.tensor,
+            )
+            return None, partial(self._backend.run, "block_step", arguments)
+
+        key = splats, _is_learned(camera), id(statistics), *map(id, state)
+        self.add(key, splats.is_kept, build)
+        self._flush_into(camera)
+
     def flush(self) -> None:
         launches, self._queue = tuple(self._queue), []
         if (graph := self._graphs.get(launches)) is None:

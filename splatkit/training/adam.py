@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,10 @@ class Adam:
     Attributes:
         is_fused: whether the kernel `Stages.update` learns the standard columns.
         stored: the rates of all else in the present update, which learns from its `grad`.
+        curvature_weight: what Levenberg-Marquardt's blocks count for in the present update.
     """
+
+    curvature_weight = 0.0
 
     def __init__(self, device: torch.device, is_fused: bool, betas: tuple[float, float]) -> None:
         self.is_fused, self._backend = is_fused, backend_for(device)
@@ -96,6 +99,7 @@ class Adam:
             "StepState",
             adam=self._settings,
             rates=[self._rates.get(name, 0.0) for name in STANDARD_COLUMNS],
+            curvature_weight=self.curvature_weight,
             opacity_penalty=opacity_penalty,
             scale_penalty=scale_penalty,
             penalize_unseen=settings.penalize_unseen,
@@ -131,12 +135,13 @@ class Adam:
                 table.state_of("sh_rest", kind).mul_(beta ** missed[:, None, None])
             missed.zero_()
 
-    def retire(self, table: Table, steps: int) -> None:
-        """Bring the Gaussians up to date, and free their moments."""
+    def retire(self, table: Table, steps: int, keep: Container[str] = ()) -> None:
+        """Bring the Gaussians up to date, and free their moments but those to `keep`."""
         self.catch_up(table, steps)
         table.state.pop(MISSED_STEPS, None)
         for name, kind in itertools.product(STANDARD_COLUMNS, _MOMENTS):
-            table.state.pop(f"{name}.{kind}", None)
+            if f"{name}.{kind}" not in keep:
+                table.state.pop(f"{name}.{kind}", None)
 
     def state(self) -> dict[str, Any]:
         return {"recent_rates": self._recent_rates.tolist()}

@@ -29,8 +29,11 @@ _COUNT = (1, math.inf)
 
 @dataclass(frozen=True)
 class LmSettings:
-    """How --optimizer lm finishes a run."""
+    """The joint solver of --optimizer lm. Changing any of these settings selects it."""
 
+    joint: bool = False
+    """Solve for all Gaussians at once on many photos, as 3DGS-LM does, once Adam has grown the
+    scene. It is slower than the default, which solves each Gaussian on each photo."""
     start: float = 0.0
     """The share of the run that Adam takes, if more than until growth ends."""
     iterations: int = 0
@@ -85,7 +88,8 @@ class Config:
     """What is learned: splats, elastic, dynamic, surface, reflective, nerf, or
     package.module:Class. auto: dynamic if the frames have times, else splats."""
     optimizer: Literal["adam", "lm"] = "adam"
-    """lm grows the scene with Adam and ends with Levenberg-Marquardt; with --init it polishes."""
+    """lm is Levenberg-Marquardt: each Gaussian's step is shaped by its curvature, and so fewer steps
+    reach the same quality. It trains plain splats only; with --init it polishes."""
     batch: int = 1
     """Views in each update. --steps and all intervals count views; rates grow with its root."""
     ranks: int = 1
@@ -141,6 +145,7 @@ VERSION = 1
 # Each setting that release 0.1 did not store, with the value under which its runs trained.
 RELEASE_VALUES = {
     "trim_blocks": False,
+    "lm": {"joint": True},
     "splats": {
         "local_tone": False,
         "bundle_adjust": False,

@@ -29,6 +29,7 @@ from splatkit.raster.spacetime_checks import clip_errors
 from splatkit.raster.surfels.checks import surfel_errors
 from splatkit.tracing.checks import sample_rays, tracer_errors
 from splatkit.training.checks import correction_errors, dropout_errors, noise_errors, step_errors
+from splatkit.training.lm.checks import block_step_errors
 from splatkit.training.view_checks import crowded_playback_errors, crowded_step_errors
 
 _ROWS = 203
@@ -77,6 +78,7 @@ def checks(device: torch.device, crowd: int = 0) -> Iterator[Check]:
     )
     errors = partial(jacobian_errors, sample_model(131), sample_camera(35, 19), device)
     yield Check("Levenberg-Marquardt products", errors, needed_by=("lm",))
+    yield Check("Levenberg-Marquardt step", partial(block_step_errors, device), 1e-2, ("lm",))
     errors = partial(span_errors, sample_model(_ROWS), sample_camera(), device)
     yield Check("bands of an image", errors, needed_by=("ranks",))
     errors = partial(surfel_errors, sample_model(_ROWS), sample_camera(), device)

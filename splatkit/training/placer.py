@@ -25,7 +25,7 @@ from splatkit.scenes import PhotoCache
 from splatkit.training.additions import Additions
 from splatkit.training.config import Config
 from splatkit.training.field_step import FieldStep
-from splatkit.training.lm.optimizer import LevenbergMarquardt, check_lm
+from splatkit.training.lm.optimizer import lm_stepper
 from splatkit.training.loop import Stepper, Trainer
 from splatkit.training.run_folder import RunFolder
 from splatkit.training.schedule import Feed, Schedule, ViewOrder
@@ -136,9 +136,8 @@ class Placer:
             return FieldStep(start.method, placement)
         assert isinstance(start.method, SplatMethod)
         if start.config.optimizer == "lm":
-            check_lm(start.method, start.additions)
-        step = Step(start.method, placement, start.config.batch, start.additions)
-        return LevenbergMarquardt(start.config, step) if start.config.optimizer == "lm" else step
+            return lm_stepper(start.config, start.method, placement, start.additions)
+        return Step(start.method, placement, start.config.batch, start.additions)
 
 
 def _lower_the_count(

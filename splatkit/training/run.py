@@ -195,7 +195,7 @@ class Run:
     def _check_method(self, config: Config) -> None:
         if config.nerf != Config().nerf:
             log.warning("The settings of nerf do nothing without --method nerf.")
-        if config.optimizer != "lm" and config.lm != Config().lm:
+        if config.optimizer != "lm" and dataclasses.replace(config.lm, joint=False) != Config().lm:
             log.warning("The settings of lm do nothing without --optimizer lm.")
         if (strategy := config.splats.growth.strategy) != Config().splats.growth.strategy:
             flag = f"--splats.growth.strategy {strategy}"

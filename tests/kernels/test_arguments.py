@@ -18,7 +18,7 @@ def adam_arguments(**changes):
 
 def test_structs_are_laid_out_as_in_c():
     assert ctypes.sizeof(struct_type("AdamArguments")) == 4 * 8 + 8 + 3 * 4 + 4
-    assert ctypes.sizeof(struct_type("StepState")) == 4 * (3 + 6 + 5 + constant("MAX_MISSED_STEPS"))
+    assert ctypes.sizeof(struct_type("StepState")) == 4 * (3 + 6 + 6 + constant("MAX_MISSED_STEPS"))
     struct = adam_arguments().struct
     assert (struct.count, struct.settings.beta2) == (2**40, 0.25)
 

@@ -32,6 +32,7 @@ RUNS = [*METHODS, "lm", "ranks", "offload", "pooled"]
 # Each setting that is newer than these runs, with the value under which they train as they began.
 NEWER_SETTINGS = {
     "trim_blocks": False,
+    "lm.joint": True,
     "splats.find_sky": False,
     "splats.clear_floaters": False,
     "splats.stereo_seeds": 0.0,

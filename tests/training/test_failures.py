@@ -66,6 +66,7 @@ def spoil(monkeypatch, kernel, field, operation=None, when=lambda: True):
         ("--offload STORE", ("update", "splat_gradients"), "gradients"),
         ("--method elastic", ("update", "color_gradients"), "gradients"),
         ("--method surface", ("photometric_loss", "image"), "loss"),
+        ("--optimizer lm", ("run", "splat_gradients", "block_step"), "gradients"),
         ("--optimizer lm --lm.views 2", ("project_backward", "splat_gradients"), "gradients"),
     ],
 )

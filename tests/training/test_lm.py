@@ -1,4 +1,4 @@
-"""Levenberg-Marquardt: a step against a dense solve, and whole runs."""
+"""The joint solver of Levenberg-Marquardt: a step against a dense solve, and whole runs."""
 
 import dataclasses
 import shutil

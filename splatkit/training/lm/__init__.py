@@ -1,1 +1,1 @@
-"""Levenberg-Marquardt as the last stage of a run (Höllein et al., "3DGS-LM", 2024)."""
+"""Levenberg-Marquardt: on each Gaussian alone in `block_step`, and on all at once in `joint`."""

@@ -127,11 +127,12 @@ class DrawnView:
         if self._pixels:
             d_image, weights = self._differentiate(status, scratch)
         self._add_transposed(d_image, gradient, scratch)
-        curvatures = BlendJacobian.no_curvatures(scratch)
-        if self._pixels and weights is not None:
-            curvatures = self._pixels.curvatures(weights, scratch)
-        self.rows.add_diagonal(self._send_back(curvatures), diagonal)
+        self.rows.add_diagonal(self._curvatures(weights, scratch), diagonal)
         return weights
+
+    def add_blocks(self, blocks: Tensor, share: float, status: Status, scratch: Buffers) -> None:
+        curvatures = self._curvatures(self.weights(status, scratch), scratch)
+        self.rows.add_blocks(curvatures, blocks, share)
 
     def add_product(
         self, direction: list[Tensor], weights: Tensor | None, into: list[Tensor], scratch: Buffers
@@ -139,6 +140,12 @@ class DrawnView:
         tangents = self._send(self.rows.tangents(direction, scratch))
         change = self._pixels.image_tangents(tangents, weights, scratch) if self._pixels else None
         self._add_transposed(change, into, scratch)
+
+    def _curvatures(self, weights: Tensor | None, scratch: Buffers) -> Tensor:
+        curvatures = BlendJacobian.no_curvatures(scratch)
+        if self._pixels and weights is not None:
+            curvatures = self._pixels.curvatures(weights, scratch)
+        return self._send_back(curvatures)
 
     def _add_transposed(self, d_image: Tensor | None, into: list[Tensor], scratch: Buffers) -> None:
         gradients = BlendJacobian.no_gradients(scratch)

@@ -128,7 +128,8 @@ def test_the_step_on_the_scene_finds(tiny_scene, break_kernel, monkeypatch, name
     [
         ("", "blend_backward"),
         ("--batch 2", "adam"),
-        ("--optimizer lm", "blend_tangent"),
+        ("--optimizer lm", "block_step"),
+        ("--optimizer lm --lm.joint", "blend_tangent"),
         ("--splats.growth.strategy mcmc", "perturb"),
         ("--method surface", "blend_surfels"),
         ("--method reflective", "trace"),
