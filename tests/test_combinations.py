@@ -78,7 +78,7 @@ def psnr_of(trained):
 
 
 def comparable(flags):
-    """So short a run has time for one iteration of LM, and its score hangs on the photos' order."""
+    """So short a run has time for one joint iteration, and its score hangs on the photos' order."""
     flags += " --lm.iterations 4" * ("--optimizer lm" in flags)
     return flags + " --paging.order shuffled" * ("--offload" in flags)
 
@@ -120,6 +120,11 @@ def test_a_pair_scores_as_the_plain_run_or_is_refused_by_name(
         assert status == 2 and not list(run.glob("**/*.safetensors"))
         assert row.split()[-1] in refusal
         assert any(word in refusal for word in column.split() if word.startswith("--"))
+
+
+@pytest.mark.parametrize("flags", ["--splats.growth.strategy mcmc", "--batch 2", "--blocks 2"])
+def test_lms_default_solver_is_no_worse_than_adam(train, flags):
+    assert psnr_of(train(f"--optimizer lm {flags}")) > psnr_of(train(flags))
 
 
 def test_the_joint_solver_chooses_enough_iterations_in_a_longer_run(train):
