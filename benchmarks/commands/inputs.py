@@ -61,7 +61,9 @@ def _written(
     side = view.camera.width // 8
     np.save(paths["volume"], np.sin(np.indices((side,) * 3).prod(0) / side**2).astype("f4"))
     paths["tcnn_config"].write_text(json.dumps(_TCNN))
-    shutil.copytree(view.path.parent, paths["images"])
+    paths["images"].mkdir()
+    for photo in {each.path for each in scene.views}:
+        shutil.copyfile(photo, paths["images"] / photo.name)
     generate_scene("city", folder / "town", views=8, width=256)  # Large enough to be solved.
     paths["unposed"] = shutil.copytree(folder / "town/images", folder / "unposed")
     paths |= {"capture": capture, "photo": view.path}

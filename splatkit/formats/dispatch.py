@@ -65,7 +65,8 @@ def read_model(path: Path) -> Gaussians:
 
     One that splatkit stood upright or calibrated comes back in its original coordinates.
     """
-    return restored(read_stored(path), read_survey(path))
+    with reading(path):
+        return restored(read_stored(path), read_survey(path))
 
 
 @np.errstate(all="ignore")  # Files may hold any numbers.
@@ -128,7 +129,11 @@ def calibration_between(model: Path, capture: Path) -> Calibration | None:
 def stored_parts(path: Path) -> Iterator[StoredModel]:
     """`read_stored`, in the parts of `read_model_parts`."""
     parts = _parts(path)
-    while (part := np.errstate(all="ignore")(next)(parts, None)) is not None:
+    while True:
+        with np.errstate(all="ignore"):  # Not around `yield`, where it would hold for the caller.
+            part = next(parts, None)
+        if part is None:
+            return
         yield part
 
 

@@ -70,13 +70,14 @@ class GltfFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._buffers: dict[int, memoryview] = {}
-        content = path.read_bytes()
-        if content.startswith(GLB_MAGIC):
-            chunks = _glb_chunks(path, memoryview(content))
+        # Numpy asks for large pages, which are much cheaper to fill than those of `bytes`.
+        whole = np.fromfile(path, np.uint8).data.toreadonly()
+        if whole[:4] == GLB_MAGIC:
+            chunks = _glb_chunks(path, whole)
             content = bytes(chunks[b"JSON"]).rstrip(b"\0")
             self._binary_chunk = chunks.get(b"BIN\0", memoryview(b""))
         else:
-            self._binary_chunk = memoryview(b"")
+            content, self._binary_chunk = bytes(whole), memoryview(b"")
         self.document = parse_json(content)
 
     def item(self, kind: str, index: Any) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def _assumed_scale(path: Path) -> float:
 
 @dataclass(frozen=True, eq=False)
 class _Map:
-    """A small copy of a shot's depth, with its camera."""
+    """A small copy of a shot's depth, with its intrinsics and pose."""
 
     depth: np.ndarray
     K: np.ndarray
