@@ -95,7 +95,8 @@ def _cameras(
     if path == "orbit":
         seconds, size = orbit_format(scene, options.time)
         frames, size = count(seconds), _size(options, *size)
-        return [framing.camera(index / frames, *size) for index in range(frames)], fps
+        phases = np.linspace(0, 1, frames, endpoint=framing.is_timed).tolist()
+        return [framing.camera(phase, *size) for phase in phases], fps
     if scene and path == "cameras":
         # A clip's cameras may stand still, and each is passed once.
         stops = {
