@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -105,7 +107,7 @@ def block_step_errors(device: torch.device, rows: int = 131, degree: int = 3) ->
     return errors
 
 
-def _side_by_side(columns: list[Tensor]) -> Tensor:
+def _side_by_side(columns: Sequence[Tensor | None]) -> Tensor:
     """[N, all their values], on the host in float64. Those without a gradient are left out."""
     rows = [each.reshape(len(each), -1) for each in columns if each is not None and each.numel()]
     return torch.cat(rows, 1).cpu().double()
