@@ -22,6 +22,8 @@ from splatkit.core.harmonics import sh_basis
 from splatkit.core.survey import Similarity
 
 _FAR = 2**13  # From here on, float32's steps are a thousandth of a unit or more.
+# The shared tensor [K, 3] of a reflective model's distant lights.
+LIGHT_DIRECTIONS = "lights.directions"
 _ROUNDING = 2e-3  # A map that stretches less is a similarity, written with few digits.
 
 
@@ -150,7 +152,7 @@ def _about_the_offset(model: Model, rotation: Tensor) -> Model:
 
 
 def _reshaped(model: Model, linear: Tensor) -> Model:
-    """Shapes, harmonics and `up` under a linear map. The positions stay."""
+    """Shapes, harmonics, lights and `up` under a linear map. The positions stay."""
     turn, log_size = _polar(linear)
     if log_size is None:
         log_scales, quaternions = _stretched_shapes(model, linear)
@@ -164,8 +166,11 @@ def _reshaped(model: Model, linear: Tensor) -> Model:
     if model.up:  # It is the ground's normal.
         normal = torch.linalg.solve(linear.detach().T, linear.new_tensor(model.up))
         up = tuple(((normal / normal.norm()).round(decimals=12) + 0.0).tolist())
+    shared = dict(model.shared)
+    if (lights := shared.get(LIGHT_DIRECTIONS)) is not None:
+        shared[LIGHT_DIRECTIONS] = lights @ turn.T.to(lights)
     return dataclasses.replace(
-        model, log_scales=log_scales, quaternions=quaternions, sh_rest=sh_rest, up=up
+        model, log_scales=log_scales, quaternions=quaternions, sh_rest=sh_rest, up=up, shared=shared
     )
 
 

@@ -34,7 +34,7 @@ class SurfaceSettings:
 
 @dataclass(frozen=True)
 class ReflectionSettings:
-    """The environment of the method reflective, and its schedule."""
+    """The environment and the highlights of the method reflective, and their schedule."""
 
     start: float = 0.075
     """The share of the run after which reflections are traced."""
@@ -44,11 +44,19 @@ class ReflectionSettings:
     """Steps between rounds that spread reflective surfels over their neighbours; 0 for none."""
     propagation_end: float = 0.45
     """The share of the run after which those stop, and the surface losses fall to a tenth."""
+    lights: int = 32
+    """How many distant lights are learned for the highlights of rough surfaces; 0 for none."""
+    dilation: float = 0.1
+    """The variance of the low-pass filter, in square pixels. A pixel's own is about 0.1. Standard
+    renderers have 0.3, which is too wide for a glint."""
     detach_rays: bool = False
     """Pass no gradient from reflections to depth and normals. This is for comparison only."""
 
     def __post_init__(self) -> None:
-        check_fields(self, start=(0, 1), environment_share=(0.001, 100), propagation_end=(0, 1))
+        shares = dict.fromkeys(("start", "propagation_end"), (0, 1))
+        check_fields(
+            self, environment_share=(0.001, 100), lights=(0, 256), dilation=(0.01, 0.3), **shares
+        )
 
 
 _SHARE = (0, 1)

@@ -23,6 +23,8 @@ SSIM_PARTIALS = constant("SSIM_PARTIALS")
 CAMERA_BYTES = ctypes.sizeof(struct_type("CameraState"))
 _COLUMN_FIELDS = ("means", "scales", "quaternions", "opacities", "sh0", "sh_rest")
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+# The variance, in square pixels, that standard renderers add to every splat.
+STANDARD_DILATION = 0.3
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class ProjectionSettings:
     sh_degree: int = 0
     antialiased: bool = False
     activated: bool = False  # scales and opacities come as they are, not as logarithms and logits
-    dilation: float = 0.3
+    dilation: float = STANDARD_DILATION
     min_radius: float = 0.0
 
 

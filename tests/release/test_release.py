@@ -39,6 +39,8 @@ NEWER_SETTINGS = {
     "splats.squared_weight": 0.0,
     "splats.safe_visits": 0.0,
     "splats.dropout": 0.0,
+    "splats.reflections.lights": 0,
+    "splats.reflections.dilation": 0.3,
     "splats.rates.means_reach": 0.0,
     "splats.rates.cool_from": 0.5,
     "splats.rates.beta1": 0.9,

@@ -12,7 +12,8 @@ from torch import Tensor
 from splatkit.core.camera import Camera
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.harmonics import rgb_to_sh0, sh_basis
-from splatkit.methods.reflective.parts import BLEND, environment_of
+from splatkit.methods.reflective.highlights import finishes, gains, log_gains, with_highlights
+from splatkit.methods.reflective.parts import BLEND, dilation_of, environment_of, has_highlights
 from splatkit.methods.reflective.shading import (
     CLEARANCE,
     LEAST_BLEND,
@@ -39,28 +40,33 @@ def render_reflective(
     features: Tensor | None = None,
     sh_degree: int | None = None,
 ) -> SurfelFrame:
-    draw = partial(render_surfels, model, camera, background=background, sh_degree=sh_degree)
+    draw = partial(
+        render_surfels,
+        model,
+        camera,
+        background=background,
+        sh_degree=sh_degree,
+        dilation=dilation_of(model),
+    )
     environment = environment_of(model)
     if environment is None:
         return draw(depth=depth, features=features)
     check_features(model, features)
-    blends = model.extras[BLEND].sigmoid()[:, None]
-    frame = draw(
-        features=blends if features is None else torch.cat([blends, features.to(blends)], 1)
-    )
-    frame = with_reflections(
-        frame,
-        camera.with_origin(model.offset),
-        background_color(model, background),
-        frame.features[..., 0] > LEAST_BLEND,
-        partial(trace_environment, environment),
-    )
+    channels = [model.extras[BLEND].sigmoid()[:, None]]
+    channels += [] if features is None else [features]
+    channels += [finishes(model)] if has_highlights(model) else []
+    frame = draw(features=torch.cat([each.to(model.device, torch.float32) for each in channels], 1))
+    local, color = camera.with_origin(model.offset), background_color(model, background)
+    if has_highlights(model):
+        frame = with_highlights(frame, local, color, frame.alpha > 0, model.shared)
+    traced = frame.features[..., 0] > LEAST_BLEND
+    frame = with_reflections(frame, local, color, traced, partial(trace_environment, environment))
     depths = frame.depth if depth == "expected" else draw(depth=depth).depth
     return dataclasses.replace(frame, depth=depths, features=frame.features[..., 1:])
 
 
 def reflection_view(model: Gaussians, camera: Camera) -> SurfelFrame:
-    """The reflections alone, each times its blend weight."""
+    """The traced reflections alone, each times its blend weight."""
     black = dataclasses.replace(model, sh0=torch.full_like(model.sh0, -10))
     return render_reflective(black, camera, background=(0.0, 0.0, 0.0), sh_degree=0)
 
@@ -74,7 +80,7 @@ def base_view(model: Gaussians, camera: Camera) -> SurfelFrame:
 def trace_reflective(
     model: Gaussians, origins: Tensor, directions: Tensor, near: float, far: float
 ) -> Tensor:
-    """A `ModelTracer`. Normals and blend weights take further passes, in the guise of colours."""
+    """A `ModelTracer`. Finishes, normals and blend weights take further passes, in the guise of colours."""
     results = trace_splats(model, origins, directions, near, far, surfels=True)
     environment = environment_of(model)
     if environment is None:
@@ -84,6 +90,14 @@ def trace_reflective(
         painted = _painted(model, values, slopes)
         return trace_splats(painted, origins[:, rays], directions[:, rays], near, far, True)[:3]
 
+    if has_highlights(model):
+        # Colours are clamped at 0, so the values are raised by a constant, which blends as alpha.
+        values = finishes(model)
+        floor = values.detach().nan_to_num(0, 0, 0).amin().clamp_max(0) if len(model) else 0
+        triples = torch.nn.functional.pad(values - floor, (0, 2)).split(3, 1)
+        finish = torch.cat([blended(slice(None), each) for each in triples])[: values.shape[1]]
+        lit = gains(log_gains(model.shared, finish + floor * results[3], directions))
+        results = torch.cat([results[:3] * lit, results[3:]])
     blends = blended(slice(None), model.extras[BLEND].sigmoid()[:, None].expand(-1, 3))[0]
     rays = (blends > LEAST_BLEND).nonzero()[:, 0]
     base, alphas, distances, _ = results[:, rays].split([3, 1, 1, 1])

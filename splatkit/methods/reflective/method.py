@@ -13,9 +13,20 @@ from torch import Tensor
 from splatkit.core.gaussians import STANDARD_COLUMNS, Gaussians
 from splatkit.core.harmonics import SH_C0
 from splatkit.core.table import Census, Table
+from splatkit.core.transforms import LIGHT_DIRECTIONS
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.reflective.environment import SH_DEGREE, Environment
-from splatkit.methods.reflective.parts import BLEND, ENVIRONMENT, as_shared, environment_columns
+from splatkit.methods.reflective.highlights import dark_lights, finishes, with_highlights
+from splatkit.methods.reflective.parts import (
+    BLEND,
+    DILATION,
+    ENVIRONMENT,
+    GLOSS,
+    LIGHT_COLORS,
+    LIGHT_SHARPNESS,
+    as_shared,
+    environment_columns,
+)
 from splatkit.methods.reflective.shading import LEAST_BLEND, with_reflections
 from splatkit.methods.splats.corrections import settled
 from splatkit.methods.splats.densification import can_recover, logit, recovery_between
@@ -33,6 +44,12 @@ _EXPLORED_SHARE = 0.1
 _ENVIRONMENT_SPEED = 2
 _HARMONICS_START = 0.25
 _LAST_SHAPING = 0.1
+_HIGHLIGHT_RATES = {
+    GLOSS: 0.03,
+    LIGHT_DIRECTIONS: 0.005,
+    LIGHT_SHARPNESS: 0.02,
+    LIGHT_COLORS: 0.006,
+}
 # Propagation enlarges surfels whose blend weight is above the first, and disturbs those below the
 # second.
 _REFLECTIVE, _DIFFUSE = 0.1, 0.05
@@ -55,6 +72,9 @@ class ReflectiveMethod(SurfaceMethod):
         none = Gaussians.from_columns(table.columns)[:0].with_sh_degree(SH_DEGREE)
         self._environment.put(table, Table(none.map_columns(Tensor.clone).columns()))
         table.columns[BLEND] = torch.full_like(table["opacity_logits"], logit(_FIRST_BLEND))
+        if self._reflections.lights:
+            table.columns[GLOSS] = torch.ones_like(table[BLEND])
+            table.shared |= dark_lights(self._reflections.lights, table.device)
         return table
 
     def rates(self, clock: Clock) -> dict[str, float]:
@@ -63,12 +83,27 @@ class ReflectiveMethod(SurfaceMethod):
         rates[ENVIRONMENT + "means"] *= _ENVIRONMENT_SPEED
         rates[ENVIRONMENT + "sh0"] *= _ENVIRONMENT_SPEED
         rates[BLEND] = _BLEND_RATE * self._annealing(clock)
+        if self._reflections.lights:
+            rates |= {
+                name: rate * self._annealing(clock) for name, rate in _HIGHLIGHT_RATES.items()
+            }
         return rates
 
     def render(self, table: Table, sample: Sample, clock: Clock) -> SurfelFrame:
+        features = table[BLEND].sigmoid()[:, None]
+        if shines := self._reflections.lights and clock.progress >= _HARMONICS_START:
+            features = torch.cat([features, finishes(Gaussians.from_columns(table.columns))], 1)
+        frame = self._surfels(table, sample, clock, features, self._reflections.dilation)
+        camera, background = self.camera(table, sample), torch.tensor(self.background(clock))
+        shown = frame.alpha > 0
+        if sample.photo.mask is not None:
+            shown &= sample.photo.mask > 0
+        if shines:
+            frame = with_highlights(
+                frame, camera, background, shown, table.shared, ignore_exposure=True
+            )
         if not _has_environment(table):
-            return super().render(table, sample, clock)
-        frame = self._surfels(table, sample, clock, table[BLEND].sigmoid()[:, None])
+            return frame
         traced = frame.features[..., 0] > LEAST_BLEND
         if self.densification.is_active(clock):
             draws = torch.rand(
@@ -77,16 +112,15 @@ class ReflectiveMethod(SurfaceMethod):
                 device=table.device,
             )
             traced |= (draws < _EXPLORED_SHARE) & (frame.alpha > 0.5)
-        if sample.photo.mask is not None:
-            traced &= sample.photo.mask > 0
-        camera, background = self.camera(table, sample), self.background(clock)
         tracer = partial(self._trace, table)
-        return with_reflections(frame, camera, torch.tensor(background), traced, tracer)
+        return with_reflections(frame, camera, background, traced & shown, tracer)
 
     def loss(self, table: Table, frame: Frame, sample: Sample, clock: Clock) -> Tensor:
         if clock.reaches(_SIDE_INTERVAL) and frame.splats.features.requires_grad:
             frame.splats.features.register_hook(partial(_count_sides, table, sample))
         loss = super().loss(table, frame, sample, clock)
+        if not _has_environment(table):
+            return loss
         return loss + _BLEND_PENALTY * frame.features.sum() / frame.alpha.numel()
 
     def model(self, table: Table) -> Gaussians:
@@ -100,6 +134,7 @@ class ReflectiveMethod(SurfaceMethod):
         environment.log_scales = shapes.thinned(environment.log_scales)
         environment = settled(environment, self.way_back(table))
         shared = model.shared | as_shared(environment.columns())
+        shared[DILATION] = model.means.new_tensor([self._reflections.dilation])
         return dataclasses.replace(model, quaternions=quaternions, shared=shared)
 
     def sh_degree(self, clock: Clock) -> int:

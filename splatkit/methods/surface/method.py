@@ -15,6 +15,7 @@ from splatkit.methods.splats.seeding import initial_model
 from splatkit.methods.surface import shapes
 from splatkit.methods.surface.priors import NormalPriors
 from splatkit.raster.render import Frame
+from splatkit.raster.structs import STANDARD_DILATION
 from splatkit.raster.surfels.project import FLAT_LOG_SCALE
 from splatkit.raster.surfels.render import SurfelFrame, normal_inconsistency, render_surfels
 
@@ -79,7 +80,12 @@ class SurfaceMethod(SplatMethod):
         return float(clock.progress >= self.settings.surface.start)
 
     def _surfels(
-        self, table: Table, sample: Sample, clock: Clock, features: Tensor | None
+        self,
+        table: Table,
+        sample: Sample,
+        clock: Clock,
+        features: Tensor | None,
+        dilation: float = STANDARD_DILATION,
     ) -> SurfelFrame:
         return render_surfels(
             Gaussians.from_columns(table.columns, antialiased=self.settings.antialiased),
@@ -88,6 +94,7 @@ class SurfaceMethod(SplatMethod):
             features=features,
             sh_degree=self.sh_degree(clock),
             absolute_gradients=self.settings.growth.absolute_gradients,
+            dilation=dilation,
         )
 
 

@@ -15,7 +15,7 @@ from splatkit.kernels.arguments import Arguments, constant
 from splatkit.kernels.backend import backend_for
 from splatkit.raster import structs
 from splatkit.raster.project import Splats
-from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
+from splatkit.raster.structs import SPLAT_FLOATS, STANDARD_DILATION, ProjectionSettings
 
 PLANE_FLOATS = constant("PLANE_FLOATS")
 # The third scale that the kernels get, whatever is stored. Its square is still a normal float.
@@ -36,10 +36,12 @@ class Surfels(Splats):
     outlines: Tensor
 
 
-def project_surfels(model: Gaussians, camera: Camera, sh_degree: int) -> Surfels:
+def project_surfels(
+    model: Gaussians, camera: Camera, sh_degree: int, dilation: float = STANDARD_DILATION
+) -> Surfels:
     """Differentiable in the columns, the pose and K. `camera` is a pinhole in the model's frame."""
     columns = [structs.kernel_input(n, getattr(model, n), model.device) for n in STANDARD_COLUMNS]
-    settings = ProjectionSettings(sh_degree, model.antialiased)
+    settings = ProjectionSettings(sh_degree, model.antialiased, dilation=dilation)
     rows, colors, normals, planes, outlines = _Project.apply(
         camera, settings, camera.world_to_camera, camera.K, *columns
     )

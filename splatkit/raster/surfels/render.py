@@ -15,6 +15,7 @@ from splatkit.core.rays import camera_rays
 from splatkit.raster.blend import Depth, check_depth
 from splatkit.raster.project import Splats, degree_in_use
 from splatkit.raster.render import Frame, background_color, check_features, render_view
+from splatkit.raster.structs import STANDARD_DILATION
 from splatkit.raster.surfels.blend import DEPTH_CHANNELS, blend_surfels
 from splatkit.raster.surfels.project import FLAT_LOG_SCALE, project_surfels
 
@@ -43,20 +44,24 @@ def render_surfels(
     features: Tensor | None = None,
     sh_degree: int | None = None,
     absolute_gradients: bool = False,
+    dilation: float = STANDARD_DILATION,
 ) -> SurfelFrame:
-    """As `render_view`. Images are views of planar tensors, on which torch is much faster."""
+    """As `render_view`. Images are views of planar tensors, on which torch is much faster.
+
+    `dilation` is the variance of the low-pass filter, in square pixels.
+    """
     color, degree = background_color(model, background), degree_in_use(model, sh_degree)
     check_features(model, features)
     check_depth(depth)
     local = camera.with_origin(model.offset) if any(model.offset) else camera
     splats: Splats
     if camera.is_pinhole:
-        splats = project_surfels(model, local, degree)
+        splats = project_surfels(model, local, degree, dilation)
         if features is not None:
             splats.features = torch.cat([splats.features, features.to(splats.features)], 1)
         sums, alpha, median = blend_surfels(splats, depth == "median", absolute_gradients)
     else:
-        flat = _render_flat(model, local, degree, features, depth, absolute_gradients)
+        flat = _render_flat(model, local, degree, features, depth, absolute_gradients, dilation)
         splats, alpha, median = flat.splats, flat.alpha, flat.depth if depth == "median" else None
         sums = torch.cat([plane.permute(2, 0, 1) for plane in (flat.rgb, flat.features)])
     widths = [3, 3, len(sums) - 6 - DEPTH_CHANNELS, *[1] * DEPTH_CHANNELS]
@@ -98,6 +103,7 @@ def _render_flat(
     features: Tensor | None,
     depth: Depth,
     absolute_gradients: bool,
+    dilation: float,
 ) -> Frame:
     """As thin 3D Gaussians over black, for any camera. Each then has the depth of its centre.
 
@@ -120,4 +126,5 @@ def _render_flat(
         features=torch.cat([*channels, depths, inverse, inverse * inverse], 1),
         sh_degree=degree,
         absolute_gradients=absolute_gradients,
+        dilation=dilation,
     )
