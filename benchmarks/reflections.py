@@ -3,6 +3,7 @@
     splatkit synth mirror data/mirror
     python benchmarks/reflections.py data/mirror runs/mirror [--variants ...] [TRAINING FLAGS]
 
+The last lines give each variant's margin over the first, and its PLY's, as means over `--seeds`.
 Where the scene has true masks, reflective pixels and the others are scored apart. Finished runs in
 the folder are reused. It also gets `comparison.png`: the photo, each variant, and the reflective
 model's reflections and normals.
@@ -13,6 +14,7 @@ import json
 import statistics
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +33,8 @@ VARIANTS = {
     "surface": ["--method=surface"],
     "detached": ["--method=reflective", "--splats.reflections.detach-rays"],
     "priors": ["--method=reflective", "--splats.surface.normals=normals"],
+    "no-highlights": ["--method=reflective", "--splats.reflections.lights=0"],
+    "wide-filter": ["--method=reflective", "--splats.reflections.dilation=0.3"],
     "reflective": ["--method=reflective"],
 }
 
@@ -80,6 +84,19 @@ def comparison(models: list[splatkit.Gaussians], scene: Scene) -> Tensor:
     return torch.vstack(rows)
 
 
+def trained(run: Path, scene: Path, flags: list[str]) -> dict[str, Any]:
+    """The run's metrics."""
+    command = ["train", f"--scene={scene}", f"--out={run}", "--eval", "--overwrite", *flags]
+    if not (run / "metrics.json").exists() and (status := splatkit_main(command)):
+        raise SystemExit(status)
+    return json.loads((run / "metrics.json").read_text())
+
+
+def mean_scores(runs: list[dict[str, Any]]) -> np.ndarray:
+    """The model's PSNR and its PLY's. A plain run has `ply_psnr` only if the two differ."""
+    return np.mean([(run["psnr"], run.get("ply_psnr") or run["psnr"]) for run in runs], 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("scene", type=Path)
@@ -87,24 +104,29 @@ def main() -> None:
     parser.add_argument(
         "--variants", nargs="+", choices=VARIANTS, default=["default", "reflective"]
     )
+    parser.add_argument("--seeds", type=int, default=1)
     options, flags = parser.parse_known_args()
-    models = []
+    models, means = [], {}
     for name in options.variants:
         run = options.out / name
-        command = ["train", f"--scene={options.scene}", f"--out={run}", "--eval", "--overwrite"]
-        if not (run / "metrics.json").exists() and (
-            status := splatkit_main([*command, *VARIANTS[name], *flags])
-        ):
-            raise SystemExit(status)
+        own = [*VARIANTS[name], *flags]
+        metrics = trained(run, options.scene, own)
+        others = [
+            trained(options.out / f"{name}-{seed}", options.scene, [*own, f"--seed={seed}"])
+            for seed in range(1, options.seeds)
+        ]
+        means[name] = mean_scores([metrics, *others])
         downscale = tomllib.loads((run / "config.toml").read_text("utf-8"))["downscale"]
         scene = splatkit.load_scene(options.scene, downscale=downscale, eval=True)
         models.append(splatkit.load(run, "auto"))
-        metrics = json.loads((run / "metrics.json").read_text())
-        facts = f"SSIM {metrics['ssim']:.4f}; {metrics['train_seconds']:.0f} s"
+        facts = "SSIM {ssim:.4f}; {steps} steps in {train_seconds:.0f} s".format(**metrics)
         print(f"{name}: {scores(models[-1], scene)}; {facts}")
         if name != "default":
             print(f"  its scene.ply: {scores(splatkit.load(run / 'scene.ply', 'auto'), scene)}")
             print(f"  traced, against its render: {traced_against_drawn(models[-1], scene):.2f} dB")
+    for name, (psnr, ply) in means.items():
+        margin, ply_margin = means[name] - means[options.variants[0]]
+        print(f"{name}: psnr {psnr:.2f} ({margin:+.2f}), ply_psnr {ply:.2f} ({ply_margin:+.2f})")
     write_png(options.out / "comparison.png", comparison(models, scene))
 
 

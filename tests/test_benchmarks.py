@@ -307,6 +307,7 @@ def test_reflections_and_their_rays(benchmark, tmp_path):
     assert figures("all # dB", text)[:2] == pytest.approx(scores, abs=0.02)
     assert len(figures("reflective # dB", text)) == 3 and (tmp_path / "comparison.png").exists()
     assert figures("its render: # dB", text)[0] > 20
+    assert f"psnr {scores[1]:.2f} ({scores[1] - scores[0]:+.2f})" in text
     flags = ["--counts", "500", "--pixels", "768"]
     assert "FPS at 32x24" in benchmark(
         "benchmarks/tracing.py", tmp_path / "reflective", scene, *flags

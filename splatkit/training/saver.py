@@ -29,11 +29,14 @@ from splatkit.methods.reflective.method import ReflectiveMethod
 from splatkit.placements.checkpoint import Record
 from splatkit.placements.placement import WORKING_BYTES_PER_ROW
 from splatkit.scenes import Scene
+from splatkit.training.baking import baked_for
 from splatkit.training.config import Config
 from splatkit.training.loop import Trainer
 from splatkit.training.run_folder import RunFolder
 
 _MOST_SAVING_SHARE = 0.05
+# Of a run's steps, the most that its PLY may be fitted for.
+_BAKING_SHARE = 0.25
 _BYTES_TO_SAVE_WITH = 48 * 2**20
 
 
@@ -98,8 +101,12 @@ class Saver:
         trainer, folder, placement = self._trainer, self._folder, self._trainer.placement
         if not placement.table.columns:  # A field has no rows, and no PLY.
             write_model(trainer.model(), folder.model)
-        # Reflections are baked into a PLY by the size of the whole model.
-        elif placement.holds_all or isinstance(trainer.method, ReflectiveMethod):
+        elif isinstance(trainer.method, ReflectiveMethod):  # Baking needs the whole model.
+            write_model(model := self.with_up(trainer.model()), folder.model)
+            # A run that was stopped must not keep its user waiting.
+            steps = int(_BAKING_SHARE * trainer.schedule.done) if trainer.schedule.is_over else 0
+            write_model(baked_for(folder.ply, model, trainer.method.setup.scene, steps), folder.ply)
+        elif placement.holds_all:
             write_model(model := self.with_up(trainer.model()), folder.model)
             write_model(for_format(model, folder.ply), folder.ply)
         else:

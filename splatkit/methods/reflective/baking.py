@@ -1,4 +1,7 @@
-"""A reflective model as plain splats, with its reflections fitted into their harmonics."""
+"""A reflective model as plain splats, with its reflections fitted into their harmonics.
+
+It needs no cameras and leaves highlights out. `training/baking.py` goes on from here.
+"""
 
 from __future__ import annotations
 

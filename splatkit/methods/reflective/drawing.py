@@ -80,7 +80,7 @@ def base_view(model: Gaussians, camera: Camera) -> SurfelFrame:
 def trace_reflective(
     model: Gaussians, origins: Tensor, directions: Tensor, near: float, far: float
 ) -> Tensor:
-    """A `ModelTracer`. Finishes, normals and blend weights take further passes, in the guise of colours."""
+    """A `ModelTracer`. What else is blended takes further passes, in the guise of colours."""
     results = trace_splats(model, origins, directions, near, far, surfels=True)
     environment = environment_of(model)
     if environment is None:

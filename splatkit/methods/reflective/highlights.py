@@ -32,11 +32,12 @@ from splatkit.raster.surfels.render import SurfelFrame
 # The six entries of a symmetric matrix, and the gloss.
 FINISH_CHANNELS = 7
 _FIRST_SHARPNESS = 30.0
+# The power of a surfel's axes, by which a slightly long one already counts as a ridge.
+_ELONGATION = 2
 # Added to the squared length of a half vector, which is 0 for a light straight ahead.
 _SOFTENING = 0.05
 _LEAST_EXPONENT, _MOST_LOG_GAIN = -20.0, 3.0
 _RAYS_AT_ONCE = 2**18
-POWER = [4]
 
 
 def dark_lights(count: int, device: torch.device) -> dict[str, Tensor]:
@@ -49,10 +50,10 @@ def dark_lights(count: int, device: torch.device) -> dict[str, Tensor]:
 
 
 def finishes(model: Gaussians) -> Tensor:
-    """[N, 7], to blend: each surfel's covariance with a longest axis of 1, and its gloss."""
+    """[N, 7], to blend: a covariance along each surfel's axes, the longer as 1, and its gloss."""
     with torch.no_grad():  # The photos' detail decides the shapes.
         sizes = model.log_scales[:, :2].float().T.contiguous()
-        lengths = ((sizes - sizes.amax(0)) * (POWER[0] / 2)).exp()
+        lengths = ((sizes - sizes.amax(0)) * _ELONGATION).exp()
         rotations = quaternion_to_matrix(model.quaternions.float())
         axes = rotations[..., :2].permute(1, 2, 0).contiguous() * lengths
         covariances = _products(axes).sum(1)
@@ -81,9 +82,10 @@ def with_highlights(
     lights: Mapping[str, Tensor],
     ignore_exposure: bool = False,
 ) -> SurfelFrame:
-    """The frame's last features are its `finishes`, which it loses. `shown` [H, W] picks pixels.
+    """The frame's last features are its `finishes`, which it loses.
 
     Args:
+        shown: [H, W], the pixels to shade.
         ignore_exposure: pass no gradient for the frame's mean gain. A light could otherwise learn
             the exposure of the one photo that it shines in.
     """

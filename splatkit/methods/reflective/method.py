@@ -119,9 +119,7 @@ class ReflectiveMethod(SurfaceMethod):
         if clock.reaches(_SIDE_INTERVAL) and frame.splats.features.requires_grad:
             frame.splats.features.register_hook(partial(_count_sides, table, sample))
         loss = super().loss(table, frame, sample, clock)
-        if not _has_environment(table):
-            return loss
-        return loss + _BLEND_PENALTY * frame.features.sum() / frame.alpha.numel()
+        return loss + _BLEND_PENALTY * _has_environment(table) * frame.features.mean()
 
     def model(self, table: Table) -> Gaussians:
         """Normals point to the side from which each surfel was seen most."""

@@ -61,7 +61,7 @@ def with_reflections(
     starts, sights = map(picked, camera_rays(camera, rgb.device))
     depths, alphas, blends = map(picked, (frame.depth, frame.alpha, frame.features[..., 0]))
     directions = mirrored(sights, picked(frame.normals.permute(2, 0, 1)))
-    origins = starts + depths * (sights + CLEARANCE * directions)
+    origins = starts + depths.abs() * (sights + CLEARANCE * directions)
     to_world = torch.linalg.inv(camera.world_to_camera).to(rgb)
     turn, position = to_world[:3, :3], to_world[:3, 3:]
     reflected = tracer(turn @ origins + position, turn @ directions)

@@ -13,11 +13,21 @@ from PIL import Image
 import splatkit
 from splatkit.cli.main import main
 from splatkit.core import transforms
+from splatkit.core.geometry import quaternion_to_matrix
 from splatkit.core.harmonics import rgb_to_sh0
 from splatkit.core.rays import camera_rays
 from splatkit.methods.context import Clock, Sample, Setup
 from splatkit.methods.drawing import renderer_for
-from splatkit.methods.reflective.parts import BLEND, as_shared, environment_of
+from splatkit.methods.reflective import highlights
+from splatkit.methods.reflective.parts import (
+    BLEND,
+    DILATION,
+    GLOSS,
+    LIGHT_COLORS,
+    LIGHT_SHARPNESS,
+    as_shared,
+    environment_of,
+)
 from splatkit.methods.settings import SplatSettings, SurfaceSettings
 from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.methods.surface.shapes import normals_of, turned_over
@@ -25,6 +35,7 @@ from splatkit.raster.checks import relative_error
 from splatkit.scenes import SceneOptions, load_scene
 from splatkit.scenes.synth import generate_scene
 from splatkit.scenes.synth.rays import facing
+from splatkit.training.baking import baked_for
 from splatkit.training.loop import Trainer
 from tests.scene_fixtures import QUICK, metrics_of
 
@@ -53,6 +64,30 @@ def mirror(lamp_size=0.15):
     return dataclasses.replace(
         floor, extras=extras, shared=as_shared(lamp.columns()), method="reflective"
     )
+
+
+def metal(sizes=(60.0, 60.0)):
+    """A brown floor that mirrors nothing. A light from (0, 1, 1) doubles its colour."""
+    floor = mirror()
+    floor.sh0 = rgb_to_sh0(torch.tensor([[0.4, 0.3, 0.1]]))
+    floor.log_scales[0, :2] = torch.tensor(sizes).log()
+    floor.extras = {BLEND: torch.tensor([-9.0]), GLOSS: torch.ones(1)}
+    floor.shared |= {
+        transforms.LIGHT_DIRECTIONS: torch.tensor([[0.0, 1, 1]]),
+        LIGHT_SHARPNESS: torch.tensor([200.0]).log(),
+        LIGHT_COLORS: torch.full((1, 3), 2.0).log(),
+    }
+    return floor
+
+
+def gains_of(model, camera):
+    matte = dataclasses.replace(model, extras={BLEND: model.extras[BLEND]})
+    return (splatkit.render(model, camera).rgb / splatkit.render(matte, camera).rgb).cpu()
+
+
+def world_sights(camera):
+    sights = camera_rays(camera, torch.device("cpu"))[1].permute(1, 2, 0).double()
+    return sights @ camera.world_to_camera[:3, :3]
 
 
 def camera_at(position, lens="pinhole"):
@@ -121,8 +156,7 @@ def test_reflections_pass_gradients_to_normals_depth_and_the_environment(device)
 
 def test_traced_rays_see_reflections_too():
     camera = camera_at((0.3, -3, 3))
-    sights = camera_rays(camera, torch.device("cpu"))[1].permute(1, 2, 0).double()
-    seen = splatkit.trace(mirror(), camera.position, sights @ camera.world_to_camera[:3, :3])
+    seen = splatkit.trace(mirror(), camera.position, world_sights(camera))
     assert (seen.rgb - splatkit.render(mirror(), camera).rgb).abs().max() < 0.01
 
 
@@ -140,11 +174,7 @@ def test_traced_rays_turn_each_normal_toward_themselves():
     model.quaternions = torch.tensor([[1, 0.02, 0, 0], [1, -0.02, 0.02, 0]])
     model.quaternions[1] = turned_over(model.quaternions)[1]
     cameras = [camera_at((0.3, -3, height)) for height in (3, -3)]
-    sights = [
-        camera_rays(each, torch.device("cpu"))[1].permute(1, 2, 0).double()
-        @ each.world_to_camera[:3, :3]
-        for each in cameras
-    ]
+    sights = [world_sights(each) for each in cameras]
     origins = torch.stack([each.position for each in cameras])[:, None, None]
     seen = splatkit.trace(model, origins, torch.stack(sights)).rgb
     drawn = torch.stack([splatkit.render(model, each).rgb for each in cameras])
@@ -152,7 +182,52 @@ def test_traced_rays_turn_each_normal_toward_themselves():
     assert (seen - drawn).abs().max() < 0.01
 
 
-def test_the_environment_moves_with_its_model():
+def test_a_highlight_lies_in_the_mirror_direction_and_stretches_across_a_ridge(device):
+    camera = camera_at((0.0, -3, 3))
+    spot, line = (gains_of(metal(s).to(device), camera) for s in ((60.0, 60.0), (300.0, 30.0)))
+    assert spot[20, 24].tolist() == pytest.approx([2, 2, 2], abs=0.03)
+    assert max(spot[0, 24].max(), spot[20, 0].max()) < 1.02
+    assert line[0, 24].min() > 1.9 and line[20, 0].max() < 1.02
+
+
+def test_highlights_follow_their_formula_in_parts_too(monkeypatch):
+    torch.manual_seed(0)
+    lights = highlights.dark_lights(5, torch.device("cpu")) | {LIGHT_COLORS: torch.randn(5, 3)}
+    lights[LIGHT_SHARPNESS] = torch.rand(5).requires_grad_()
+    model = metal((1.0, 0.7))[[0] * 9]
+    model.quaternions, model.extras[GLOSS] = torch.randn(9, 4), torch.randn(9)
+    sights = torch.nn.functional.normalize(torch.randn(9, 3))
+    halves = lights[transforms.LIGHT_DIRECTIONS] - sights[:, None]
+    along = halves @ quaternion_to_matrix(model.quaternions) * torch.tensor([1, 0.49, 0])
+    misses = along.square().sum(2) / (halves.square().sum(2) + 0.05)
+    lobes = (-lights[LIGHT_SHARPNESS].exp() * misses).exp()
+    expected = model.extras[GLOSS][:, None] * lobes @ lights[LIGHT_COLORS]
+    monkeypatch.setattr(highlights, "_RAYS_AT_ONCE", 4)
+    found = highlights.log_gains(lights, highlights.finishes(model).T, 3 * sights.T).T
+    slopes = [torch.autograd.grad(x.sum(), lights[LIGHT_SHARPNESS])[0] for x in (found, expected)]
+    assert relative_error(found, expected) < 1e-4 and relative_error(*slopes) < 1e-4
+
+
+def test_traced_rays_see_highlights_and_features_pass_them_by():
+    model, camera = metal((60.0, 6.0)), camera_at((0.3, -3, 3))
+    model = transforms.rotate(model, [1, 0, 0, -0.05])  # Its covariance has a negative entry.
+    frame = splatkit.render(model, camera, features=torch.tensor([[2.0, 3]]))
+    seen = splatkit.trace(model, camera.position, world_sights(camera))
+    assert frame.rgb.max() > 0.7 and (seen.rgb - frame.rgb).abs().max() < 0.01
+    assert relative_error(frame.features, frame.alpha[..., None] * torch.tensor([2, 3])) < 1e-5
+
+
+@pytest.mark.parametrize("lens", ["pinhole", "fisheye"])
+def test_a_model_is_drawn_through_the_filter_that_it_stores(lens):
+    dot, camera = metal((1e-4, 1e-4)), camera_at((0.0, -3, 3), lens)
+    wide = splatkit.render(dot, camera).alpha[20, 24]  # Half a pixel off in x and in y.
+    dot.shared[DILATION] = torch.tensor([0.1])
+    narrow = splatkit.render(dot, camera).alpha[20, 24]
+    assert [wide, narrow] == pytest.approx(np.exp([-0.25 / 0.3, -0.25 / 0.1]), rel=0.02)
+
+
+@pytest.mark.parametrize("mirror", [mirror, metal])
+def test_the_environment_and_the_lights_move_with_their_model(mirror):
     matrix = torch.tensor([[0, -2, 0, 4e5], [0, 0, -2, 1e6], [2, 0, 0, 9], [0, 0, 0, 1]]).double()
     camera = camera_at((0.3, -3, 3))
     pose = 2 * (camera.world_to_camera @ matrix.inverse())[:3]
@@ -220,6 +295,26 @@ def test_a_run_learns_both_sets_and_scores_as_it_renders(run, scene, capsys):
     assert of_ply == pytest.approx(metrics_of(run)["ply_psnr"], abs=1e-3) and of_ply != psnr
     board = (model.means[:, 2].abs() < 0.02) & (model.means[:, :2].norm(dim=1) < 1.3)
     assert normals_of(model.quaternions[board])[:, 2].median() > 0.9
+
+
+def test_a_run_learns_its_lights(run):
+    model = splatkit.load(run)
+    assert model.shared[LIGHT_COLORS].abs().max() > 0.02 and model.extras[GLOSS].std() > 0.02
+    assert model.shared[DILATION].item() == pytest.approx(0.1)
+
+
+def test_fitting_brings_plain_splats_nearer_to_the_model(run, scene, tmp_path):
+    model, capture = splatkit.load(run), load_scene(scene, SceneOptions())
+    before = {name: column.clone() for name, column in model.columns().items()}
+
+    def error(plain):
+        frames = [[splatkit.render(m, v.camera).rgb for v in capture.views] for m in (plain, model)]
+        return (torch.stack(frames[0]) - torch.stack(frames[1])).square().mean()
+
+    fitted = baked_for(tmp_path / "a.ply", model, capture, 60)
+    assert fitted.method == "splats" and not (fitted.extras or fitted.shared)
+    assert error(fitted) < 0.5 * error(renderer_for(model).plain())
+    assert all(column.equal(before[name]) for name, column in model.columns().items())
 
 
 def test_a_resumed_run_ends_in_the_same_bits(run, scene, tmp_path, monkeypatch):
