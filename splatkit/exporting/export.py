@@ -49,6 +49,7 @@ from splatkit.scenes import Scene
 from splatkit.scenes.scene import world_camera, world_cameras
 from splatkit.scenes.text import read_record, reading
 from splatkit.scenes.up import up_of
+from splatkit.training.baking import baked_for
 from splatkit.training.config import read_stored_config
 from splatkit.training.held_out import seen_by
 from splatkit.training.run_folder import RunFolder
@@ -74,6 +75,8 @@ def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -
             model, request, scene, lambda instant: _stood_up(*_prepared(instant, request, scene))
         )
     edited, request = _prepared(model, request, scene)
+    if edited.scene and suffix not in (*UNSIZED_SUFFIXES, ".skz", ".safetensors"):
+        edited = replace(edited, model=baked_for(request.out, edited.model, edited.scene))
     write = _write_levels if request.is_streamed else _PRODUCTS.get(suffix, _write_model)
     return write(edited, request)
 

@@ -38,6 +38,9 @@ class ReflectionSettings:
 
     start: float = 0.075
     """The share of the run after which reflections are traced."""
+    initial_blend: float = 0.2
+    """Every surfel's blend weight at that point. From a much lower one, the weights die out before
+    the environment has learned anything to reflect."""
     environment_share: float = 0.25
     """The environment's final count of Gaussians, as a share of the base's budget."""
     propagation_interval: int = 300
@@ -55,7 +58,12 @@ class ReflectionSettings:
     def __post_init__(self) -> None:
         shares = dict.fromkeys(("start", "propagation_end"), (0, 1))
         check_fields(
-            self, environment_share=(0.001, 100), lights=(0, 256), dilation=(0.01, 0.3), **shares
+            self,
+            environment_share=(0.001, 100),
+            initial_blend=(0.001, 0.9),
+            lights=(0, 256),
+            dilation=(0.01, 0.3),
+            **shares,
         )
 
 

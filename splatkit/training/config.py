@@ -159,7 +159,7 @@ RELEASE_VALUES = {
         "squared_weight": 0.0,
         "safe_visits": 0.0,
         "dropout": 0.0,
-        "reflections": {"lights": 0, "dilation": 0.3},
+        "reflections": {"initial_blend": 0.01, "lights": 0, "dilation": 0.3},
         "rates": {"means_reach": 0.0, "cool_from": 0.5, "beta1": 0.9, "beta2": 0.999},
         "growth": {
             "catch_up": False,

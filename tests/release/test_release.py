@@ -39,6 +39,7 @@ NEWER_SETTINGS = {
     "splats.squared_weight": 0.0,
     "splats.safe_visits": 0.0,
     "splats.dropout": 0.0,
+    "splats.reflections.initial_blend": 0.01,
     "splats.reflections.lights": 0,
     "splats.reflections.dilation": 0.3,
     "splats.rates.means_reach": 0.0,

@@ -35,7 +35,7 @@ from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.raster.render import Frame
 from splatkit.raster.surfels.render import SurfelFrame
 
-_FIRST_BLEND, _BLEND_RATE = 0.01, 0.05
+_BLEND_RATE = 0.05
 # It keeps surfaces that gain nothing from a reflection from costing rays.
 _BLEND_PENALTY = 0.001
 # The share of the other pixels that is traced too, or a low blend weight could never rise.
@@ -71,7 +71,9 @@ class ReflectiveMethod(SurfaceMethod):
         table = super().initial_table()
         none = Gaussians.from_columns(table.columns)[:0].with_sh_degree(SH_DEGREE)
         self._environment.put(table, Table(none.map_columns(Tensor.clone).columns()))
-        table.columns[BLEND] = torch.full_like(table["opacity_logits"], logit(_FIRST_BLEND))
+        table.columns[BLEND] = torch.full_like(
+            table["opacity_logits"], logit(self._reflections.initial_blend)
+        )
         if self._reflections.lights:
             table.columns[GLOSS] = torch.ones_like(table[BLEND])
             table.shared |= dark_lights(self._reflections.lights, table.device)

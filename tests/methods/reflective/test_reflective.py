@@ -317,6 +317,17 @@ def test_fitting_brings_plain_splats_nearer_to_the_model(run, scene, tmp_path):
     assert all(column.equal(before[name]) for name, column in model.columns().items())
 
 
+def test_an_export_of_a_run_is_fitted_too(run, scene, tmp_path, monkeypatch):
+    monkeypatch.setattr("splatkit.training.baking._USUAL_STEPS", 40)
+    assert main(["export", str(run), str(out := tmp_path / "a.ply"), "--up=keep"]) == 0
+    model, camera = splatkit.load(run), load_scene(scene, SceneOptions()).views[1].camera
+    wanted, fitted, unfitted = (
+        splatkit.render(each, camera).rgb
+        for each in (model, splatkit.load(out), renderer_for(model).plain())
+    )
+    assert (fitted - wanted).square().mean() < 0.7 * (unfitted - wanted).square().mean()
+
+
 def test_a_resumed_run_ends_in_the_same_bits(run, scene, tmp_path, monkeypatch):
     train = Trainer.run
     with monkeypatch.context() as patch:
