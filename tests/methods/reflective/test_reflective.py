@@ -319,7 +319,8 @@ def test_fitting_brings_plain_splats_nearer_to_the_model(run, scene, tmp_path):
 
 def test_an_export_of_a_run_is_fitted_too(run, scene, tmp_path, monkeypatch):
     monkeypatch.setattr("splatkit.training.baking._USUAL_STEPS", 40)
-    assert main(["export", str(run), str(out := tmp_path / "a.ply"), "--up=keep"]) == 0
+    out = tmp_path / "a.ply"
+    assert main(["export", str(run), str(out), "--up=keep"]) == 0
     model, camera = splatkit.load(run), load_scene(scene, SceneOptions()).views[1].camera
     wanted, fitted, unfitted = (
         splatkit.render(each, camera).rgb
