@@ -63,7 +63,7 @@ def transform(model: Model, matrix: Tensor | ArrayLike) -> Model:
     origin = linear @ _offset(model) + shift
     moved = _placed(_reshaped(model, linear), means, origin)
     moved.survey = model.survey.moved(linear.detach().numpy(), shift.detach().numpy())
-    if elastic.is_elastic(model):
+    if elastic.is_elastic(model) and elastic.STEPS in model.shared:  # Not yet, while it trains.
         moved = elastic.with_levels_mapped(moved, linear.detach())
     if clip.is_clip(model):
         moved = _with_motion_mapped(moved, linear, origin - _offset(moved))
