@@ -34,6 +34,9 @@ _BLOCK = 8  # Voxels a side.
 _TRUNCATION = _BLOCK // 2  # In voxels, to either side of a surface.
 _BYTES_A_BLOCK = 24_000  # Its voxels, the tables of marching cubes, and its share of the mesh.
 _KEY_RANGE = (2**20,) * 3
+# Beyond so many views, one is fused only if this share of it shows blocks that have too few.
+_LEAST_VIEWS, _NEW_SHARE, _ENOUGH_VIEWS = 96, 0.02, 16
+_GLIMPSE_SIDE = 48
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 Masks = Callable[[int], torch.Tensor | None]
 
@@ -100,13 +103,20 @@ class _Grid:
     planes: Sequence[Plane]
     room: int
     kept: dict[int, _DepthMap] = field(default_factory=dict)
+    used: list[int] = field(default_factory=list)
 
     def occupied_blocks(self, min_views: int, limit: int) -> np.ndarray | None:
         """The keys of the blocks that enough views touch. None once over `limit` are touched."""
         if (self.region.high - self.region.low).max() / self.voxel > _KEY_RANGE[0]:
             return None
         keys, counts = np.zeros(0, np.int64), np.zeros(0, np.int64)
-        for index in reporting(range(len(self.cameras)), "Measuring view"):
+        order = np.random.default_rng(0).permutation(len(self.cameras)).tolist()
+        for index in reporting(order, "Measuring view"):
+            if len(self.used) >= _LEAST_VIEWS and self._is_spare(
+                index, keys[counts >= max(_ENOUGH_VIEWS, 2 * min_views)]
+            ):
+                continue
+            self.used.append(index)
             view = self._render(index)
             self.room -= view.rgb.nbytes + view.depth.nbytes
             if self.room >= 0:
@@ -131,7 +141,7 @@ class _Grid:
         voxels: Any = o3d.t.geometry.VoxelBlockGrid(
             ("tsdf", "weight", "color"), floats, (1, 1, 3), 1.0, _BLOCK, len(blocks) + 1024
         )
-        for index in reporting(range(len(self.cameras)), "Fusing view"):
+        for index in reporting(sorted(self.used), "Fusing view"):
             view = self.kept.pop(index, None) or self._render(index)
             keys = view.blocks[_are_among(view.blocks, blocks)]
             for start in range(0, len(keys), 1024):
@@ -151,6 +161,15 @@ class _Grid:
             return Mesh.empty()
         vertices = found.vertex.positions.numpy().astype(float) * self.voxel + self.region.middle
         return Mesh(vertices, found.triangle.indices.numpy(), found.vertex.colors.numpy())
+
+    def _is_spare(self, index: int, well_seen: np.ndarray) -> bool:
+        """Whether a glimpse of this view shows next to nothing but those blocks."""
+        camera = with_longer_side(self.cameras[index], _GLIMPSE_SIDE)
+        depth = self.model.surface_depth(camera).cpu().numpy()
+        points = back_project(camera, depth)
+        local = (points[(depth > 0) & self.region.holds(points)] - self.region.middle) / self.voxel
+        is_new = ~_are_among(_packed(np.floor(local / _BLOCK)), well_seen)
+        return bool(is_new.sum() <= _NEW_SHARE * len(is_new))
 
     def _render(self, index: int) -> _DepthMap:
         camera = self.cameras[index]
