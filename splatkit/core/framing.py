@@ -123,8 +123,13 @@ def guess_up(model: Gaussians) -> np.ndarray:
     """The up of `frame_model(model)`, without its search for a good view."""
     if model.up is not None:
         return unit(np.asarray(model.up, float))
-    sights = Sights(model)
-    return _around_subject(sights, None, model.usual_up).up if len(sights.points) else _Z
+    return around_subject(model).up
+
+
+def around_subject(model: Gaussians) -> Framing:
+    """A plain circle round the model's subject, with no search for a good view."""
+    sights, up = Sights(model), None if model.up is None else unit(np.asarray(model.up, float))
+    return _around_subject(sights, up, model.usual_up) if len(sights.points) else frame_model(model)
 
 
 def _around_subject(sights: Sights, up: np.ndarray | None, usual_up: Vector | None) -> Framing:

@@ -15,7 +15,7 @@ from splatkit.compress.pruning import find_floaters
 from splatkit.core import clip, elastic, transforms
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
-from splatkit.core.framing import frame_model, guess_up
+from splatkit.core.framing import around_subject, guess_up
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.images import to_bytes
 from splatkit.exporting.calibration import calibrated_with, moved_scene
@@ -94,9 +94,10 @@ class EditedModel:
         cameras = [view.camera for view in self._views("test")]
         if not (cameras and self._is_covered):
             if has_fixed_steps and len(decoded) == len(self.original):
+                is_small = len(decoded) <= _MOST_PLACING_ROWS
                 cameras += self._spot_check()
-            else:
-                cameras += made_up_cameras(self._with_up, *_SCORED_CAMERAS, seed=1)
+                return score_on_renders(self.original, decoded, cameras, by_parts=is_small)
+            cameras += made_up_cameras(self._with_up, *_SCORED_CAMERAS, seed=1)
         return score_on_renders(self.original, decoded, cameras)
 
     def _spot_check(self) -> list[Camera]:
@@ -104,7 +105,7 @@ class EditedModel:
         count = min(max(_SPOT_CHECKED_ROWS // len(model), 2), _SCORED_CAMERAS[0])
         if len(model) <= _MOST_PLACING_ROWS:
             return made_up_cameras(model, count, 0, seed=1)[:count]
-        framing = frame_model(model)
+        framing = around_subject(model)
         return [framing.camera(number / count, 800, 600) for number in range(count)]
 
     @cached_property

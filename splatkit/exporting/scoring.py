@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from splatkit.compress.contribution import shared_out
 from splatkit.compress.parts import neighbourhoods
@@ -26,6 +28,7 @@ _LEAST_ALPHA = 0.05
 _LEAST_PART_PIXELS = 100
 # Parts are large, so errors are shared out in a picture of about this width.
 _SHARING_WIDTH = 200
+_PATCH_SIDE = 32
 
 
 def score_on_photos(
@@ -54,17 +57,34 @@ def score_on_photos(
 
 
 @torch.no_grad()
+class _Parts:
+    """Sums of pictures' planes over each neighbourhood of a model."""
+
+    def __init__(self, model: Gaussians) -> None:
+        parts = neighbourhoods(model)
+        self._lengths = [len(part) for part in parts]
+        self._shapes = model.with_sh_degree(0)[torch.cat(list(parts))]
+        self._by_row = model.means.new_zeros(len(self._shapes), 2)
+
+    def add(self, camera: Camera, planes: Tensor) -> None:
+        shapes = self._shapes
+        shown = clip.posed(shapes, camera.time or 0.0) if clip.is_clip(shapes) else shapes
+        self._by_row += shared_out(shown, camera, planes, max(1, camera.width // _SHARING_WIDTH))
+
+    def sums(self) -> list[list[float]]:
+        return [rows.sum(0).tolist() for rows in self._by_row.split(self._lengths)]
+
+
 def score_on_renders(
-    original: Gaussians, after: Gaussians, cameras: Sequence[Camera]
+    original: Gaussians, after: Gaussians, cameras: Sequence[Camera], by_parts: bool = True
 ) -> dict[str, Any]:
     """Errors are pooled over the pixels that show something, so no empty or easy view flatters.
 
     The worst is a part of the original: each pixel's error is shared out among its Gaussians.
+    Without `by_parts` it is a patch of a picture, which takes no pass over the rows.
     """
     background = original.means.new_tensor(original.background)
-    parts = neighbourhoods(original)
-    shapes = original.with_sh_degree(0)[torch.cat(list(parts))]
-    by_row = original.means.new_zeros(len(shapes), 2)
+    parts, sums = _Parts(original) if by_parts else None, list[list[float]]()
     error = dissimilarity = pixels = 0.0
     for camera in cameras:
         old, new = (
@@ -77,13 +97,14 @@ def score_on_renders(
         error += errors.sum().item()
         dissimilarity += loss.item() * errors.numel()
         pixels += (old.alpha.maximum(new.alpha) > _LEAST_ALPHA).sum().item()
-        shown = clip.posed(shapes, camera.time or 0.0) if clip.is_clip(shapes) else shapes
-        spacing = max(1, camera.width // _SHARING_WIDTH)
-        by_row += shared_out(
-            shown, camera, torch.stack([errors, torch.ones_like(errors)], 2), spacing
-        )
+        planes = torch.stack([errors, torch.ones_like(errors)], 2)
+        if parts:
+            parts.add(camera, planes)
+        else:
+            patches = avg_pool2d(planes.permute(2, 0, 1), _PATCH_SIDE, divisor_override=1)
+            sums += patches.flatten(1).T.tolist()
     error, dissimilarity = error / max(1, pixels), dissimilarity / max(1, pixels)
-    sums = [rows.sum(0).tolist() for rows in by_row.split([*map(len, parts)])]
+    sums = parts.sums() if parts else sums
     worst = max([error, *(total / area for total, area in sums if area >= _LEAST_PART_PIXELS)])
     sizes = Counter(f"{camera.width}x{camera.height}" for camera in cameras)
     drawn = {"test_sizes": dict(sizes.most_common()), "background": list(original.background)}

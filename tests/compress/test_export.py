@@ -225,4 +225,4 @@ def test_a_spot_check_of_a_large_model_sees_what_rounding_costs(tmp_path, monkey
         splatkit.export(model, tmp_path / f"a.{end}") for end in ("ply", "spz", "splat")
     )
     assert exact["psnr"] == 100 > fine["psnr"] > flat["psnr"] + 5
-    assert fine["scored_on"].startswith("3 renders")
+    assert fine["scored_on"].startswith("3 renders") and fine["psnr_worst"] < fine["psnr"] - 1

@@ -75,6 +75,21 @@ def test_voxels_grow_to_fit_the_memory():
     assert np.abs(radii(mesh.vertices) - 1).mean() < voxel / 3
 
 
+def test_spare_views_are_left_out_but_not_the_few_that_show_something_else(monkeypatch):
+    monkeypatch.setattr("splatkit.exporting.meshing.fusion._LEAST_VIEWS", 4)
+    drawn = []
+
+    class Counted(ExactBall):
+        def draw(self, camera, background=None, depth="expected"):
+            drawn.append(depth)
+            return super().draw(camera, background, depth)
+
+    cameras = ring(2)
+    few, _ = meshed(ExactBall(), [cameras[0]] * 4 + [cameras[1]] * 4)
+    many, _ = meshed(Counted(), [cameras[0]] * 60 + [cameras[1]] * 4)
+    assert drawn.count("median") <= 20 and len(many.vertices) == len(few.vertices)
+
+
 def test_masked_pixels_are_not_fused():
     upper_half = torch.zeros(36, 48, dtype=torch.uint8)
     upper_half[:18] = 255
