@@ -56,7 +56,6 @@ def score_on_photos(
     }
 
 
-@torch.no_grad()
 class _Parts:
     """Sums of pictures' planes over each neighbourhood of a model."""
 
@@ -75,6 +74,7 @@ class _Parts:
         return [rows.sum(0).tolist() for rows in self._by_row.split(self._lengths)]
 
 
+@torch.no_grad()
 def score_on_renders(
     original: Gaussians, after: Gaussians, cameras: Sequence[Camera], by_parts: bool = True
 ) -> dict[str, Any]:

@@ -125,14 +125,15 @@ def _gzip_comment(start: bytes) -> bytes:
 
 def read_spz_file(path: Path) -> SpzContent:
     import zstandard
+    from zlib_ng import gzip_ng, zlib_ng
 
     with path.open("rb") as file, parsing(path, "layout"):
         start = file.read(_COMMENTS_LIMIT)
         is_gzip = start.startswith(_GZIP_MAGIC)
         file.seek(0)
         try:
-            content = _read_content(path, gzip.GzipFile(fileobj=file) if is_gzip else file)
-        except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
+            content = _read_content(path, gzip_ng.GzipNGFile(fileobj=file) if is_gzip else file)
+        except (EOFError, zlib_ng.error, gzip_ng.BadGzipFile, zstandard.ZstdError) as error:
             raise damaged(path, f"it cannot be decompressed ({error})") from error
     content.comments = content.extensions.pop(_COMMENTS_EXTENSION, _gzip_comment(start))
     content.is_own = bool(content.comments) or start.startswith(_OWN_GZIP_HEADER)

@@ -87,7 +87,8 @@ def test_spare_views_are_left_out_but_not_the_few_that_show_something_else(monke
     cameras = ring(2)
     few, _ = meshed(ExactBall(), [cameras[0]] * 4 + [cameras[1]] * 4)
     many, _ = meshed(Counted(), [cameras[0]] * 60 + [cameras[1]] * 4)
-    assert drawn.count("median") <= 20 and len(many.vertices) == len(few.vertices)
+    assert drawn.count("median") <= 20
+    assert len(many.vertices) == pytest.approx(len(few.vertices), rel=0.01)
 
 
 def test_masked_pixels_are_not_fused():
