@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,24 @@ import numpy as np
 from splatkit.core.camera import Camera, Lens
 from splatkit.core.errors import InputError, log
 from splatkit.core.limits import MAX_IMAGE_SIDE
-from splatkit.exporting.paths import MOST_FRAMES, through_key_frames
+from splatkit.exporting.paths import MOST_FRAMES, at_size, through_key_frames
 from splatkit.scenes.capture import from_camera_to_world, is_rotation
 from splatkit.scenes.text import number, numbers, read_json, reading, whole
 
 _LENSES: dict[str, Lens] = {
     "perspective": "pinhole",
     "pinhole": "pinhole",
+    "simple_pinhole": "pinhole",
+    "opencv": "pinhole",
+    "full_opencv": "pinhole",
     "fisheye": "fisheye",
+    "opencv_fisheye": "fisheye",
     "equirectangular": "equirectangular",
     "orthographic": "orthographic",
 }
-# As a transforms.json spells them.
-_ALIASES = {"fl_x": "fx", "fl_y": "fy", "camera_type": "lens"}
+# As a transforms.json spells them. A `camera_model` is pasted into files that have a `camera_type`,
+# so of two names for one thing, the later here wins.
+_ALIASES = {"fl_x": "fx", "fl_y": "fy", "camera_type": "lens", "camera_model": "lens"}
 _TERMS = {
     "pinhole": ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6", "s1", "s2", "s3", "s4"),
     "fisheye": ("k1", "k2", "k3", "k4"),
@@ -67,7 +73,8 @@ def read_path_file(path: Path, near: float) -> PathFile:
     with reading(path):
         if record.get("crop"):
             log.warning(f"{path} has a crop box, which is ignored; splatkit export can crop.")
-        size = _side(record, "render_width", 1920), _side(record, "render_height", 1080)
+        width, height = _side(record, "w", 1920), _side(record, "h", 1080)
+        size = _side(record, "render_width", width), _side(record, "render_height", height)
         has_every_frame = bool(record.get("camera_path"))
         section = "camera_path" if has_every_frame else "keyframes"
         keys = []
@@ -111,18 +118,16 @@ def _camera(
 ) -> Camera:
     """What a frame does not say of its camera, the file may say for all."""
     pose, end = _pose(entry[pose_key]), entry.get(f"{pose_key}_end")
-    scopes = [
-        {_ALIASES.get(key, key): value for key, value in scope.items() if value not in (None, "")}
-        for scope in (entry, record)
-    ]
-    values = ChainMap(*scopes)
+    values = ChainMap(_spelled_out(entry), _spelled_out(record))
+    # Intrinsics are in the pixels of the size that they were calibrated at, where that is given.
+    own_size = _side(values, "w", size[0]), _side(values, "h", size[1])
     if (kind := str(values.get("lens", "pinhole")).strip().lower()) not in _LENSES:
         raise ValueError(f"the lens {kind:.40} is none of {', '.join(_LENSES)}")
     try:
-        return Camera(
+        camera = Camera(
             pose,
-            _intrinsics(values, _LENSES[kind], *size),
-            *size,
+            _intrinsics(values, _LENSES[kind], *own_size),
+            *own_size,
             lens=_LENSES[kind],
             distortion=_distortion(values, _LENSES[kind]),
             end_pose=None if end is None else _pose(end),
@@ -131,6 +136,12 @@ def _camera(
         )
     except InputError as error:
         raise ValueError(f"{error.subject.removeprefix('Camera ')} {error.cause}") from error
+    return camera if own_size == size else at_size(camera, *size)
+
+
+def _spelled_out(scope: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in scope.items() if value not in (None, "")}
+    return {name: given[alias] for alias, name in _ALIASES.items() if alias in given} | given
 
 
 def _intrinsics(values: ChainMap[str, Any], lens: Lens, width: int, height: int) -> Any:
@@ -166,7 +177,7 @@ def _distortion(values: ChainMap[str, Any], lens: Lens) -> Any:
     return [named[term] for term in _TERMS[lens]] if any(named.values()) else None
 
 
-def _side(record: dict[str, Any], key: str, default: int) -> int:
+def _side(record: Mapping[str, Any], key: str, default: int) -> int:
     if (
         not 1
         <= (side := whole(default if record.get(key) is None else record[key]))

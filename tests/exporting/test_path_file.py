@@ -97,6 +97,15 @@ def test_whole_intrinsics_of_the_file_and_of_a_frame(read):
         read(record).cameras(7)
 
 
+def test_a_lens_pasted_from_a_transforms_file_keeps_its_model_and_its_size(read):
+    lens = {"camera_model": "OPENCV_FISHEYE", "w": 400, "h": 200, "fl_x": 80, "cx": 190, "k4": 0.01}
+    camera = read(lens | exported()).cameras(4)[0]
+    assert camera.lens == "fisheye" and camera.distortion.tolist() == [0, 0, 0, 0.01]
+    assert (camera.width, camera.height, *camera.intrinsics) == (200, 100, 40, 40, 95, 50)
+    camera = read(lens | {"camera_path": exported()["camera_path"]}).cameras(4)[0]
+    assert (camera.width, camera.height, *camera.intrinsics) == (400, 200, 80, 80, 190, 100)
+
+
 def test_frames_in_between_keep_the_whole_lens(read):
     keys = [{"matrix": level(x), "matrix_end": level(x + 0.25), "cx": 90 + 10 * x} for x in (0, 2)]
     keys[1]["distortion"] = [0.2, 0, 0, 0, 0.1]
@@ -118,6 +127,7 @@ def test_a_panorama_is_whole_at_any_size(read):
     [
         ({"frames": []}, "no camera path"),
         (exported(camera_type="vr180"), "the lens vr180 is none of"),
+        (exported(camera_model="FOV"), "the lens fov is none of"),
         (exported(fx=-5), r"camera_path\[0\]: K is"),
         (exported(distortion=[0.1, 0.2]), r"camera_path\[0\]: distortion has 2 coefficients"),
         (exported(lens="fisheye", p1=0.1), "p1 is given, which the fisheye lens does not have"),
