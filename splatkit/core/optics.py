@@ -49,7 +49,7 @@ def distortion_terms(camera: Camera) -> Tensor:
     """[DISTORTION_TERMS] float64, differentiably."""
     terms = torch.zeros(DISTORTION_TERMS, dtype=torch.float64)
     if (given := camera.distortion) is not None:
-        terms[_FISHEYE_TERMS if camera.lens == "fisheye" else slice(len(given))] = given.double()
+        terms[_places(camera.lens, len(given))] = given.double()
     return terms
 
 
@@ -88,7 +88,16 @@ def field_of(camera: Camera) -> Field:
         return Field(1.0, 1.0, False)
     (fx, _, cx), (_, fy, cy), _ = camera.K.tolist()
     corner = math.hypot(max(cx, camera.width - cx) / fx, max(cy, camera.height - cy) / fy)
-    radii, _, landings = _radii(camera.lens, tuple(distortion_terms(camera).tolist()))
+    given = () if camera.distortion is None else tuple(camera.distortion.tolist())
+    return _field(camera.lens, given, corner)
+
+
+@functools.lru_cache(maxsize=64)
+def _field(lens: str, given: tuple[float, ...], corner: float) -> Field:
+    """Each view of each frame asks several times, and the host is a GPU's first bottleneck."""
+    terms = np.zeros(DISTORTION_TERMS)
+    terms[_places(lens, len(given))] = given
+    radii, _, landings = _radii(lens, tuple(terms.tolist()))
     needed = float(np.interp(_CORNER_MARGIN * corner, landings, radii))
     radius = min(_stepped(needed), float(radii[-1]))
     return Field(radius, float(np.interp(radius, radii, landings)), float(landings[-1]) < corner)
@@ -153,6 +162,11 @@ def turned(turns: Tensor, vectors: Tensor) -> Tensor:
     sideways = torch.linalg.cross(turns, vectors)
     inwards = torch.linalg.cross(turns, sideways)
     return vectors + sideways * half_turns.sinc() + inwards * (half_turns / 2).sinc().square() / 2
+
+
+def _places(lens: str, count: int) -> list[int] | slice:
+    """Where a lens's own coefficients lie among all the terms."""
+    return _FISHEYE_TERMS[:count] if lens == "fisheye" else slice(count)
 
 
 def _stepped(value: float) -> float:
