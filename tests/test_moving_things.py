@@ -33,6 +33,10 @@ def moved_along(camera, matrix, scale):
     return camera.replace(world_to_camera=pose, near=scale * camera.near)
 
 
+def on_the_map(count):
+    return dataclasses.replace(sample_model(count), offset=FAR)
+
+
 def sample_clip(count):
     return in_motion(sample_model(count, 0))
 
@@ -120,6 +124,7 @@ def test_an_objects_pose_is_found_by_gradient_descent():
         (torch.zeros(4, 4), "splats", "singular"),
         (np.eye(5), "splats", "shape"),
         ("up", "splats", "not an array"),
+        ([*torch.eye(4, requires_grad=True)], "splats", "torch.stack"),
         (np.diag([1, 2, 1, 1]), "lite clip", "stretches"),
         (torch.tensor([1.0, 2, 1, 1], requires_grad=True).diag(), "splats", "stretches"),
     ],
@@ -139,6 +144,24 @@ def test_a_still_model_stands_throughout_a_merged_clip():
             assert decibels(found, splatkit.render(instant, CAMERA).rgb) > 50
 
 
+def test_merging_into_an_empty_model_keeps_map_coordinates_exact():
+    room = on_the_map(50)
+    both = splatkit.merge([sample_model(0), room])
+    assert both.offset == FAR and torch.equal(both.means, room.means)
+
+
+def test_a_moved_model_shares_no_column_with_the_original():
+    model = KINDS["lite clip"]()
+    before = model.map_columns(torch.clone).columns()
+    model.transformed(np.eye(4)).map_columns(torch.Tensor.zero_)
+    assert all(torch.equal(column, before[name]) for name, column in model.columns().items())
+
+
+def test_objects_in_the_place_of_a_players_background_are_refused():
+    with pytest.raises(splatkit.InputError, match="background: is not three numbers"):
+        splatkit.Player(sample_model(3), [sample_model(3)])
+
+
 def test_merged_elastic_models_are_whole_and_ordinary():
     both = splatkit.merge([KINDS["elastic"](), KINDS["elastic"]()])
     assert len(both) == 1200 and not both.extras and not both.shared
@@ -152,6 +175,8 @@ def test_merged_elastic_models_are_whole_and_ordinary():
         (lambda: [sample_model(3), "chair.ply"], r"models\[1\]"),
         (lambda: [sample_model(3), KINDS["full clip"]()], "full clip"),
         (lambda: [with_masks(sample_clip(9), n) for n in (4, 5)], "intervals"),
+        (lambda: [sample_model(9), on_the_map(9)], "model 2 at 5,412,34. units from model 1"),
+        (lambda: [on_the_map(9), sample_model(9)], "too far"),
     ],
 )
 def test_what_cannot_be_merged_is_refused(models, cause):

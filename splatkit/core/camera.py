@@ -170,8 +170,9 @@ class Camera:
 def _matrix(name: str, value: Tensor | ArrayLike) -> Tensor:
     try:
         matrix = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, float))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Camera {name}", "is not an array of numbers", "Pass one") from error
+    except (TypeError, ValueError, RuntimeError) as error:
+        remedy = "Pass one; for gradients, join its parts with torch.stack"
+        raise InputError(f"Camera {name}", "is not an array of numbers", remedy) from error
     return matrix if matrix.dtype in (torch.float32, torch.float64) else matrix.double()
 
 

@@ -32,7 +32,8 @@ class Gaussians(GaussianColumns):
         Gradients reach this model's columns and the matrix. A matrix that stretches is taken for
         an ordinary model, without gradients.
         """
-        return transforms.transform(self, matrix)
+        moved, own = transforms.transform(self, matrix), set(map(id, self.columns().values()))
+        return moved.map_columns(lambda column: column.clone() if id(column) in own else column)
 
     def at_time(self, time: float) -> Gaussians:
         """An instant of a clip, from 0 to 1, as an ordinary model. Any other model is itself."""

@@ -355,7 +355,8 @@ def _numbers(name: str, value: Tensor | ArrayLike, *shapes: tuple[int, ...]) -> 
     remedy = f"Pass finite numbers of shape {' or '.join(map(str, shapes))}"
     try:
         array = np.array(value.tolist() if isinstance(value, Tensor) else value, dtype=np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
+        remedy += "; for gradients, join them with torch.stack"
         raise InputError(name, "is not an array of numbers", remedy) from error
     if array.shape not in shapes or not np.isfinite(array).all():
         raise InputError(name, f"is {array.tolist()}", remedy)

@@ -15,6 +15,7 @@ from splatkit.core.harmonics import rgb_to_sh0
 from splatkit.core.images import Rendering
 from splatkit.fields.radiance import RadianceField
 from splatkit.fields.samplers import ProposalSampler
+from splatkit.raster.render import checked_background
 
 # The light that is left where a depth is taken. A surface is where a field three times as dense
 # would have its median.
@@ -34,11 +35,7 @@ def render_field(
     depth: str = "expected",
 ) -> Rendering:
     """Differentiable where the field or the pose asks for it; else the fused kernel draws it."""
-    color = torch.as_tensor(field.background if background is None else background)
-    if color.shape != (3,):
-        raise InputError(
-            "background", f"has shape {tuple(color.shape)}", "Pass red, green and blue"
-        )
+    color = checked_background(field.background if background is None else background)
     if depth not in _MEDIANS:
         raise InputError("depth", f"is {depth!r}", "Use expected, accumulated or median")
     device, pixels = field.device, camera.width * camera.height

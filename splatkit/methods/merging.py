@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from splatkit.core import clip, elastic, transforms
@@ -13,14 +14,15 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.methods.drawing import SplatRenderer
 
 _LOG_FOREVER = 12.0  # A row that lasts this long fades by less than float32 can tell.
+_FLOAT32_ERROR = 2.0**-24  # The most that rounding moves a number, as a share of it.
 
 
 def merge(models: Sequence[Gaussians]) -> Gaussians:
     """One model with the rows of all `models` in their order, each where it stands in the world.
 
-    Gradients reach every model. The first gives the device, the background and the antialiasing.
-    Models of different methods become plain splats, and elastic ones ordinary. With a lite clip
-    among them the result is a clip, which has no view-dependent colour.
+    Gradients reach every model. The first gives the device, the background, the antialiasing and
+    the map. Models of different methods become plain splats, and elastic ones ordinary. With a lite
+    clip among them the result is a clip, which has no view-dependent colour.
     """
     remedy = "Pass a list of splat models, as splatkit.load gives them"
     if not isinstance(models, Sequence):
@@ -30,11 +32,31 @@ def merge(models: Sequence[Gaussians]) -> Gaussians:
             raise wrong_type(f"models[{number}]", model, remedy)
     if len(models) < 2:
         return transforms.merge(models)
-    models = [elastic.ordinary(model) for model in models]
+    models = [elastic.ordinary(model) for model in _on_one_origin(models)]
     # Two environments cannot be one: each lights its own model.
     if len({model.method for model in models}) > 1 or any(map(transforms.further_sets, models)):
         models = [_plain(model) for model in models]
     return transforms.merge(_as_clips(models) if any(map(clip.is_clip, models)) else models)
+
+
+def _on_one_origin(models: Sequence[Gaussians]) -> Sequence[Gaussians]:
+    """All rows will be float32 around the first model's offset, which must not blur any of them."""
+    filled = [(number, model) for number, model in enumerate(models) if len(model)]
+    if not filled:
+        return models
+    first_number, first = filled[0]
+    for number, model in filled[1:]:
+        if model.offset == first.offset:
+            continue
+        centre = model.means.detach().nanmedian(0).values.tolist()
+        gap = float(np.abs(np.subtract(model.offset, first.offset) + centre).max())
+        size = float(model.log_scales.detach().amax(1).nanmedian().exp())
+        if gap * _FLOAT32_ERROR > size / 2:
+            place = f"{gap:,.0f} units from model {first_number + 1}"
+            cause = f"has model {number + 1} at {place}, too far for float32 to keep its detail"
+            remedy = "Move one to the other first, with transformed or export --move"
+            raise InputError("merge", cause, remedy)
+    return [replace(models[0], offset=first.offset), *models[1:]] if first_number else models
 
 
 def _plain(model: Gaussians) -> Gaussians:

@@ -148,10 +148,17 @@ def blended_frame(
 
 
 def background_color(model: Gaussians, background: Tensor | Sequence[float] | None) -> Tensor:
-    color = torch.as_tensor(model.background if background is None else background)
+    return checked_background(model.background if background is None else background)
+
+
+def checked_background(background: Tensor | Sequence[float]) -> Tensor:
+    remedy = "Pass red, green and blue"
+    try:
+        color = torch.as_tensor(background)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError("background", "is not three numbers", remedy) from error
     if color.shape != (3,):
-        cause = f"has shape {tuple(color.shape)}"
-        raise InputError("background", cause, "Pass red, green and blue")
+        raise InputError("background", f"has shape {tuple(color.shape)}", remedy)
     return color
 
 

@@ -307,8 +307,11 @@ def test_fields_train_in_blocks(city, tmp_path, capsys):
     assert not (tmp_path / "scene.ply").exists()
     splatkit.train(city, out=tmp_path / "one", **flags | {"blocks": ""})
     assert metrics_of(tmp_path)["psnr"] > metrics_of(tmp_path / "one")["psnr"] - 0.5
-    frame = splatkit.render(model, world_cameras(load_scene(city))[40])
+    camera = world_cameras(load_scene(city))[40]
+    frame = splatkit.render(model, camera)
     assert frame.rgb.shape == (24, 32, 3) and frame.alpha.mean() > 0.7
+    with pytest.raises(splatkit.InputError, match="camera that is distorted pinhole"):
+        splatkit.render(model, camera.replace(distortion=(0.1, 0, 0, 0)))
     assert main(["export", str(tmp_path), str(tmp_path / "a.ply")]) == 2
     assert "in blocks" in capsys.readouterr().err
 

@@ -385,6 +385,10 @@ def test_distortion_is_taken_in_opencvs_shapes():
         ({"distortion": 0.1}, "distortion: has shape"),
         ({"distortion": np.ones((2, 2))}, "distortion: has shape"),
         ({"distortion": "barrel"}, "distortion: is not an array"),
+        (
+            {"distortion": [*torch.ones(4, requires_grad=True)]},
+            "distortion: .*torch.stack",
+        ),
         ({"distortion": (0, math.nan, 0, 0)}, "distortion: holds NaN"),
         ({"distortion": [0] * 13 + [0.1]}, "distortion: has a tilted sensor"),
         ({"distortion": BARREL, "lens": "fisheye"}, "distortion: has 5.*k1, k2, k3, k4"),
