@@ -24,7 +24,7 @@ _DIRECTIONS_PER_CELL = 128
 _UNSEEN_SHARE = 0.005
 # A rough fit to the coder, in bits: a zero, the first step away from it, and each doubling.
 _ZERO_BITS, _NONZERO_BITS, _DOUBLING_BITS = 0.3, 1.0, 1.5
-_ROWS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}
+_ROWS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 16}
 
 
 def direction_cells(directions: Tensor) -> Tensor:

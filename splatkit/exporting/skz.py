@@ -76,7 +76,7 @@ def compress_skz(
     # All of the error falls on the pixels where something is drawn.
     error_share = _filled_share(model, cameras) * (_MADE_UP_MARGIN if made_up else 1)
     row_bits = UNTUNED_ROW_BITS if steps == 0 else TUNED_ROW_BITS
-    price = default_threshold(sensitivity, error_share) / row_bits
+    price = usual_price = default_threshold(sensitivity, error_share) / row_bits
 
     def wanted() -> int:
         nonlocal price
@@ -90,7 +90,7 @@ def compress_skz(
         tuner, target = None, wanted()
         rounds = rounds_between(len(model), target)
         # The more is pruned, the farther the rest have to move, however finely they are stored.
-        pace = max(price, threshold_for(sensitivity, target) / row_bits)
+        pace = max(price, usual_price, threshold_for(sensitivity, target) / row_bits)
         if steps is None:  # Or some part would be pruned, and no step would make up for it.
             visits = len(views) * (1 if photos else _VISITS_PER_RENDER)
             steps = rounds * max(_STEPS_PER_ROUND[model.device.type], visits)
