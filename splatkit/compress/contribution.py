@@ -198,10 +198,8 @@ def _probe(
     # Wildly bright rows would make all that overlaps them seem as important as they are.
     splats.features = colors.clamp_max_(2).requires_grad_()
     out = blend(splats, background=torch.tensor(model.background))
-    total = sum(
-        weight * plane.flatten().dot(signs.like(plane).flatten())
-        for plane, weight in ((out.image, 1), (out.alpha, _ALPHA_WEIGHT))
-    )
+    by_image, by_alpha = (p.flatten().dot(signs.like(p).flatten()) for p in (out.image, out.alpha))
+    total = by_image + _ALPHA_WEIGHT * by_alpha
     gradients = torch.autograd.grad(total, [*leaves, colors], materialize_grads=True)
     return gradients, 1 / out.image.numel()
 

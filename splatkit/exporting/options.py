@@ -31,7 +31,8 @@ class Budget:
     """How many Gaussians to keep, the most important first: 10%, 0.1, 50k or 5MB."""
     steps: Annotated[int | None, tyro.conf.arg(metavar="N")] = None
     """Steps of fine-tuning for .skz, or for each coarse level of a streamed scene; 0 for none. By
-    default, more the more is pruned."""
+    default, more the more is pruned. A .skz without a capture is tuned only for --size, --keep or
+    --sh-degree."""
 
     def __post_init__(self) -> None:
         self.most_bytes()

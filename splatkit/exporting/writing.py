@@ -41,6 +41,9 @@ def write_within(edited: EditedModel, path: Path, budget: Budget, spz_version: i
     is_final |= edited.is_subset and size is None
     if is_skz and not is_final and (is_standard or size or count):
         steps = budget.steps if is_standard else 0
+        is_cut = size or count or model.sh_degree < edited.original.sh_degree
+        if steps is None and edited.needs_made_up_cameras and not is_cut:
+            steps = 0  # Too little is lost for guessed views to win anything back.
         views, made_up = edited.fitted_views(tuned=steps != 0), edited.needs_made_up_cameras
         compress_skz(model, path, views, size=size, count=count, steps=steps, made_up=made_up)
     else:

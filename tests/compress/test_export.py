@@ -102,6 +102,17 @@ def test_a_size_is_met_from_below_without_photos(export, source, name):
     assert sorted(path.name for path in source.parent.iterdir()) == [name, "ball.ply"]
 
 
+def test_without_photos_only_a_model_that_is_cut_down_is_tuned(export, source, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "splatkit.exporting.writing.compress_skz",
+        lambda model, path, views, steps, **_: (asked.append(steps), write_model(model, path)),
+    )
+    for flags in [], ["--steps", 7], ["--size", "1MB"], ["--keep", "50%"], ["--sh-degree", 1]:
+        export(source, source.with_suffix(".skz"), *flags)
+    assert asked == [0, 7, None, None, None]
+
+
 def test_text_gives_size_ratio_and_psnr(source, capsys):
     assert main(["export", str(source), str(source.with_suffix(".glb")), "--size", "1GB"]) == 0
     out, err = capsys.readouterr()

@@ -103,9 +103,10 @@ def psnrs(found, model, views):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_part_survives(shape, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--steps", 30]], ids=["default", "tuned"])
+def test_every_part_survives(shape, flags, tmp_path):
     model, views = SHAPES[shape]()
-    assert min(psnrs(exported(model, tmp_path, "a.skz", "--steps", 30), model, views)) > 28
+    assert min(psnrs(exported(model, tmp_path, "a.skz", *flags), model, views)) > 28
 
 
 @pytest.mark.parametrize(("name", "flags"), [("a.ply", ["--keep", "60%"]), ("a.sog", [])])
