@@ -70,11 +70,12 @@ def write_mesh(
     few = _some_of(trained or views)
     pictures = [_picture(model, view, options) for view in reporting(few, "Drawing view")]
     planes = find_planes(pictures, region) if options.flatten else []
+    memory = parse_size_flag("--memory", options.memory)
     mesh, voxel_size = fuse(
         model,
         cameras,
         region,
-        memory=parse_size_flag("--memory", options.memory),
+        memory=memory,
         voxel_size=options.voxel_size,
         min_views=options.min_views,
         depth=options.depth,
@@ -104,7 +105,9 @@ def write_mesh(
             pictures[index] = with_photo(pictures[index], enlarged(view, factor))
         mesh = refined(mesh, atlas, pictures, region, voxel_size, is_flat)
         pictures.clear()
-        texture, photos = bake(mesh, atlas, side, model, views, region.pixel_size, use_photos)
+        texture, photos = bake(
+            mesh, atlas, side, model, views, region.pixel_size, memory, use_photos
+        )
         mesh, texture_facts = replace(mesh, texture=texture), {"size": side, "photos": photos}
     points = solved_points(scene)
     error = None if points is None else summary(distances_to(mesh, points[region.holds(points)]))

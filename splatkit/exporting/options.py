@@ -196,7 +196,7 @@ class MeshOptions:
     """In the scene's unit. By default one to two pixels' width, as the depth's noise asks, or
     what --memory allows."""
     memory: str = "2GB"
-    """For the voxels and the mesh."""
+    """For the voxels and the mesh, and then for baking the texture."""
     box: tuple[float, float, float, float, float, float] | None = None
     """Mesh only this: x, y and z of the low corner, then of the high one."""
     surroundings: Switch = False

@@ -1,5 +1,6 @@
 import json
 import shutil
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 
 import splatkit as api
-from splatkit.exporting.meshing.atlas import unwrap, with_gutters
+from splatkit.exporting.meshing.atlas import fill_gutters, unwrap
 from splatkit.exporting.meshing.texture import bake
 from splatkit.formats.mesh import Texture, mesh_writer
 from splatkit.scenes.identity import seen_in
@@ -46,7 +47,7 @@ def errors(still_life, path, spoil=lambda index, photo: photo, shift=0, mesh=Non
     mesh, atlas = (mesh, unwrap(mesh, 256)) if mesh else (whole, atlas)
     photos = [spoil(i, model.draw(camera).rgb.numpy()) for i, camera in enumerate(cameras)]
     views = api.make_scene(list(zip(cameras, photos, strict=True)), points=whole.vertices).train
-    texture, count = bake(mesh, atlas, 256, model, views, 0.035, **options)
+    texture, count = bake(mesh, atlas, 256, model, views, 0.035, 10**9, **options)
     mesh_writer(path)(replace(mesh, vertices=mesh.vertices + shift, texture=texture), path)
     points, colors = colors_in(path)
     x, y, z = (points - shift).T
@@ -84,16 +85,33 @@ def test_the_model_serves_without_photos(still_life, tmp_path):
     assert count == 0 and found.mean() < 0.04
 
 
+def test_a_bake_in_little_memory_gives_the_same_texture(still_life, monkeypatch):
+    mesh, atlas, model, cameras = still_life
+    views = api.make_scene([(c, model.draw(c).rgb) for c in cameras], points=mesh.vertices).train
+    whole, count = bake(mesh, atlas, 768, model, views[:2], 0.035, 10**9)
+    monkeypatch.setattr("splatkit.exporting.meshing.atlas._ROWS_AT_ONCE", 12)
+    tracemalloc.start()
+    try:
+        parted, again = bake(mesh, atlas, 768, model, views[:2], 0.035, 3_000_000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    x, y = (atlas.uv[atlas.corners].mean(1) * 768).astype(int).T
+    assert np.abs(parted.image[y, x].astype(int) - whole.image[y, x]).max() <= 1
+    assert count == again == 2 and peak < 14e6  # All texels at once take twice that.
+
+
 def test_two_levels_of_mipmaps_mix_no_charts():
     from scipy.sparse.csgraph import connected_components
 
     atlas = unwrap(globe(), 1024)
     charts = replace(globe(), vertices=atlas.uv, triangles=atlas.corners).around()
     count, chart_of = connected_components(charts)
-    numbers, faces, _ = atlas.texels(1024)
     picture = np.zeros((1024, 1024), int)
-    picture.flat[numbers] = 1 + chart_of[atlas.corners[faces, 0]]
-    blocks = with_gutters(picture, picture > 0).reshape(256, 4, 256, 4)
+    for numbers, faces, _ in atlas.texels(1024):
+        picture.flat[numbers] = 1 + chart_of[atlas.corners[faces, 0]]
+    fill_gutters(picture, picture > 0)
+    blocks = picture.reshape(256, 4, 256, 4)
     x, y = (atlas.uv * 256).astype(int).T
     assert count > 3 and (blocks[y, :, x] == 1 + chart_of[:, None, None]).all()
 

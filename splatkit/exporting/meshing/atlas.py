@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,9 @@ from splatkit.formats.mesh import Mesh, mesh_extra, open3d, ray_caster
 # Charts are packed at this size at most and scaled up, so a larger texture has wider gutters.
 _PACKING_SIDE, _PADDING = 1024, 3
 _PIECE = 4000  # Triangles. xatlas takes a time that grows with the square of a chart.
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE = 96
+_WIDEST_GUTTER = 32  # Texels that are filled exactly. Five mipmaps do not reach farther.
+_HIT = "primitive_ids", "primitive_uvs"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,36 +24,35 @@ class Atlas:
     uv: np.ndarray
     corners: np.ndarray
 
-    def texels(self, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Those that the triangles touch: each one's number in the picture, its triangle, and
-        its barycentric weights [N, 2] for the second and the third corner."""
+    def texels(self, side: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Those that the triangles touch, a strip of the picture at a time: each one's number, its
+        triangle, and its barycentric weights [N, 2] for the second and the third corner."""
         from scipy import ndimage
 
         tensor = open3d().core.Tensor
         flat = ray_caster(np.pad(self.uv * side, ((0, 0), (0, 1))), self.corners)
-        covered, found = np.zeros((side, side), bool), []
+        x, y = (self.uv * side).astype(int).clip(0, side - 1).T
         for top in range(0, side, _ROWS_AT_ONCE):
-            strip = covered[top : top + _ROWS_AT_ONCE]
-            rays = np.zeros((*strip.shape, 6), np.float32)
+            # With one more row above and below.
+            rays = np.zeros((min(_ROWS_AT_ONCE, side - top) + 2, side, 6), np.float32)
             rays[..., 0] = np.arange(side) + 0.5
-            rays[..., 1] = np.arange(len(strip))[:, None] + top + 0.5
+            rays[..., 1] = np.arange(len(rays))[:, None] + top - 0.5
             rays[..., 2], rays[..., 5] = -1, 1
             hits = flat.cast_rays(tensor.from_numpy(rays))
-            strip[:] = np.isfinite(hits["t_hit"].numpy())
-            faces, weights = (hits[name].numpy() for name in ("primitive_ids", "primitive_uvs"))
-            found.append((np.flatnonzero(strip) + top * side, faces[strip], weights[strip]))
+            faces, weights = (hits[name].numpy()[1:-1] for name in _HIT)
+            covered = np.isfinite(hits["t_hit"].numpy())
 
-        # Filtering reads the texels around a chart too, and a sliver may cover no texel's middle.
-        touched = covered.copy()
-        columns, rows = (self.uv * side).astype(int).clip(0, side - 1).T
-        touched[rows, columns] = True
-        rows, columns = np.nonzero(ndimage.maximum_filter(touched, 3) & ~covered)
-        middles = np.column_stack([columns + 0.5, rows + 0.5, 0 * rows]).astype(np.float32)
-        hits = flat.compute_closest_points(tensor.from_numpy(middles))
-        faces, weights = (hits[name].numpy() for name in ("primitive_ids", "primitive_uvs"))
-        found.append((rows * side + columns, faces, np.nan_to_num(weights).clip(0, 1)))
-        numbers, faces, weights = map(np.concatenate, zip(*found, strict=True))
-        return numbers, faces.astype(np.int32), weights
+            # Filtering reads the texels around a chart too, and a sliver may cover no middle.
+            touched, is_here = covered.copy(), (y >= top - 1) & (y < top - 1 + len(rays))
+            touched[y[is_here] - top + 1, x[is_here]] = True
+            touched = ndimage.maximum_filter(touched, 3)[1:-1]
+            if (is_beside := touched & ~covered[1:-1]).any():
+                middles = rays[1:-1, :, :3][is_beside] * np.float32([1, 1, 0])
+                hits = flat.compute_closest_points(tensor.from_numpy(middles))
+                faces[is_beside], near = (hits[name].numpy() for name in _HIT)
+                weights[is_beside] = np.nan_to_num(near).clip(0, 1)
+            if len(numbers := np.flatnonzero(touched) + top * side):
+                yield numbers, faces[touched].astype(np.int32), weights[touched]
 
 
 def unwrap(mesh: Mesh, side: int) -> Atlas:
@@ -83,9 +85,12 @@ def _pieces(middles: np.ndarray, faces: np.ndarray) -> list[np.ndarray]:
     return [piece for half in np.array_split(faces[order], 2) for piece in _pieces(middles, half)]
 
 
-def with_gutters(picture: np.ndarray, is_drawn: np.ndarray) -> np.ndarray:
+def fill_gutters(picture: np.ndarray, is_drawn: np.ndarray) -> None:
     """Each empty texel takes its nearest chart's colour, so that mipmaps mix in nothing else."""
-    from scipy import ndimage
+    from scipy.ndimage import distance_transform_edt
 
-    nearest = ndimage.distance_transform_edt(~is_drawn, return_distances=False, return_indices=True)
-    return picture[tuple(nearest)]
+    for top in range(0, len(picture), 4 * _ROWS_AT_ONCE):
+        first, bottom = max(0, top - _WIDEST_GUTTER), top + 4 * _ROWS_AT_ONCE
+        if (drawn := is_drawn[first : bottom + _WIDEST_GUTTER]).any():
+            nearest = distance_transform_edt(~drawn, return_distances=False, return_indices=True)
+            picture[top:bottom] = picture[first:][tuple(nearest[:, top - first : bottom - first])]

@@ -8,7 +8,7 @@ there are seams neither between charts nor between photos.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.terminal import reporting
-from splatkit.exporting.meshing.atlas import Atlas, with_gutters
+from splatkit.exporting.meshing.atlas import Atlas, fill_gutters
 from splatkit.exporting.meshing.photos import LAST_RESORT, Source, enlarged, reduction
 from splatkit.exporting.meshing.pictures import pixels_of
 from splatkit.formats.mesh import Mesh, Texture, open3d, ray_caster
@@ -25,6 +25,7 @@ from splatkit.scenes import View
 
 _VIEWS = 16  # For each texel.
 _PATCH = 6  # Texels a side that choose their views together.
+_TEXEL_BYTES, _PATCH_BYTES = 32, 450  # The most that each holds while it is baked.
 _SIDES = 256, 4096  # Of a texture whose size is not given.
 _FEWEST_TEXELS = 32  # For a triangle.
 _FEATHER = 0.05  # Of a photo's side, at its edges.
@@ -45,69 +46,94 @@ def bake(
     model: Renderer,
     views: Sequence[View],
     pixel_size: float,
+    memory: int,
     use_photos: bool = True,
 ) -> tuple[Texture, int]:
-    """The texture, and how many photos went into it. `views` are in the mesh's coordinates."""
+    """The texture, and how many photos went into it. `views` are in the mesh's coordinates.
+
+    Texels take no more than `memory` bytes at a time. If they need more, photos are read again.
+    """
     origin = mesh.vertices.mean(0)  # Float32 cannot hold map coordinates.
     mesh = replace(mesh, vertices=mesh.vertices - origin)
-    texels = _Texels(mesh, atlas, side)
-    points, normals = texels.blend(mesh.vertices), texels.patch_means(texels.blend(mesh.normals()))
-    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-9)
     cameras = [view.camera.with_origin(origin) for view in views]
-    chosen, shares = _best_views(mesh, texels.patch_means(points), normals, cameras, pixel_size)
-
-    # Where no view sees the surface, it keeps the colours that were fused.
-    sums = np.pad(texels.blend(mesh.colors), ((0, 0), (0, 1)), constant_values=1)
-    sums *= LAST_RESORT**2
     # A photo that is much finer than the texture would alias.
-    finest, photos = 1.25 * side * pixel_size / mesh.atlas_side(), 0
-    for index, view in enumerate(reporting(views, "Baking view")):
-        patches, ranks = np.nonzero(chosen == index)
-        if len(patches):
-            view = enlarged(view, finest)
-            source = Source.of(model, view, use_photos)
-            photos += source.guide is not None
-            own = texels.of_patches(patches)
-            pixels, z, _ = pixels_of(view.camera.with_origin(origin), points.take(own, 0))
-            share = np.repeat(shares[patches, ranks], texels.sizes[patches])
-            found = source.colors(
-                torch.from_numpy(pixels), torch.from_numpy(z), torch.from_numpy(share)
-            )
-            torch.from_numpy(sums).index_add_(0, torch.from_numpy(own), found)
-
+    finest, photos = 1.25 * side * pixel_size / mesh.atlas_side(), set()
     image, is_drawn = np.zeros((side, side, 3), np.uint8), np.zeros((side, side), bool)
-    image.reshape(-1, 3)[texels.numbers] = (sums[:, :3] / sums[:, 3:]).clip(0, 1) * 255 + 0.5
-    is_drawn.flat[texels.numbers] = True
-    return Texture(atlas.uv, atlas.corners, with_gutters(image, is_drawn)), photos
+    for strips in _passes(mesh, atlas, side, memory):
+        places = np.concatenate([strip.patch_places for strip in strips])
+        normals = np.concatenate([strip.patch_normals for strip in strips])
+        chosen, shares = _best_views(mesh, places, normals, cameras, pixel_size)
+        ends = np.cumsum([len(strip.patch_places) for strip in strips])[:-1]
+        for index in reporting(np.unique(chosen[shares > 0]).tolist(), "Baking view"):
+            view = enlarged(views[index], finest)
+            source, camera = Source.of(model, view, use_photos), view.camera.with_origin(origin)
+            if source.guide is not None:
+                photos.add(index)
+            own = shares.sum(1, where=chosen == index)
+            for strip, share in zip(strips, np.split(own, ends), strict=True):
+                strip.paint(source, camera, share)
+        for strip in strips:
+            image.reshape(-1, 3)[strip.numbers] = strip.colors()
+            is_drawn.flat[strip.numbers] = True
+        del chosen, shares, strips[:]
+    fill_gutters(image, is_drawn)
+    return Texture(atlas.uv, atlas.corners, image), len(photos)
 
 
-class _Texels:
-    """An atlas's texels, in the order of their patches: the parts of triangles in small squares."""
+class _Strip:
+    """Some rows' texels, in the order of their patches: the parts of triangles in small squares."""
 
-    def __init__(self, mesh: Mesh, atlas: Atlas, side: int) -> None:
-        numbers, faces, weights = atlas.texels(side)
+    def __init__(
+        self, corners: np.ndarray, side: int, texels: tuple[np.ndarray, np.ndarray, np.ndarray]
+    ) -> None:
+        """`corners` [3, T, 9] hold the place, the normal and the colour of each triangle's."""
+        numbers, faces, weights = texels
         squares = numbers // side // _PATCH * side + numbers % side // _PATCH
-        order = (keys := squares * len(mesh.triangles) + faces).argsort()
-        self.numbers, self._faces, self._weights = numbers[order], faces[order], weights[order]
+        order = (keys := squares * corners.shape[1] + faces).argsort()
+        self.numbers, faces, weights = numbers[order].astype(np.int32), faces[order], weights[order]
         self._firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-        self.sizes, self._triangles = np.diff(self._firsts, append=len(order)), mesh.triangles
+        self._sizes = np.diff(self._firsts, append=len(order))
 
-    def blend(self, values: np.ndarray) -> np.ndarray:
-        """From the vertices [V, C] to the texels, as float32."""
-        first, *others = values.astype(np.float32)[self._triangles.T]
-        found = first.take(self._faces, 0)
-        for other, weight in zip(others, self._weights.T, strict=True):
-            found += (other - first).take(self._faces, 0) * weight[:, None]
-        return found
+        values = corners[0].take(faces, 0) * (1 - weights.sum(1, keepdims=True))
+        for corner, weight in zip(corners[1:], weights.T, strict=True):
+            values += corner.take(faces, 0) * weight[:, None]
+        means = np.add.reduceat(values, self._firsts) / self._sizes[:, None].astype(np.float32)
+        self._places, self.patch_places, normals = values[:, :3].copy(), means[:, :3], means[:, 3:6]
+        self.patch_normals = normals / np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-9)
+        # Where no view sees the surface, it keeps the colours that were fused.
+        self._sums = np.pad(values[:, 6:], ((0, 0), (0, 1)), constant_values=1)
+        self._sums *= LAST_RESORT**2
 
-    def patch_means(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, self._firsts) / self.sizes[:, None].astype(np.float32)
+    @property
+    def bytes(self) -> int:
+        return _TEXEL_BYTES * len(self.numbers) + _PATCH_BYTES * len(self._sizes)
 
-    def of_patches(self, patches: np.ndarray) -> np.ndarray:
-        sizes = self.sizes[patches]
-        return np.repeat(self._firsts[patches] - sizes.cumsum() + sizes, sizes) + np.arange(
-            sizes.sum()
-        )
+    def paint(self, source: Source, camera: Camera, shares: np.ndarray) -> None:
+        """Add a view's colours, with its share in each patch."""
+        if not len(patches := np.flatnonzero(shares)):
+            return
+        sizes = self._sizes[patches]
+        own = np.repeat(self._firsts[patches] - sizes.cumsum() + sizes, sizes)
+        own += np.arange(len(own))
+        pixels, z, _ = pixels_of(camera, self._places.take(own, 0))
+        found = source.colors(*map(torch.from_numpy, (pixels, z, shares[patches].repeat(sizes))))
+        torch.from_numpy(self._sums).index_add_(0, torch.from_numpy(own), found)
+
+    def colors(self) -> np.ndarray:
+        return (self._sums[:, :3] / self._sums[:, 3:]).clip(0, 1) * 255 + 0.5
+
+
+def _passes(mesh: Mesh, atlas: Atlas, side: int, memory: int) -> Iterator[list[_Strip]]:
+    """The texture's strips, as many at a time as `memory` holds."""
+    values = np.hstack([mesh.vertices, mesh.normals(), mesh.colors], dtype=np.float32)
+    corners, strips = values[mesh.triangles.T], list[_Strip]()
+    for texels in atlas.texels(side):
+        strip = _Strip(corners, side, texels)
+        if strips and strip.bytes + sum(each.bytes for each in strips) > memory:
+            yield strips
+            strips = []
+        strips.append(strip)
+    yield strips
 
 
 def _best_views(
