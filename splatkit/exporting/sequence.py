@@ -14,7 +14,7 @@ from splatkit.core.gaussians import Gaussians
 from splatkit.core.terminal import reporting
 from splatkit.exporting.edits import EditedModel
 from splatkit.exporting.frames import replacing_together
-from splatkit.exporting.request import Request
+from splatkit.exporting.request import Request, check_request
 from splatkit.exporting.upright import up_of_model
 from splatkit.exporting.whereabouts import check_model
 from splatkit.exporting.writing import write_within
@@ -22,7 +22,7 @@ from splatkit.formats import SUFFIXES, read_model
 from splatkit.scenes import Scene
 from splatkit.scenes.times import instants
 
-_NUMBER = re.compile(r"%(0[1-9])?d(?![a-zA-Z])")
+_NUMBER = re.compile(r"%(0[1-9])?d(?![a-zA-Z0-9])")
 _USUAL_RATE, _MOST_FILES = 30, 100_000
 
 
@@ -40,6 +40,8 @@ def write_sequence(
     _check(model, request)
     count, folder = request.file.frames or _usual_count(model, scene), request.out.parent
     *names, after = (_numbered(request.out.name, number) for number in range(count + 1))
+    for name in names:  # The model's own file may be among them.
+        check_request(replace(request, out=folder / name))
     if (folder / after).exists():
         cause = "is the rest of a longer sequence, and would pass for this one's"
         raise InputError(folder / after, cause, "Remove those files, or pass another name")

@@ -120,6 +120,13 @@ def test_a_sequence_from_python_follows_the_edits_and_keeps_earlier_files_whole(
     assert splatkit.load(tmp_path / "3.ply").means.equal(moved.means)
 
 
+def test_a_sequence_never_replaces_its_clip(tmp_path):
+    before = (source := saved(MODEL, tmp_path / "take_1.safetensors")).read_bytes()
+    with pytest.raises(splatkit.InputError, match=r"take_1\.safetensors: is the model that"):
+        splatkit.export(source, tmp_path / "take_%d.safetensors", frames=3)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
 @pytest.mark.parametrize(
     ("model", "name", "options", "words"),
     [
@@ -128,6 +135,7 @@ def test_a_sequence_from_python_follows_the_edits_and_keeps_earlier_files_whole(
         (MODEL, "%02d.ply", {"time": 0.5}, "--time: is one instant"),
         (MODEL, "%02d.ply", {"frames": 1}, "--frames: is 1"),
         (MODEL, "50%done.ply", {"frames": 5}, "is no sequence"),
+        (MODEL, "%d0%b0.ply", {"frames": 5}, "is no sequence"),
     ],
 )
 def test_what_is_no_sequence_is_refused(tmp_path, model, name, options, words):
