@@ -51,7 +51,7 @@ from splatkit.scenes.text import read_record, reading
 from splatkit.scenes.up import up_of
 from splatkit.training.baking import baked_for
 from splatkit.training.config import read_stored_config
-from splatkit.training.held_out import seen_by
+from splatkit.training.held_out import seen_by, unseen
 from splatkit.training.run_folder import RunFolder
 
 Facts = dict[str, Any]
@@ -76,7 +76,7 @@ def export_splats(model: Gaussians, request: Request, find_scene: SceneFinder) -
         )
     edited, request = _prepared(model, request, scene)
     if edited.scene and suffix not in (*UNSIZED_SUFFIXES, ".skz", ".safetensors"):
-        edited = replace(edited, model=baked_for(request.out, edited.model, edited.scene))
+        edited = _baked(edited, edited.scene, request.out)
     write = _write_levels if request.is_streamed else _PRODUCTS.get(suffix, _write_model)
     return write(edited, request)
 
@@ -90,6 +90,15 @@ def export_rows(
     facts = _write_site(edited, request, rows)
     facts["shows_place"] |= check_model(request.out, edited.model)
     return facts
+
+
+def _baked(edited: EditedModel, scene: Scene, out: Path) -> EditedModel:
+    """A reflective model as plain splats. They are not fitted at the cameras that score them."""
+    if edited.model.method != "reflective":
+        return edited
+    held_out = {view.name for view in unseen(scene, scene.test, edited.whole.seen)}
+    views = [view for view in scene.views if view.name not in held_out] or scene.views
+    return replace(edited, model=baked_for(out, edited.model, replace(scene, views=views)))
 
 
 def _prepared(

@@ -33,6 +33,7 @@ from splatkit.methods.surface.method import SurfaceMethod
 from splatkit.methods.surface.shapes import normals_of, turned_over
 from splatkit.raster.checks import relative_error
 from splatkit.scenes import SceneOptions, load_scene
+from splatkit.scenes.identity import seen_in
 from splatkit.scenes.synth import generate_scene
 from splatkit.scenes.synth.rays import facing
 from splatkit.training.baking import baked_for
@@ -327,6 +328,23 @@ def test_an_export_of_a_run_is_fitted_too(run, scene, tmp_path, monkeypatch):
         for each in (model, splatkit.load(out), renderer_for(model).plain())
     )
     assert (fitted - wanted).square().mean() < 0.7 * (unfitted - wanted).square().mean()
+
+
+@pytest.mark.parametrize("has_seen_all", [False, True])
+def test_an_export_is_not_fitted_at_the_cameras_that_score_it(
+    run, scene, tmp_path, monkeypatch, has_seen_all
+):
+    capture, fitted = load_scene(scene, SceneOptions()), []
+    trained = capture.views if has_seen_all else capture.train
+
+    def note(path, model, scene):
+        fitted.extend(view.name for view in scene.views)
+        return baked_for(path, model, scene, 0)
+
+    monkeypatch.setattr("splatkit.exporting.export.baked_for", note)
+    model = dataclasses.replace(splatkit.load(run), seen=seen_in(trained))
+    splatkit.export(model, tmp_path / "a.ply", scene=capture)
+    assert capture.test and fitted == [view.name for view in trained]
 
 
 def test_a_resumed_run_ends_in_the_same_bits(run, scene, tmp_path, monkeypatch):
