@@ -73,6 +73,13 @@ def test_namesakes_are_kept_apart_and_nothing_is_trained_twice(
     assert (out / "results.md").read_text() == before
 
 
+def test_a_clip_s_file_size_is_that_of_all_its_instants(commands, tmp_path):
+    words = ["synth", "dynamic", str(tmp_path / "toys"), "--views=4", "--frames=3", "--width=32"]
+    assert main(words) == 0
+    (row,) = splatkit.benchmark([tmp_path / "toys"], tmp_path / "table", lpips=False, **QUICK).rows
+    assert row.file_bytes == (tmp_path / row.run / "model.safetensors").stat().st_size
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
 def test_it_goes_on_past_a_failure_and_after_an_interruption(tiny_scene, tmp_path, capsys):
     out, missing = tmp_path / "table", tmp_path / "no such é"
@@ -89,9 +96,18 @@ def test_it_goes_on_past_a_failure_and_after_an_interruption(tiny_scene, tmp_pat
     found = json.loads(printed.out)
     done, failed = found["scenes"]
     assert "from the beginning" not in printed.err
+    assert printed.err.index(f"{missing} does not exist") < printed.err.index("Scene 1 of 2")
     assert done["steps"] == 400 and done["psnr"] == metrics_of(out / done["run"])["psnr"] > 20
     assert found["mean"]["psnr"] == done["psnr"] and f"{missing}: " in failed["error"]
     assert "Mean of 1 of 2" in (out / "results.md").read_text()
+
+
+def test_files_in_the_current_folder_are_not_imported(tmp_path, monkeypatch):
+    for name in ("splatkit.py", "json.py"):
+        (tmp_path / name).write_text("raise SystemExit('The wrong one')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [place for place in sys.path if place])
+    assert b"benchmark" in module._splatkit(["--help"], lambda: False)
 
 
 def test_peak_memory_is_not_inherited():

@@ -71,6 +71,9 @@ def benchmark(
     folders = [RunFolder(out / _folder_name(path)) for path in paths]
     with _locked(out), stop_requests() as should_stop:
         _keep_to_settings(out, chosen)
+        for path in paths:  # Now, and not after the hours that the scenes before it take.
+            if not (path.exists() or (out / _folder_name(path)).exists()):
+                log.warning(f"{path} does not exist, so it will fail when its turn comes.")
         rows = [
             _recorded(Row(name, str(path), str(folder.path)))
             for name, path, folder in zip(_names(paths), paths, folders, strict=True)
@@ -213,8 +216,11 @@ def _trained(row: Row, folder: RunFolder, chosen: Config, should_stop: Stop) -> 
             raise InputError(row.capture, "has no held-out photo to score", remedy)
         measured = {name: metrics.get(name) for name in MEASURED}
         measured["test_sizes"] = " ".join(metrics["test_sizes"])
-    files = [file for file in (folder.ply, folder.model) if file.is_file()]
-    measured["file_bytes"] = files[0].stat().st_size if files else None
+    # Another method's PLY holds less than was scored: of a clip, only the first instant.
+    is_plain = read_stored_config(folder.config).method == "splats"
+    files = (folder.ply, folder.model) if is_plain else (folder.model, folder.ply)
+    written = [file for file in files if file.is_file()]
+    measured["file_bytes"] = written[0].stat().st_size if written else None
     return _record(replace(row, **measured))
 
 
@@ -249,8 +255,9 @@ def _splatkit(words: Sequence[str], should_stop: Stop) -> bytes:
             if not said[0].startswith("error: "):
                 said[0] = line
 
-    command = [sys.executable, "-m", "splatkit", *words]
-    environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
+    # It imports what this process does, and not a random.py or a splatkit/ in the current folder.
+    command, places = [sys.executable, "-P", "-m", "splatkit", *words], map(str, sys.path)
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONPATH": os.pathsep.join(places)}
     with (
         TemporaryFile() as output,
         subprocess.Popen(

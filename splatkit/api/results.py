@@ -25,7 +25,7 @@ class Row:
         train_seconds: of training alone, on `hardware`.
         peak_memory_bytes: the most that its process held: on the GPU where `device` is cuda, else
             on the host. For a run that was resumed, since then.
-        file_bytes: of scene.ply, or of the model's file where there is no PLY.
+        file_bytes: of scene.ply, or of model.safetensors for a method other than splats.
     """
 
     scene: str
