@@ -88,8 +88,8 @@ class Config:
     """What is learned: splats, elastic, dynamic, surface, reflective, nerf, or
     package.module:Class. auto: dynamic if the frames have times, else splats."""
     optimizer: Literal["adam", "lm"] = "adam"
-    """lm is Levenberg-Marquardt: each Gaussian's step is shaped by its curvature, and so fewer steps
-    reach the same quality. It trains plain splats only; with --init it polishes."""
+    """lm is Levenberg-Marquardt: curvature shapes each Gaussian's step, which pays with the
+    preset classic, and not with the default. It trains plain splats only; --init polishes."""
     batch: int = 1
     """Views in each update. --steps and all intervals count views; rates grow with its root."""
     ranks: int = 1
