@@ -40,7 +40,7 @@ _FINEST_QUANTILE, _PACING_INTERVAL = 0.02, 10
 _COOL_FROM, _FINAL_SHARE = 0.3, 0.03
 # Adam's first steps move a row by the whole rate, however little it was seen.
 _WARM_UP = 0.05
-_MOST_SIZE_RATIO = 8
+_MOST_SIZE_RATIO, _LARGEST_LOGIT = 8, 30.0
 _SEED = 0
 
 
@@ -70,6 +70,8 @@ class _TuningMethod(SplatMethod):
     def pace(self, table: Table, steps: Mapping[str, Tensor]) -> None:
         """From now on, learn each value at a rate in proportion to its step."""
         self._stretches, self._before = {}, {}
+        # Other programs store 0 and 1 as infinite logits, from which there is no way to stretch.
+        table["opacity_logits"].clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
         for name, own in steps.items():
             if name not in self.held:
                 finest = own.flatten().kthvalue(math.ceil(_FINEST_QUANTILE * own.numel())).values

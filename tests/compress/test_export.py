@@ -160,6 +160,13 @@ def test_floaters_go_and_a_sparse_background_stays(export, source):
     assert not find_floaters(model).any() and not find_floaters(model[:3]).any()
 
 
+def test_opacities_of_exactly_0_and_1_are_tuned_like_others(export, source):
+    model = read_model(source)
+    model.opacity_logits[:100], model.opacity_logits[100:120] = torch.inf, -torch.inf
+    write_model(model, source)
+    assert export(source, source.with_suffix(".skz"), "--steps", 30)["psnr"] > 35
+
+
 def test_a_method_s_own_tensors_reach_the_file(export, source):
     model, path = ball(300), source.with_suffix(".safetensors")
     model.extras["time"], model.shared["gain"] = model.means[:, 0], torch.ones(2)
