@@ -20,6 +20,7 @@ from splatkit.api import PathLike
 from splatkit.api.inputs import (
     Settings,
     Viewable,
+    capture_for,
     kept,
     open_unloaded,
     opened,
@@ -92,6 +93,7 @@ def export(
     is_of_a_scene = request.out.suffix.lower() in (COLMAP_SUFFIX, *LAS_SUFFIXES)
     # Exported photos keep their size, whatever size the run trained at.
     downscale = downscale or (1 if wants_cameras else None)
+    capture = capture_for(model, scene, capture)
     find_scene = partial(optional_scene_for, source, scene, downscale, capture)
     if isinstance(model, Gaussians):
         facts = export_splats(model.map_columns(torch.Tensor.detach), request, find_scene)
@@ -131,7 +133,7 @@ def export_mesh(
     mesh_writer(out)  # These two refuse before any work is done.
     open3d()
     with opened(model, device) as (model, source):
-        scene = scene_for(source, scene, downscale, capture)
+        scene = scene_for(source, scene, downscale, capture_for(source or model, scene, capture))
         beside = read_survey(source) if source else None
         survey = model.survey if isinstance(model, Gaussians) else beside
         seen = getattr(model, "seen", None)
@@ -154,6 +156,7 @@ def export_frames(
     chosen, out = from_keywords(FrameOptions, options), _path(out)
     check_frames(out, chosen)
     with opened(model, device) as (model, source):
+        capture = capture_for(source or model, scene, capture)
         found = _scene_to_draw(source, scene, downscale, capture, chosen)
         is_plain = found and all(view.camera.is_plain for view in found.views)
         part = renderer_for(kept(model, keep, found if is_plain else None))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from splatkit.api import PathLike
 from splatkit.blocks.model import BlockedModel, open_blocked
 from splatkit.blocks.updating import with_updates
-from splatkit.core import elastic
+from splatkit.core import clip, elastic
 from splatkit.core.errors import InputError, log, wrong_type
 from splatkit.core.gaussians import Gaussians
 from splatkit.core.sizes import Keep
@@ -22,10 +22,11 @@ from splatkit.exporting.calibration import uncalibrated_scene
 from splatkit.fields.field import FittedField
 from splatkit.fields.radiance import RadianceField
 from splatkit.formats import read_any, read_model
-from splatkit.formats.dispatch import calibration_between
+from splatkit.formats.dispatch import calibration_between, read_model_parts
 from splatkit.kernels.backend import choose_device
 from splatkit.scenes import Scene, load
 from splatkit.scenes.poses import with_refined_poses
+from splatkit.scenes.unposed import holds_video
 from splatkit.training.config import Config, read_stored_config, with_changes
 from splatkit.training.paged.model import PagedModel, open_paged
 from splatkit.training.run_folder import RunFolder, TrainedCameras
@@ -89,6 +90,19 @@ def open_unloaded(path: Path, device: torch.device) -> PagedModel | BlockedModel
         return None
     paged = open_paged(path, device)
     return open_blocked(path, device) if paged is None else paged
+
+
+def capture_for(
+    model: object, scene: Scene | PathLike | None, capture: Settings | None
+) -> Settings | None:
+    """Beside a clip, a video is read as a clip. A run folder knows that by itself."""
+    if not (isinstance(scene, str | os.PathLike) and holds_video(Path(scene))):
+        return capture
+    if isinstance(model, str | os.PathLike) and (path := Path(model)).is_file():
+        with suppress(InputError):  # Whatever reads the model itself says what is wrong with it.
+            model = next(read_model_parts(path))
+    is_clip = isinstance(model, Gaussians) and clip.is_clip(model)
+    return {"clip": True, **(capture or {})} if is_clip else capture
 
 
 def scene_for(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from splatkit.api import PathLike
-from splatkit.api.inputs import Settings, Viewable, kept, opened, scene_for
+from splatkit.api.inputs import Settings, Viewable, capture_for, kept, opened, scene_for
 from splatkit.blocks.model import BlockedModel
 from splatkit.core.errors import InputError, log
 from splatkit.core.gaussians import Gaussians, Vector
@@ -67,6 +67,7 @@ def evaluate(
         if method and not path:
             raise InputError("--method", "draws a run's checkpoint", "Pass the run's folder")
         own = path and stored_drawing(path, method, model.device, color)
+        capture = capture_for(path or model, scene, capture)
         scene = scene_for(path, scene, downscale, capture, seeds=False, needs_photos=True)
         seen = getattr(model, "seen", None)
         seen = seen_by(path, scene, seen) if path else seen or Seen()

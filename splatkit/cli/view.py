@@ -205,7 +205,7 @@ def _server_only(flags: Flags, streamed: Sequence[Path]) -> tuple[Renderer, dict
 
 def _scene(flags: Flags, arguments: Sequence[str]) -> Scene | None:
     """A run is often copied without its photos, and can be looked at all the same."""
-    from splatkit.api.inputs import scene_for
+    from splatkit.api.inputs import capture_for, scene_for
 
     own = ("scene.ply", "model.safetensors")
     folders = (path.parent if path.name in own else path for path in flags.paths)
@@ -213,8 +213,9 @@ def _scene(flags: Flags, arguments: Sequence[str]) -> Scene | None:
     if flags.scene is None and run is None:
         return None
     try:
+        model = run or next(iter(flags.paths), None)
         capture = given_settings(flags.capture, arguments, "capture.")
-        return scene_for(run or next(iter(flags.paths), None), flags.scene, 1, capture)
+        return scene_for(model, flags.scene, 1, capture_for(model, flags.scene, capture))
     except InputError as error:
         if flags.scene is not None:
             raise

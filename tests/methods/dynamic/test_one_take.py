@@ -142,6 +142,16 @@ def test_its_run_needs_neither_the_video_nor_the_cache(run, video, tmp_path, mon
     assert (facts["files"], facts["fps"]) == (takes.FRAMES, 20)
 
 
+def test_beside_its_model_alone_the_video_is_still_a_clip(run, video, tmp_path):
+    file = shutil.copy(run / "model.safetensors", tmp_path)
+    given = {"scene": video, "downscale": 2}
+    for model in (file, splatkit.load(file)):
+        scores = splatkit.evaluate(model, **given, lpips=False)
+        assert scores.psnr == pytest.approx(metrics_of(run)["psnr"], abs=0.01)
+    assert splatkit.export(file, tmp_path / "%d.splat", **given)["files"] == takes.FRAMES
+    assert splatkit.export_frames(file, tmp_path / "frames", **given)["frames"] == takes.FRAMES
+
+
 def test_its_video_has_the_pace_and_the_shape_of_the_phone_s(run, tmp_path):
     assert splatkit.export_frames(run, tmp_path / "a.mp4", width=48)["frames"] == 30
     with av.open(str(tmp_path / "a.mp4")) as container:
