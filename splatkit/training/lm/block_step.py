@@ -34,6 +34,7 @@ MEAN_BASES = "sh_rest.mean_bases"
 
 # Curvature holds back the values that would overshoot, so the others may exceed the recipe's rates.
 _RATE_FACTORS = dict(zip(STANDARD_COLUMNS, (2.8, 1.0, 1.2, 3.4, 3.8, 2.3), strict=True))
+_BOLD_MEANS = 0.45
 # The share of a whole Gauss-Newton step. Neighbours overlap, and all step at once on a single view.
 _STEP_LENGTH = 0.15
 # Steps shrink from this share of the run on, to this share of their length, so that the noise of
@@ -59,6 +60,8 @@ class Damping(Adam):
             name: own[name] and factor * math.sqrt(usual[name] / own[name])
             for name, factor in _RATE_FACTORS.items()
         }
+        if self._recipe_cools:  # Its means are already as bold as fine, glossy detail allows.
+            self._factors["means"] *= _BOLD_MEANS
 
     def begin(self, given: dict[str, float], clock: Clock, views: int) -> Rates:
         cooled = max(0.0, (clock.progress - _COOL_FROM) / (1 - _COOL_FROM))
