@@ -30,6 +30,7 @@ from splatkit.api.inputs import (
 from splatkit.blocks.model import BlockedModel
 from splatkit.core.errors import InputError, wrong_type
 from splatkit.core.gaussians import Gaussians
+from splatkit.core.mesh import open3d
 from splatkit.exporting.export import Facts, export_scene, export_splats
 from splatkit.exporting.frames import check_frames, write_frames
 from splatkit.exporting.las import LAS_SUFFIXES
@@ -53,7 +54,7 @@ from splatkit.fitting.run import DECODERS
 from splatkit.formats import is_model, read_field, read_model, write_model
 from splatkit.formats.dispatch import rows_in_parts
 from splatkit.formats.field_file import Field
-from splatkit.formats.mesh import mesh_writer, open3d
+from splatkit.formats.mesh import mesh_writer
 from splatkit.formats.survey_file import read_survey
 from splatkit.kernels.backend import choose_device
 from splatkit.methods.drawing import renderer_for

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from splatkit.formats.mesh import Mesh, open3d, ray_caster
+from splatkit.core.mesh import Mesh, open3d, ray_caster
 from splatkit.scenes import Scene
 from splatkit.scenes.camera_checks import sample
 from splatkit.scenes.seeds import FROM_FRUSTA

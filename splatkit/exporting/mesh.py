@@ -11,6 +11,7 @@ import torch
 
 from splatkit.core.errors import InputError
 from splatkit.core.framing import Framing
+from splatkit.core.mesh import Mesh, mesh_extra
 from splatkit.core.seen import Seen
 from splatkit.core.sizes import parse_size_flag
 from splatkit.core.survey import Survey
@@ -33,7 +34,7 @@ from splatkit.exporting.region import (
 )
 from splatkit.exporting.upright import rotation_onto, up_axis
 from splatkit.exporting.whereabouts import check_coordinates, map_position
-from splatkit.formats.mesh import Mesh, mesh_extra, mesh_writer
+from splatkit.formats.mesh import mesh_writer
 from splatkit.methods.drawing import Renderer
 from splatkit.scenes import Scene, View
 from splatkit.scenes.identity import recognised

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from splatkit.core.errors import InputError, log
+from splatkit.core.mesh import Mesh, open3d
 from splatkit.core.reading import reading
 from splatkit.fields.field import Domain, FittedField
 from splatkit.fitting.pictures import lattice, traced_surface
 from splatkit.fitting.polygons import read_polygons
 from splatkit.fitting.target import Advice, integers
-from splatkit.formats.mesh import Mesh, mesh_writer, open3d
+from splatkit.formats.mesh import mesh_writer
 
 _SUFFIXES = (".ply", ".obj", ".stl", ".off", ".glb", ".gltf")
 _MARGIN = 1.1

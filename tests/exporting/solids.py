@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from splatkit.core.images import Rendering
+from splatkit.core.mesh import Mesh, open3d, ray_caster
 from splatkit.exporting.region import back_project
-from splatkit.formats.mesh import Mesh, open3d, ray_caster
 from splatkit.methods.drawing import Renderer
 from tests.exporting.worlds import BALL_CENTRE
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from splatkit.core.images import Rendering
+from splatkit.core.mesh import Mesh
 from splatkit.core.transforms import merge, move, transform
 from splatkit.exporting.accuracy import distances_to, summary
 from splatkit.exporting.meshing.fusion import fuse
 from splatkit.exporting.region import back_project, choose_region
-from splatkit.formats.mesh import Mesh, mesh_writer
+from splatkit.formats.mesh import mesh_writer
 from splatkit.methods.drawing import Renderer, SplatRenderer
 from tests.exporting.worlds import BALL_CENTRE, GREEN, RED, ball, dots, floor, moved, ring
 

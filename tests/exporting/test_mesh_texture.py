@@ -8,9 +8,10 @@ import pytest
 from PIL import Image
 
 import splatkit as api
+from splatkit.core.mesh import Texture
 from splatkit.exporting.meshing.atlas import fill_gutters, unwrap
 from splatkit.exporting.meshing.texture import bake
-from splatkit.formats.mesh import Texture, mesh_writer
+from splatkit.formats.mesh import mesh_writer
 from splatkit.scenes.identity import seen_in
 from tests.exporting.solids import Solid, globe, joined, pattern, sheet
 from tests.exporting.worlds import GREEN, RED, ring

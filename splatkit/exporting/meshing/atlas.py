@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from splatkit.formats.mesh import Mesh, mesh_extra, open3d, ray_caster
+from splatkit.core.mesh import Mesh, mesh_extra, open3d, ray_caster
 
 # Charts are packed at this size at most and scaled up, so a larger texture has wider gutters.
 _PACKING_SIDE, _PADDING = 1024, 3

@@ -17,6 +17,7 @@ import torch
 
 from splatkit.core.camera import Camera
 from splatkit.core.errors import InputError, log
+from splatkit.core.mesh import Mesh, open3d
 from splatkit.core.sizes import format_size
 from splatkit.core.terminal import reporting
 from splatkit.exporting.meshing.pictures import draw_picture
@@ -27,7 +28,6 @@ from splatkit.exporting.region import (
     back_project,
     with_longer_side,
 )
-from splatkit.formats.mesh import Mesh, open3d
 from splatkit.methods.drawing import Renderer
 
 _BLOCK = 8  # Voxels a side.

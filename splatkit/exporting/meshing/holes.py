@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from splatkit.core.mesh import Mesh
 from splatkit.exporting.meshing.pictures import Picture, pixels_of
-from splatkit.formats.mesh import Mesh
 
 _PINHOLE = 24  # Edges around a hole that is too small for any picture to see through.
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample, max_pool2d, pad
 
+from splatkit.core.mesh import Mesh, open3d, ray_caster
 from splatkit.core.terminal import reporting
 from splatkit.exporting.meshing.atlas import Atlas
 from splatkit.exporting.meshing.pictures import Picture
 from splatkit.exporting.region import Region, back_project
-from splatkit.formats.mesh import Mesh, open3d, ray_caster
 
 _TILE = 16  # Pixels a side.
 _STEPS = 40

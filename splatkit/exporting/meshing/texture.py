@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from splatkit.core.camera import Camera
+from splatkit.core.mesh import Mesh, Texture, open3d, ray_caster
 from splatkit.core.terminal import reporting
 from splatkit.exporting.meshing.atlas import Atlas, fill_gutters
 from splatkit.exporting.meshing.photos import LAST_RESORT, Source, enlarged, reduction
 from splatkit.exporting.meshing.pictures import pixels_of
-from splatkit.formats.mesh import Mesh, Texture, open3d, ray_caster
 from splatkit.methods.drawing import Renderer
 from splatkit.scenes import View
 
