@@ -27,6 +27,7 @@ from splatkit.api import PathLike
 from splatkit.api.results import MEASURED, Results, Row
 from splatkit.core.errors import InputError, RunFailed, log, wrong_type
 from splatkit.core.files import WriteError, write_text
+from splatkit.core.resources import own_program
 from splatkit.scenes.text import read_record, reading
 from splatkit.training.config import (
     Config,
@@ -255,9 +256,8 @@ def _splatkit(words: Sequence[str], should_stop: Stop) -> bytes:
             if not said[0].startswith("error: "):
                 said[0] = line
 
-    # It imports what this process does, and not a random.py or a splatkit/ in the current folder.
-    command, places = [sys.executable, "-P", "-m", "splatkit", *words], map(str, sys.path)
-    environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONPATH": os.pathsep.join(places)}
+    command, environment = own_program("splatkit", *words)
+    environment["PYTHONIOENCODING"] = "utf-8"
     with (
         TemporaryFile() as output,
         subprocess.Popen(

@@ -24,6 +24,7 @@ import torch.distributed as dist
 
 from splatkit.core.errors import InputError, RankLost, log
 from splatkit.core.files import write_text
+from splatkit.core.resources import own_program
 from splatkit.kernels.backend import choose_device
 from splatkit.placements.sharded.cluster import JOIN_SECONDS, Job, file_store, meet, own_address
 from splatkit.placements.sharded.ranks import Ranks
@@ -230,17 +231,10 @@ def _for_others(request: Request) -> Request:
 
 @contextmanager
 def _worker(meeting: Path, rank: int, size: int, threads: int) -> Iterator[Worker]:
-    command = [
-        sys.executable,
-        "-m",
-        "splatkit.training.sharded.worker",
-        meeting,
-        str(rank),
-        str(size),
-    ]
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    command, environment = own_program("splatkit.training.sharded.worker", meeting, rank, size)
+    environment |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     # A worker ends when its input does, so none outlives this process.
-    worker = subprocess.Popen([*map(str, command)], stdin=subprocess.PIPE, env=environment)
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
     try:
         yield worker
     finally:
