@@ -47,7 +47,7 @@ class Atlas:
             touched[y[is_here] - top + 1, x[is_here]] = True
             touched = ndimage.maximum_filter(touched, 3)[1:-1]
             if (is_beside := touched & ~covered[1:-1]).any():
-                middles = rays[1:-1, :, :3][is_beside] * np.float32([1, 1, 0])
+                middles = np.pad(rays[1:-1, :, :2][is_beside], ((0, 0), (0, 1)))
                 hits = flat.compute_closest_points(tensor.from_numpy(middles))
                 faces[is_beside], near = (hits[name].numpy() for name in _HIT)
                 weights[is_beside] = np.nan_to_num(near).clip(0, 1)

@@ -44,11 +44,11 @@ def with_photo(drawn: Picture, view: View) -> Picture:
     rgb = planes[..., :3] / planes[..., 3:].clip(0.01) * guide[..., :3] + guide[..., 3:6]
     # The photo's outline may lie a little beyond the model's.
     depth = np.where(drawn.depth > 0, drawn.depth, ndimage.maximum_filter(drawn.depth, 3))
-    depth = torch.nn.functional.interpolate(
+    finer = torch.nn.functional.interpolate(
         torch.from_numpy(depth)[None, None], size, mode="nearest-exact"
     )
     alpha = guide[..., 6] if photo.alpha is None else planes[..., 3]
-    return Picture(view.camera, rgb, depth[0, 0].numpy(), alpha.copy())
+    return Picture(view.camera, rgb, finer[0, 0].numpy(), alpha.copy())
 
 
 @dataclass(frozen=True, eq=False)
