@@ -103,7 +103,9 @@ class MatchGraph:
         """QUICK where that finds plenty of matches between photos taken in a row."""
         starts = np.linspace(0, len(self.names) - 2, 5).astype(int)[1:-1].tolist()
         pairs = [(start, start + 1) for start in starts]
-        self.find_features({photo for pair in pairs for photo in pair}, QUICK)
+        self.find_features(
+            {photo for pair in pairs for photo in pair}, QUICK, "Trying a few photos"
+        )
         matches = np.median([len(self._descriptors.match(pair)) for pair in pairs])
         return QUICK if matches >= _PLENTY else DEEP
 
@@ -115,10 +117,14 @@ class MatchGraph:
         in_a_row = range(max(photo - 1, 0), min(photo + 2, len(self.names)))
         return {*in_a_row, *(other for pair in pairs[:3] for other in pair)}
 
-    def find_features(self, photos: Collection[int], effort: Effort) -> list[Pair]:
+    def find_features(
+        self, photos: Collection[int], effort: Effort, task: str = "Finding features"
+    ) -> list[Pair]:
         """In place of any that they had. Returns the pairs whose matches are lost with those."""
 
         def find(photo: int) -> None:
+            if photo not in stale:  # It is counted all the same, or photos would seem to be lost.
+                return
             name = self.names[photo]
             try:
                 pixels, masks = self._pictures.read(name, self.facts[name], self._looks[name])
@@ -130,10 +136,10 @@ class MatchGraph:
             self.keypoints[photo], self.colours[photo] = keypoints, sample(pixels, keypoints)
 
         searches = {photo: self._search(self.names[photo], effort) for photo in photos}
-        photos = {photo for photo in photos if self._searches.get(photo) != searches[photo]}
+        stale = {photo for photo in photos if self._searches.get(photo) != searches[photo]}
         self._searches |= searches
-        list(in_parallel("Finding features", find, sorted(photos)))
-        lost = [pair for pair in self._matches if pair[0] in photos or pair[1] in photos]
+        list(in_parallel(task, find, sorted(photos)))
+        lost = [pair for pair in self._matches if pair[0] in stale or pair[1] in stale]
         for pair in lost:
             del self._matches[pair]
             self.geometries.pop(pair, None)

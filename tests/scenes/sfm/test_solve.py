@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 from PIL.ExifTags import GPS, IFD, Base
 
+from splatkit.core import terminal
 from splatkit.core.errors import InputError
 from splatkit.scenes import load_scene
-from splatkit.scenes.sfm import mapping, solve, solve_capture
+from splatkit.scenes.sfm import mapping, matching, solve, solve_capture
 from splatkit.scenes.sfm.backend import colmap
 from splatkit.scenes.sfm.matching import Pictures
 from splatkit.scenes.sfm.photos import find_photos, read_photo
@@ -250,3 +251,17 @@ def test_a_part_whose_scale_nothing_fixes_is_left_out(town, tmp_path, monkeypatc
     solved = solve_capture(shutil.copytree(town / "images", tmp_path / "photos"))
     assert "ONLY 5 OF 8" in caplog.text
     assert_same_shape(solved_centres(solved), true_centres(town)[:5])
+
+
+def test_progress_counts_every_photo_once(town, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_REPORTS", 0)
+    caplog.set_level(logging.INFO, logger=solve.log.name)
+    names = [f"{index:06}.png" for index in range(5)]
+    graph = matching.MatchGraph(Pictures(town / "images", names), tmp_path)
+    graph.fitting_effort()
+    tried = dict(graph.keypoints)
+    graph.find_features(range(5), matching.QUICK)
+    counts = [message for message in caplog.messages if message.startswith("Finding features")]
+    assert counts == [f"Finding features: {done} of 5" for done in range(1, 6)]
+    assert 0 < len(tried) < 5
+    assert all(graph.keypoints[photo] is found for photo, found in tried.items())
