@@ -91,6 +91,10 @@ class Additions:
             remedy = "Pass a subclass of splatkit.extend.Densification"
             raise wrong_type("densification", rule, remedy)
 
+    @property
+    def changes_training(self) -> bool:
+        return bool(self.losses or self.penalties or self.densification)
+
     def refuse(self, names: Sequence[str], flag: str, reason: str) -> None:
         for name in names:
             if getattr(self, name):

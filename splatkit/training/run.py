@@ -180,7 +180,7 @@ class Run:
                 self._guard_the_saved_model(trainer)
                 if not (schedule.is_over or self._is_called_off):
                     where = f"Stopped and saved at step {schedule.done:,}"
-                    raise Interrupted(f"{where}. {to_go_on(self._out, self._config)}")
+                    raise Interrupted(f"{where}. {self._to_go_on(self._config)}")
                 trainer.step.release()
                 keeps = placement.holds_all or (team.rank and isinstance(placement, Sharded))
                 held = saver.with_up(trainer.finish(placement.table)) if keeps else None
@@ -382,7 +382,10 @@ class Run:
             is_trained = trainer.schedule.is_over and trainer.schedule.done > first_step
             flags = [] if is_trained else for_less_memory(config, self._scene, trainer, error)
             what = f"{plain_failure(error)} The run is at step {trainer.schedule.done:,}."
-            raise OutOfMemory(f"{what} {to_go_on(self._out, config, flags)}") from error
+            raise OutOfMemory(f"{what} {self._to_go_on(config, flags)}") from error
+
+    def _to_go_on(self, config: Config, flags: Sequence[str] = ()) -> str:
+        return to_go_on(self._out, config, flags, self._request.additions.changes_training)
 
     def _preview(self, trainer: Trainer) -> Gaussians:
         model = trainer.preview()

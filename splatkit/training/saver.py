@@ -145,8 +145,12 @@ class OutOfMemory(RunFailed):
     """Its text says how to go on with less."""
 
 
-def to_go_on(out: Path | None, config: Config, flags: Sequence[str] = ()) -> str:
+def to_go_on(out: Path | None, config: Config, flags: Sequence[str], needs_python: bool) -> str:
     """`out` is None for a run that is a part of another, whose command the user knows."""
+    if needs_python:  # No command can pass a user's functions.
+        place = f"out={str(out)!r}, " if out else ""
+        settings = f" and the settings {command_line(*flags)}" if flags else ""
+        return f"To go on, repeat the call of splatkit.train with {place}resume=True{settings}"
     method = ["--method", config.method] if ":" in config.method and out else []
     words = command_line(*(["--out", out] if out else []), "--resume", *method, *flags)
     return f"To go on: splatkit train {words}" if out else f"To go on, add {words}"

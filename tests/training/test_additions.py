@@ -3,6 +3,7 @@
 import random
 import runpy
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from splatkit.placements.checkpoint import Checkpoint
 from splatkit.raster.checks import relative_error
 from splatkit.scenes.synth.clip import generate_clip
 from splatkit.training.additions import _seeded
+from splatkit.training.signals import Interrupted
 from tests.distributed.threads import CPU, ranks_as_threads  # noqa: F401
 from tests.offload.fields import stored_table
 from tests.pretend_gpu import pretend_gpu
@@ -337,3 +339,19 @@ def test_another_lambda_or_a_block_trained_without_it_is_refused(tiny_scene, tmp
 def test_a_loss_without_a_gradient_is_refused(tiny_scene, tmp_path):
     with pytest.raises(splatkit.InputError, match="has no gradient"):
         train(tiny_scene, tmp_path, losses=[lambda frame, view: frame.alpha.detach().mean()])
+
+
+def test_a_stopped_run_with_a_loss_names_the_call_that_resumes_it(tiny_scene, tmp_path):
+    def dim(frame, view):
+        return 0.01 * frame.rgb.mean()
+
+    def press_ctrl_c(now):
+        if now.step == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    out, call = str(tmp_path / "run"), {"losses": [dim], "steps": 5, "device": "cpu"}
+    with pytest.raises(Interrupted) as stopped:
+        splatkit.train(tiny_scene, out=out, callback=press_ctrl_c, **call)
+    assert str(stopped.value).endswith(f"splatkit.train with out={out!r}, resume=True")
+    splatkit.train(tiny_scene, out=out, resume=True, **call)
+    assert metrics_of(tmp_path / "run")["steps"] == 5
