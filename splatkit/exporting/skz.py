@@ -102,6 +102,7 @@ def compress_skz(
             if tuner is not None:
                 tuner.keep(rows)
             elif steps:
+                log.info(f"Fine-tuning for {steps:,} steps, to make up for compression (--steps).")
                 tuner = stack.enter_context(tuning(model, views, steps))
             if tuner is not None:
                 share = _ROUNDED_AT if done == rounds else _PRUNED_BY * done / (rounds - 1)

@@ -47,6 +47,13 @@ def test_tuning_makes_up_for_pruning_and_repeats_exactly(tmp_path):
     assert (tmp_path / "a.skz").read_bytes() == (tmp_path / "b.skz").read_bytes()
 
 
+@pytest.mark.parametrize("steps", [0, 3])
+def test_tuning_says_why_an_export_trains(tmp_path, caplog, steps):
+    caplog.set_level("INFO", logger="splatkit")
+    compressed(ball(), tmp_path / "a.skz", steps=steps)
+    assert caplog.text.count(f"Fine-tuning for {steps} steps") == bool(steps)
+
+
 def test_the_default_drops_what_is_hidden_and_leaves_the_model_alone(tmp_path):
     model = ball()
     found = compressed(model, tmp_path / "a.skz", steps=20)
