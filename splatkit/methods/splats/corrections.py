@@ -47,7 +47,7 @@ _LENS_SHARE, _FINAL_SHARE = 0.02, 0.7
 _LEAST_STOPS = 0.1
 _FINDINGS = {
     "exposure_stops": (_LEAST_STOPS, "exposure varies by {:.1f} stops"),
-    "following_stops": (0.3, "the scene keeps {:.1f} stops that follow the viewpoint"),
+    "following_stops": (0.3, "some views stay {:.1f} stops brighter as they were shot"),
     "tone_mapped_share": (0.05, "{:.0%} of the photos needed a local grid"),
     "vignette_stops": (_LEAST_STOPS, "the corners are {:.1f} stops darker"),
     "pose_degrees": (0.01, "the poses were off by {:.2f} degrees"),
