@@ -82,9 +82,12 @@ MATH void view_backward(const ProjectBackwardArguments& args) {
 // A row's views come one after another, so their gradients add up without atomics.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     project_backward(ProjectBackwardArguments args) {
-  if (!BATCHED) return view_backward(args);
-  for (int view = 0; view < args.forward.views; ++view) {
-    view_backward(view_of<Camera>(args, view));
-    __syncthreads();
+  if constexpr (BATCHED) {
+    for (int view = 0; view < args.forward.views; ++view) {
+      view_backward(view_of<Camera>(args, view));
+      __syncthreads();
+    }
+  } else {
+    view_backward(args);
   }
 }
