@@ -21,9 +21,9 @@ from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.placements.placement import Placement
 from splatkit.placements.sharded.partition import share_out
+from splatkit.raster.bands import LOSS_MARGIN, Band, Margins
 from splatkit.raster.project import Splats
 from splatkit.raster.spans import PIXEL_LOAD, ROW_LOAD, SPLAT_LOAD, Spans, find_spans
-from splatkit.raster.stages import LOSS_MARGIN, Band, Margins
 from splatkit.training.step import Step
 
 CLOCK = Clock(1, 0.0)

@@ -20,8 +20,8 @@ from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.placements.placement import Placement
 from splatkit.placements.sharded.placement import round_size
+from splatkit.raster.bands import LOSS_MARGIN, Band
 from splatkit.raster.spans import PIXEL_LOAD, ROW_LOAD, SPLAT_LOAD
-from splatkit.raster.stages import LOSS_MARGIN, Band
 from splatkit.training.step import Step
 
 WIDTH, HEIGHT = 4591, 3436

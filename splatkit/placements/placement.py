@@ -18,8 +18,8 @@ from splatkit.core.errors import log
 from splatkit.core.memory import free_bytes
 from splatkit.core.table import Census, Table
 from splatkit.placements.checkpoint import Record, write_checkpoint
+from splatkit.raster.bands import Band
 from splatkit.raster.project import Splats
-from splatkit.raster.stages import Band
 
 T = TypeVar("T")
 # Given some rows, the function that draws them. It calls `blend` once for each picture.

@@ -28,11 +28,12 @@ from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.corrections import fits, rows_of
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.placements.placement import Placement
+from splatkit.raster.bands import Band
 from splatkit.raster.blend import Blended, blend, splats_of
 from splatkit.raster.corrections import EXPOSURE, POSE, SUM_FLOATS
 from splatkit.raster.project import Splats
 from splatkit.raster.render import Frame
-from splatkit.raster.stages import Band, Canvas, Projection, Stages, Visit
+from splatkit.raster.stages import Canvas, Projection, Stages, Visit
 from splatkit.raster.structs import ProjectionSettings
 from splatkit.training.adam import Adam
 from splatkit.training.additions import Additions, DepthWanted

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from splatkit.placements.sharded.partition import share_out
-from splatkit.raster.stages import Margins
+from splatkit.raster.bands import Margins
 
 MARGINS = Margins(10, 16)
 

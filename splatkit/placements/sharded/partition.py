@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from splatkit.placements.sharded.ranks import RankRoute, Ranks
+from splatkit.raster.bands import Band, Margins
 from splatkit.raster.spans import PIXEL_LOAD, find_spans
-from splatkit.raster.stages import Band, Margins
 
 
 class Partition:

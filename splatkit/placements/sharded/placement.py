@@ -22,10 +22,10 @@ from splatkit.placements.sharded.dealing import block_rows, even_out, is_uneven
 from splatkit.placements.sharded.partition import Partition
 from splatkit.placements.sharded.ranks import Arrival, RankRoute, Ranks
 from splatkit.placements.sharded.whole_frames import WholeFrames
+from splatkit.raster.bands import LOSS_MARGIN, Band
 from splatkit.raster.blend import substitute_blending
 from splatkit.raster.buffers import Buffers
 from splatkit.raster.project import Splats
-from splatkit.raster.stages import LOSS_MARGIN, Band
 from splatkit.raster.structs import SPLAT_FLOATS
 
 T = TypeVar("T")

@@ -17,9 +17,9 @@ from torch.autograd.function import once_differentiable
 from splatkit.placements.packing import fields_of, unpacked
 from splatkit.placements.sharded.partition import Partition
 from splatkit.placements.sharded.ranks import RankRoute, Ranks
+from splatkit.raster.bands import Band
 from splatkit.raster.blend import Draw, Report
 from splatkit.raster.project import Splats
-from splatkit.raster.stages import Band
 
 
 @dataclass(eq=False)

@@ -20,10 +20,10 @@ from splatkit.kernels.status import Status
 from splatkit.methods.context import Clock, Sample
 from splatkit.methods.splats.method import SplatMethod
 from splatkit.raster import structs
+from splatkit.raster.bands import Band
 from splatkit.raster.blend import Blended
 from splatkit.raster.buffers import Buffers
 from splatkit.raster.jacobian import BlendJacobian, ProjectionJacobian
-from splatkit.raster.stages import Band
 from splatkit.raster.structs import SPLAT_FLOATS, ProjectionSettings
 from splatkit.training.lm.solver import Space
 
