@@ -4,6 +4,7 @@ python scripts/run.py demo [FLAGS]     any splatkit command
 python scripts/run.py test --quick     some tests of every layer, in two minutes on two cores
 python scripts/run.py test [FLAGS]     all tests, side by side, with any flags of pytest
 python scripts/run.py lint             formatting, lint and types; the browser's code needs npm
+python scripts/run.py docs             the manual's reference, and its site in build/site
 """
 
 import hashlib
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> int:
         print("splatkit needs Python 3.11 or newer.", file=sys.stderr)
         return 2
     command, *flags = arguments
-    if status := install(developing=command in ("test", "lint")):
+    if status := install(developing=command in ("test", "lint", "docs")):
         print("Installing failed; see above, and docs/install.md.", file=sys.stderr)
         return status
     if command == "test":
@@ -42,6 +43,8 @@ def main(arguments: list[str]) -> int:
         return run("python", "-m", "pytest", *SIDE_BY_SIDE, *flags, cwd=ROOT)
     if command == "lint":
         return lint()
+    if command == "docs":
+        return run("python", "scripts/reference.py", cwd=ROOT) or run("mkdocs", "build", cwd=ROOT)
     return run("splatkit", *arguments)
 
 

@@ -1,4 +1,4 @@
-"""Runs every cell of the tables in docs/combinations.md."""
+"""Runs every cell of the tables in docs/reference/combinations.md."""
 
 import base64
 import functools
@@ -29,7 +29,7 @@ from tests.scene_fixtures import metrics_of
 from tests.viewer.serving import fetch
 
 pytestmark = pytest.mark.usefixtures("ranks_as_threads")
-PAGE = (Path(__file__).parents[1] / "docs/combinations.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/reference/combinations.md").read_text()
 SPLATS = "--max-gaussians 2500 --splats.sh-interval 20 --splats.growth.interval 20"
 FIELD = "--nerf.batch 2048 --nerf.grid.log2-rows 10"
 STEPS, BRIEF = 80, 16

@@ -33,7 +33,7 @@ class Flags:
     seed: int = 0
     """Varies cameras, points and flaws. The world stays the same."""
     layout: str | None = None
-    """How cameras and points are stored; docs/generated-scenes.md lists the layouts."""
+    """How cameras and points are stored; docs/reference/data-sets.md lists the layouts."""
     depths: tyro.conf.FlagCreatePairsOff[bool] = False
     """Also write each photo's depth."""
     cut_out: Literal["alpha", "mask"] | None = None

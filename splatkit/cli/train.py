@@ -49,7 +49,35 @@ class Flags:
     """The address that the viewer listens on. By default only this machine can connect."""
 
 
+BRIEF_HELP = """\
+usage: splatkit train --scene PATH [FLAGS]
+
+Turn photos, a video or a posed capture into a scene. Only --scene is needed.
+
+  --scene PATH          photos, a video, or a capture with cameras
+  --out DIR             the run folder; by default runs/NAME
+  --viewer              watch it train, in a browser
+  --eval                hold out every 8th photo, and score on those
+  --config PRESET|FILE  fast, quality, surface, classic, mcmc, or a TOML file
+  --steps N             the length of the run; or --time-limit SECONDS
+  --downscale F         divide the photos' size; 1 keeps it
+  --max-gaussians N     the most that the model may grow to
+  --method NAME         splats, elastic, dynamic, surface, reflective or nerf
+  --init MODEL          start from a model
+  --resume              go on with the run in --out; --overwrite replaces it
+  --device NAME         auto, cpu, cuda or cuda:N
+  --ranks N             train on N GPUs
+  --offload DIR         keep the Gaussians on an SSD
+  --blocks N            train a survey in parts
+
+--help-all lists every setting, as does docs/reference/settings.md."""
+
+
 def main(arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(BRIEF_HELP)
+        return
+    arguments = ["--help"] if "--help-all" in arguments else arguments
     flags = parse(Flags, "train", arguments)
     asked = flags.host, flags.port, flags.stay
     if not flags.viewer and asked != (LOOPBACK, DEFAULT_PORT, "auto"):

@@ -1,7 +1,8 @@
 """Clips: models whose Gaussians move, turn and fade as time runs from 0 to 1.
 
 With d the time since a row's centre, its position gains b1 d + b2 d^2 + b3 d^3, its quaternion
-gains spin * d, and its opacity is scaled by exp(-(d / duration)^2). docs/dynamic.md has the layout.
+gains spin * d, and its opacity is scaled by exp(-(d / duration)^2).
+docs/formats/methods.md has the layout.
 """
 
 from __future__ import annotations

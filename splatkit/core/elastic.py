@@ -1,7 +1,8 @@
 """Elastic models: rows in a ranking, and levels of adjustments for when only the first are kept.
 
 A level has a row for each of the first Gaussians of the ranking. It fades in as the count falls
-from the length of the level before it to its own, and then stays. docs/elastic.md has the layout.
+from the length of the level before it to its own, and then stays.
+docs/formats/methods.md has the layout.
 """
 
 from __future__ import annotations

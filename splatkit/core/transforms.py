@@ -5,6 +5,8 @@ Gaussians among the shared tensors, and marks and viewpoints move along; other `
 stay as they are. A model that has moved is on no map any more.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable, Sequence

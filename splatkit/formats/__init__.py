@@ -1,4 +1,4 @@
-"""Models in and out. docs/formats.md says what each format keeps."""
+"""Models in and out. docs/formats/models.md says what each format keeps."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -169,5 +169,5 @@ def _pictures(path: Path, options: SceneOptions) -> tuple[Path, list[Path], list
     if photos or is_photo(path.name):
         cause = f"has too few photos ({max(len(photos), 1)}) and no cameras"
         raise InputError(path, cause, f"Pass a folder with at least {MIN_PHOTOS} photos")
-    remedy = "Pass a folder of photos, a video, or a capture in a layout of docs/scenes.md"
+    remedy = "Pass a folder of photos, a video, or a layout of docs/reference/captures.md"
     raise InputError(path, "holds no photos, video or cameras that splatkit knows", remedy)

@@ -1,6 +1,7 @@
 """The modules of tiny-cuda-nn on splatkit's kernels: `import splatkit.tcnn as tcnn`.
 
-They take its JSON configs and lay `params` out as it does. docs/tiny-cuda-nn.md lists what differs.
+They take its JSON configs and lay `params` out as it does.
+docs/reference/compatibility.md lists what differs.
 """
 
 from splatkit.tcnn.config import load_config

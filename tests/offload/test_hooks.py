@@ -1,4 +1,4 @@
-"""Each hook of docs/methods.md is honoured in every placement, or refused by name."""
+"""Each hook of docs/reference/hooks.md is honoured in every placement, or refused by name."""
 
 import json
 

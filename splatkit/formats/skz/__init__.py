@@ -1,1 +1,1 @@
-"""`.skz`, as docs/skz.md specifies it."""
+"""`.skz`, as docs/formats/skz.md specifies it."""

@@ -1,4 +1,4 @@
-"""A decoder that follows docs/skz.md line by line and shares nothing with the package."""
+"""A decoder that follows docs/formats/skz.md line by line and shares nothing with the package."""
 
 import io
 import json

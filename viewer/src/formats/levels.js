@@ -1,4 +1,4 @@
-// The levels of an elastic model, from the tensors that docs/elastic.md describes.
+// The levels of an elastic model, from the tensors that docs/formats/methods.md describes.
 
 /** @import { Level } from "../core/elastic.js" */
 /** @import { Table } from "./table.js" */

@@ -1,4 +1,4 @@
-// How a clip's rows move, from the tensors that docs/dynamic.md describes.
+// How a clip's rows move, from the tensors that docs/formats/methods.md describes.
 
 /** @import { Motion } from "../core/clip.js" */
 /** @import { Table } from "./table.js" */

@@ -1,4 +1,4 @@
-// Splat PLY, by property name, in the dialects of docs/formats.md.
+// Splat PLY, by property name, in the dialects of docs/formats/models.md.
 
 /** @import { Source, Table } from "./table.js" */
 import { add } from "../core/algebra.js";

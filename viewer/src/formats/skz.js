@@ -1,4 +1,4 @@
-// splatkit's own .skz, as docs/skz.md specifies it.
+// splatkit's own .skz, as docs/formats/skz.md specifies it.
 
 /** @import { Header } from "./skz-chunk.js" */
 /** @import { Source, Table } from "./table.js" */

@@ -1,4 +1,4 @@
-// Visionary's contract for Gaussian generators, as docs/generators.md states it.
+// Visionary's contract for Gaussian generators, as docs/formats/onnx.md states it.
 
 /** @import { Graph } from "./runtime.js" */
 import { InputError } from "../core/errors.js";
