@@ -253,6 +253,7 @@ class FrameOptions:
     width: int | None = None
     """One side implies the other. An orbit is 1280x720, and other paths have their own size."""
     height: int | None = None
+    """In pixels. Another aspect ratio shows more or less at the sides."""
     frames: int | None = None
     """By default 8 seconds of an orbit, or the path's own length."""
     fps: float | None = None

@@ -49,6 +49,8 @@ class _Module(torch.nn.Module):
 
 
 class Encoding(_Module):
+    """A grid or another encoding, from [N, n_input_dims] to [N, n_output_dims]."""
+
     def __init__(
         self,
         n_input_dims: int,
@@ -97,6 +99,8 @@ class NetworkWithInputEncoding(_Module):
 
 
 class Network(NetworkWithInputEncoding):
+    """A fused MLP without biases, from [N, n_input_dims] to [N, n_output_dims]."""
+
     def __init__(
         self, n_input_dims: int, n_output_dims: int, network_config: Config, seed: int = 1337
     ) -> None:

@@ -13,7 +13,7 @@ from splatkit.cli.train import BRIEF_HELP
 from tests.manual.pages import GUIDES, PAGES, ROOT, name_of
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w.-]*\w")
-OF_OTHER_PROGRAMS = {"--help-all", "--nodes", "--quick", "--report-api-errors"}
+OF_OTHER_PROGRAMS = {"--help-all", "--install", "--nodes", "--quick", "--report-api-errors"}
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +75,10 @@ def test_the_flags_and_files_that_a_page_names_exist(page, actions):
     for folder in ("benchmarks", "distributed", "offload", "scripts"):
         if re.search(rf"{folder}[./]", text):
             sources = (path.read_text("utf-8") for path in (ROOT / folder).rglob("*.py"))
-            known |= {flag for source in sources for flag in FLAG.findall(source)}
-    assert set(FLAG.findall(re.sub(r"_", "-", text))) - known == set()
+            source = "\n".join(sources)
+            typed = [name.replace("_", "-") for name in re.findall(r"^    (\w+): ", source, re.M)]
+            known |= {*FLAG.findall(source), *(f"--{no}{n}" for n in typed for no in ("", "no-"))}
+    assert set(FLAG.findall(text)) - known == set()
     folders = "splatkit|benchmarks|distributed|offload|scripts|tests|cuda|cpu|examples"
     files = re.findall(rf"(?<![\w/])((?:{folders})/[\w/]+\.(?:py|cu|h))\b", text)
     assert [name for name in files if not (ROOT / name).is_file()] == []
