@@ -11,9 +11,10 @@ import ipaddress
 import os
 import pickle
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
@@ -59,7 +60,7 @@ class Ranks(Team):
         self.tile_height = self.neighbours = 1
         self._store, self._address, self._uses_nccl = store, address, False
         self._offered: list[Callable[..., Any]] = []
-        with self._explaining():
+        with self._explaining(), _starting_patient_threads():
             self._control: Any = _gloo(dist.PrefixStore("control", store), rank, size, address)
         self._data = self._control
 
@@ -249,6 +250,26 @@ class Ranks(Team):
                 yield
         except RuntimeError as error:
             raise self.watchdog.explain(error) from error
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started within do not preempt others when they wake.
+
+    gloo's network thread spins on a lock that the thread it has preempted holds, so where all
+    cores are busy each message would cost a time slice.
+    """
+    is_changed = False
+    if sys.platform == "linux":
+        with suppress(OSError):  # Some sandboxes refuse it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                is_changed = True
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _gloo(store: dist.Store, rank: int, size: int, address: str | None) -> Any:
