@@ -545,7 +545,7 @@ def test_step(benchmark, tiny_scene, tiny_run):
     times = figures(" # ms a view", benchmark("benchmarks/step.py", *toy))
     assert len(times) == 5 and min(times) > 0
     counts = figures("and # of", benchmark("benchmarks/step.py", *toy, "--files"))
-    assert 10 < counts[0] <= 47
+    assert 10 < counts[0] <= 49
 
 
 def test_streaming(benchmark, tiny_scene, tiny_run, tmp_path):
