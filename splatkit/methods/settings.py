@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from splatkit.core.errors import InputError
 from splatkit.core.limits import check_fields
@@ -67,6 +67,8 @@ class ReflectionSettings:
         )
 
 
+# What a resumed run of release 0.1 has, whatever its method.
+RELEASE_REFLECTIONS: dict[str, Any] = {"initial_blend": 0.01, "lights": 0, "dilation": 0.3}
 _SHARE = (0, 1)
 _POSITIVE_COUNT = (1, math.inf)
 
@@ -251,7 +253,9 @@ class SplatSettings:
     def refuse_unread(self, read: tuple[str, ...], method: str) -> None:
         """Refuse settings of other methods, which this one would ignore."""
         for group, owners in (("surface", "surface or reflective"), ("reflections", "reflective")):
-            if group not in read and getattr(self, group) != type(getattr(self, group))():
+            own = getattr(self, group)
+            untouched = type(own)(), ReflectionSettings(**RELEASE_REFLECTIONS)
+            if group not in read and own not in untouched:
                 cause = f"are not settings of the method {method}"
                 raise InputError(f"--splats.{group}.*", cause, f"Use --method {owners}")
 

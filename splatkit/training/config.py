@@ -19,7 +19,7 @@ from splatkit.core.limits import check_fields
 from splatkit.core.resources import resource_folder
 from splatkit.core.sizes import parse_size
 from splatkit.methods.nerf.settings import NerfSettings
-from splatkit.methods.settings import DynamicSettings, SplatSettings
+from splatkit.methods.settings import RELEASE_REFLECTIONS, DynamicSettings, SplatSettings
 from splatkit.placements.paged.settings import PagingSettings
 from splatkit.scenes.options import SceneOptions
 from splatkit.scenes.text import read_text
@@ -159,7 +159,7 @@ RELEASE_VALUES = {
         "squared_weight": 0.0,
         "safe_visits": 0.0,
         "dropout": 0.0,
-        "reflections": {"initial_blend": 0.01, "lights": 0, "dilation": 0.3},
+        "reflections": RELEASE_REFLECTIONS,
         "rates": {"means_reach": 0.0, "cool_from": 0.5, "beta1": 0.9, "beta2": 0.999},
         "growth": {
             "catch_up": False,
