@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 import runpy
 import shutil
@@ -55,7 +56,8 @@ def benchmark(monkeypatch, capfd):
             assert (end.code or 0) in statuses, capfd.readouterr()
         return capfd.readouterr().out
 
-    return run
+    yield run
+    logging.disable(logging.NOTSET)  # A script may have silenced it, as in a process of its own.
 
 
 def in_a_process(*words, statuses=(0,)):

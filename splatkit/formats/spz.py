@@ -133,7 +133,7 @@ def read_spz_file(path: Path) -> SpzContent:
         file.seek(0)
         try:
             content = _read_content(path, gzip_ng.GzipNGFile(fileobj=file) if is_gzip else file)
-        except (EOFError, zlib_ng.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
+        except (EOFError, gzip.BadGzipFile, zstandard.ZstdError, zlib_ng.error) as error:  # type: ignore[misc]
             raise damaged(path, f"it cannot be decompressed ({error})") from error
     content.comments = content.extensions.pop(_COMMENTS_EXTENSION, _gzip_comment(start))
     content.is_own = bool(content.comments) or start.startswith(_OWN_GZIP_HEADER)

@@ -47,7 +47,7 @@ class Case:
         for tensor in self.table.shared.values():
             tensor[0] += 0.1
         photo = sample_photo(*size, alpha=True, mask=True).to(device)
-        lenses = enumerate(("pinhole", "fisheye"))
+        lenses = enumerate(("pinhole", "orthographic"))
         self.samples = [Sample(i, sample_camera(*size, lens), photo) for i, lens in lenses]
         self.problems = [Problem(self.method, self.table, s, CLOCK, 0.5) for s in self.samples]
         placement = Sharded(self.table, team) if team else Placement(self.table)
