@@ -1,5 +1,7 @@
 import functools
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,7 @@ def pytest_configure(config):
     # So that `eval` neither downloads VGG-16 nor spends time on it.
     os.environ["SPLATKIT_VGG16"] = str(ROOT / "tests" / "no such folder")
     config.addinivalue_line("markers", "gpu: runs on a real GPU, and is skipped without one")
+    config.addinivalue_line("markers", "forks: runs in a process of its own, when side by side")
     if config.option.quick and config.args_source != config.ArgsSource.ARGS:
         config.args = [str(ROOT / test) for test in QUICK_TESTS]
 
@@ -34,6 +37,17 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A worker may have reserved more address space by now than Linux lets it fork with."""
+    if not (pyfuncitem.get_closest_marker("forks") and hasattr(pyfuncitem.config, "workerinput")):
+        return None
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0 and "1 passed" in ended.stdout, ended.stdout
+    return True
 
 
 def pytest_collection_modifyitems(config, items):

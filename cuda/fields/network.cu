@@ -88,7 +88,7 @@ struct MatrixGradient {
 
   MATH void finish(float* gradients) const {
     UNROLL
-    for (unsigned j = 0; j < OWN * KEEPS_SUMS; ++j) flush(j, gradients);
+    for (unsigned j = 0; j != OWN * KEEPS_SUMS; ++j) flush(j, gradients);
   }
 };
 

@@ -51,12 +51,16 @@ def samples(scene, sizes, device, flawed=False):
 def assert_alike(size, trained, batch, device=CPU, kind=SplatMethod, owners=None, **settings):
     model, scene = trained
     chosen = with_changes(SplatSettings(sh_interval=0), settings)
-    method = kind(Setup(scene, chosen, device, initial=model))
-    table, generator = method.initial_table(), torch.Generator().manual_seed(1)
+    # A method remembers its latest table, so threads must not share one.
+    methods = [kind(Setup(scene, chosen, device, initial=model)) for _ in range(size)]
+    table, *_ = [method.initial_table() for method in methods]
+    generator = torch.Generator().manual_seed(1)
     for tensor in table.shared.values():
         tensor += 0.01 * torch.randn(tensor.shape, generator=generator).to(device)
     dealt = torch.arange(len(table), device=device) % size if owners is None else owners(table)
-    errors = on_ranks(size, lambda ranks: step_errors(ranks, method, table, dealt, batch), device)
+    errors = on_ranks(
+        size, lambda ranks: step_errors(ranks, methods[ranks.rank], table, dealt, batch), device
+    )
     assert {"images", "loss", "means", "sh_rest", *table.columns, *table.shared} <= set(errors[0])
     for each in errors:
         # One needle can magnify the rounding of its rotation's gradient: distributed/rounding.py.

@@ -168,6 +168,7 @@ def test_a_cloud_larger_than_memory_is_sorted_in(tiny_scene, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.forks
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_killed_run_resumes(copied, tiny_scene):
     index = copied / "store" / INDEX

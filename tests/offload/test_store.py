@@ -82,6 +82,7 @@ def counting(function, counts, place):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.forks
 def test_a_kill_at_any_moment_costs_only_the_work_since_the_checkpoint(folder):
     """Shared memory tells what the child was doing, and the last commit that it knew to be done."""
     shared, moments = np.frombuffer(mmap.mmap(-1, 32), np.int64), random.Random(0)
@@ -155,6 +156,7 @@ def test_a_lost_file_is_named_on_opening(folder, cause):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.forks
 def test_a_second_process_is_refused(folder):
     opened, signal_opened = os.pipe()
     if (child := os.fork()) == 0:

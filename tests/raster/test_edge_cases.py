@@ -155,6 +155,7 @@ def test_python_threads_may_render_at_once():
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.forks
 def test_a_forked_child_can_render():
     model, camera = sample_model(3000), sample_camera()
     expected = splatkit.render(model, camera).rgb.numpy()

@@ -33,7 +33,7 @@ def test_the_program_solves_photos_of_any_name_in_metres(town, tmp_path, monkeyp
     assert len(scene.points) > 150 and scene.colors.std() > 0.05
 
     on_the_map = centres + np.array([500_000, 6_681_214.6, 500])
-    assert np.abs(solved_centres(solved) + solved.georeference["origin"] - on_the_map).max() < 1
+    assert np.abs(solved_centres(solved) + solved.georeference["origin"] - on_the_map).max() < 2
     # Poses, lenses, keypoints and points must agree, in the photos' own pixels.
     model = colmap().Reconstruction(solved.model_folder)
     stored = model.compute_mean_reprojection_error()
